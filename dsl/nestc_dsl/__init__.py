@@ -1,0 +1,1 @@
+"""The `.nest` language: text to a checked `Program`."""

@@ -1,0 +1,1 @@
+"""The compiler: dependency graph, scheduler, prover and command line."""

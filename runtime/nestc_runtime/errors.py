@@ -1,0 +1,33 @@
+"""Errors that a user can cause and mend. Each message stands alone, with no traceback."""
+
+
+class NestError(Exception):
+    """The base of every error that nestc's runtime raises on purpose."""
+
+
+class BatchError(NestError, ValueError):
+    """A batch does not fit the program's inputs."""
+
+
+class DataError(NestError, ValueError):
+    """A data file cannot be read as the program's inputs."""
+
+
+class StateError(NestError, ValueError):
+    """Weights or a checkpoint do not fit the model."""
+
+
+class ModuleError(NestError):
+    """A user's `module(...)` cannot be loaded, or breaks what nestc assumes of it."""
+
+
+class DeviceError(NestError):
+    """The device that was asked for cannot be used."""
+
+
+class PlanError(NestError):
+    """A plan cannot be read or run."""
+
+
+class StepError(NestError):
+    """A step was abandoned, on every rank, because of a fault on some rank."""

@@ -1,0 +1,129 @@
+"""What the runtime knows of a program. A generated package holds one `Spec`, as a literal."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class Call:
+    """An optimizer, initializer or learning-rate schedule, with every option filled in."""
+
+    name: str
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Input:
+    """One column of a batch."""
+
+    name: str
+    kind: Literal["id", "ids", "float", "floats"]
+    size: int = 1  # the `max` of ids, or the n of floats
+    missing: float | None = None
+    hash: int | None = None
+
+
+@dataclass(frozen=True)
+class Table:
+    """One embedding table. Its width and optimizer are its group's."""
+
+    name: str
+    rows: int
+    init: Call
+
+
+@dataclass(frozen=True)
+class State:
+    """Columns of optimizer state that each row carries."""
+
+    name: str
+    width: int
+    initial: float = 0.0
+
+
+@dataclass(frozen=True)
+class Group:
+    """Tables of one width and optimizer. They share storage and kernel launches."""
+
+    dim: int
+    optimizer: Call
+    state: tuple[State, ...]
+    tables: tuple[Table, ...]
+
+    @property
+    def state_width(self) -> int:
+        return sum(state.width for state in self.state)
+
+
+@dataclass(frozen=True)
+class Ids:
+    """An id input, less some tokens at each end of every list, or only the last of those left."""
+
+    input: str
+    drop_first: int = 0
+    drop_last: int = 0
+    last: bool = False
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """Rows that the dense graph receives: one for each id or, if pooled, each sample's sum."""
+
+    table: str
+    ids: Ids
+    pooled: bool = False
+
+
+@dataclass(frozen=True)
+class Target:
+    """Ids that the dense graph reads as class numbers."""
+
+    ids: Ids
+    classes: int
+
+
+@dataclass(frozen=True)
+class Pass:
+    """What training, evaluation or prediction needs of a batch; `predict` needs no label."""
+
+    inputs: tuple[str, ...]
+    lookups: tuple[Lookup, ...] = ()
+    targets: tuple[Target, ...] = ()
+    aligned: tuple[tuple[Ids, Ids], ...] = ()  # lists combined token by token: equal in length
+
+
+@dataclass(frozen=True)
+class Loss:
+    """A term of the loss: a mean over the global batch's samples, or over a list's tokens."""
+
+    weight: float = 1.0
+    tokens: Ids | None = None
+
+
+@dataclass(frozen=True)
+class Metric:
+    name: str
+    kind: str
+
+
+@dataclass(frozen=True)
+class Spec:
+    name: str
+    inputs: tuple[Input, ...]
+    groups: tuple[Group, ...]
+    train: Pass
+    evaluate: Pass
+    predict: Pass
+    losses: tuple[Loss, ...]
+    metrics: tuple[Metric, ...]
+    batch: int
+    dense_optimizer: Call  # the options are keywords of the torch optimizer of that name
+    clip_norm: float | None = None
+    lr_schedule: Call | None = None
+    sample_group: int = 1  # runs of this many consecutive samples are never split
+
+    def inputs_of(self, needs: Pass) -> tuple[Input, ...]:
+        """The inputs that a pass reads, in their declared order."""
+        names = set(needs.inputs)
+        return tuple(declared for declared in self.inputs if declared.name in names)

@@ -1,0 +1,1 @@
+"""Sharded embedding tables, and the kernels that work on their rows."""

@@ -1,0 +1,52 @@
+"""The contract that a package's host kernels and Triton kernels both keep.
+
+Tensors are contiguous, values float32 and indices int64; any of them may be empty. A `flat`
+tensor holds rows of every width, each at an element `offset` that is a multiple of 4 whenever the
+row's width is. `starts` cuts a list into segments: segment i is `starts[i]:starts[i + 1]`. Sums run
+in list order, so the same input gives the same bits. No kernel writes one row twice.
+"""
+
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+
+class Rows(NamedTuple):
+    """Rows of one group, with their optimizer state."""
+
+    weights: Tensor  # [rows, dim]
+    state: Tensor  # [rows, Group.state_width]
+
+
+class Segments(NamedTuple):
+    """Lists of positions, laid end to end."""
+
+    items: Tensor
+    starts: Tensor  # one longer than the number of lists; it begins with 0
+
+
+class GroupKernels(Protocol):
+    """Kernels specialized to one group. Each module's `KERNELS` has one for each of `Spec.groups`."""
+
+    def copy(self, source: Rows, index: Tensor, target: Rows, target_index: Tensor) -> None:
+        """`target[target_index[i]] = source[index[i]]`: retrieve, sync and write-back."""
+
+    def gather(self, weights: Tensor, index: Tensor, flat: Tensor, offsets: Tensor) -> None:
+        """`flat[offsets[i]] = weights[index[i]]`."""
+
+    def pool(self, flat: Tensor, bags: Segments, out: Tensor) -> None:
+        """`out[i]` becomes the sum of the rows at the offsets in bag i; zeros if it has none."""
+
+    def reduce(self, gradients: Tensor, uses: Segments, flat: Tensor, offsets: Tensor) -> None:
+        """`flat[offsets[i]]` grows by the sum of the rows of `gradients` that list i names."""
+
+    def squared_norms(self, flat: Tensor, arrivals: Segments, out: Tensor) -> None:
+        """`out[i]` becomes the squared norm of the sum of the rows at the offsets in list i."""
+
+    def update(
+        self, rows: Rows, flat: Tensor, arrivals: Segments, scale: Tensor, lr: float, step: int
+    ) -> None:
+        """Applies the optimizer to every row i, its gradient being `scale[0]` times that sum.
+
+        `step` counts from 1.
+        """
