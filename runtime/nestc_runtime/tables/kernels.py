@@ -26,7 +26,7 @@ class Segments(NamedTuple):
 
 
 class GroupKernels(Protocol):
-    """Kernels specialized to one group. Each module's `KERNELS` has one for each of `Spec.groups`."""
+    """Kernels specialized to one group. A module's `KERNELS` follows `Spec.groups`."""
 
     def copy(self, source: Rows, index: Tensor, target: Rows, target_index: Tensor) -> None:
         """`target[target_index[i]] = source[index[i]]`: retrieve, sync and write-back."""
