@@ -1,0 +1,175 @@
+"""Vectors of float32 for host kernels: `load`, `store`, arithmetic and software prefetch.
+
+numba turns off the vectorizer for straight-line code, so a loop over a narrow row is unrolled and
+stays scalar. These are LLVM's own vectors, which live in registers on any processor. Widths are
+literals, offsets count elements from the start of a contiguous array, and nothing is checked.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.base import BaseContext
+from numba.core.typing import Context, Signature
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+CACHE_LINE = 64  # bytes
+_FLOAT, _INT = ir.FloatType(), ir.IntType(32)
+
+Emit = Callable[[BaseContext, ir.IRBuilder, Signature, Sequence[ir.Value]], ir.Value]
+Typed = tuple[Signature, Emit] | None  # None makes numba refuse the arguments
+
+
+class Vector(types.Type):  # type: ignore[misc]
+    def __init__(self, width: int) -> None:
+        self.width = width
+        self.llvm = ir.VectorType(_FLOAT, width)
+        super().__init__(f"Vector{width}")
+
+
+register_model(Vector)(lambda manager, vector: models.PrimitiveModel(manager, vector, vector.llvm))
+
+
+def _intrinsic(typer: Callable[..., Typed]) -> Callable[..., object]:
+    compiled: Callable[..., object] = intrinsic(prefer_literal=True)(typer)
+    return compiled
+
+
+@_intrinsic
+def zeros(typing: Context, width: types.Type) -> Typed:
+    if not isinstance(width, types.IntegerLiteral):
+        return None
+    vector = Vector(width.literal_value)
+    return vector(width), lambda *_: ir.Constant(vector.llvm, None)
+
+
+@_intrinsic
+def load(typing: Context, array: types.Type, offset: types.Type, width: types.Type) -> Typed:
+    if not _holds_floats(array) or not isinstance(width, types.IntegerLiteral):
+        return None
+    vector = Vector(width.literal_value)
+
+    def emit(context: BaseContext, builder: ir.IRBuilder, _: Signature, args: ir.Value) -> ir.Value:
+        address = _address(context, builder, array, args)
+        return builder.load(builder.bitcast(address, vector.llvm.as_pointer()), align=4)
+
+    return vector(array, types.intp, width), emit
+
+
+@_intrinsic
+def store(typing: Context, array: types.Type, offset: types.Type, vector: types.Type) -> Typed:
+    if not _holds_floats(array) or not isinstance(vector, Vector):
+        return None
+
+    def emit(context: BaseContext, builder: ir.IRBuilder, _: Signature, args: ir.Value) -> None:
+        address = _address(context, builder, array, args)
+        builder.store(args[2], builder.bitcast(address, vector.llvm.as_pointer()), align=4)
+
+    return types.void(array, types.intp, vector), emit
+
+
+@_intrinsic
+def prefetch(typing: Context, array: types.Type, offset: types.Type, width: types.Type) -> Typed:
+    """Starts bringing `width` elements, of any type, into the cache. No address can fault."""
+    if not isinstance(width, types.IntegerLiteral):
+        return None
+    last = (width.literal_value - 1) * array.dtype.bitwidth // 8
+
+    def emit(context: BaseContext, builder: ir.IRBuilder, _: Signature, args: ir.Value) -> None:
+        start = builder.bitcast(_address(context, builder, array, args), cgutils.voidptr_t)
+        for byte in (*range(0, last, CACHE_LINE), last):  # a row need not start on a line
+            hints = [_INT(0), _INT(3), _INT(1)]  # to be read, kept close, and data
+            line = builder.gep(start, [_INT(byte)])
+            _call(builder, "llvm.prefetch.p0", ir.VoidType(), [line, *hints])
+
+    return types.void(array, types.intp, width), emit
+
+
+@_intrinsic
+def sqrt(typing: Context, vector: types.Type) -> Typed:
+    if not isinstance(vector, Vector):
+        return None
+
+    def emit(context: BaseContext, builder: ir.IRBuilder, _: Signature, args: ir.Value) -> ir.Value:
+        return _call(builder, f"llvm.sqrt.v{vector.width}f32", vector.llvm, args)
+
+    return vector(vector), emit
+
+
+@_intrinsic
+def squared_norm(typing: Context, vector: types.Type) -> Typed:
+    """The sum of squares, added as a tree, as a vector of width 1."""
+    if not isinstance(vector, Vector):
+        return None
+
+    def emit(context: BaseContext, builder: ir.IRBuilder, _: Signature, args: ir.Value) -> ir.Value:
+        terms = [_FLOAT(-0.0), builder.fmul(args[0], args[0])]
+        name = f"llvm.vector.reduce.fadd.v{vector.width}f32"
+        total = _call(builder, name, _FLOAT, terms, flags=("reassoc",))
+        return _broadcast(context, builder, total, types.float32, Vector(1))
+
+    return Vector(1)(vector), emit
+
+
+def _holds_floats(array: types.Type) -> bool:
+    return isinstance(array, types.Array) and (array.dtype, array.layout) == (types.float32, "C")
+
+
+def _address(
+    context: BaseContext, builder: ir.IRBuilder, array: types.Array, args: Sequence[ir.Value]
+) -> ir.Value:
+    return builder.gep(context.make_array(array)(context, builder, args[0]).data, [args[1]])
+
+
+def _call(
+    builder: ir.IRBuilder,
+    name: str,
+    returns: ir.Type,
+    args: Sequence[ir.Value],
+    flags: tuple[str, ...] = (),
+) -> ir.Value:
+    signature = ir.FunctionType(returns, [arg.type for arg in args])
+    function = cgutils.get_or_insert_function(builder.module, signature, name)
+    return builder.call(function, args, fastmath=flags)
+
+
+def _broadcast(
+    context: BaseContext, builder: ir.IRBuilder, value: ir.Value, kind: types.Type, to: Vector
+) -> ir.Value:
+    """Spreads a number, rounded to float32, or a vector of width 1."""
+    if not isinstance(kind, Vector):
+        number = context.cast(builder, value, kind, types.float32)
+        value = builder.insert_element(ir.Constant(Vector(1).llvm, None), number, _INT(0))
+    elif kind.width == to.width:
+        return value
+    return builder.shuffle_vector(value, value, ir.Constant(ir.VectorType(_INT, to.width), None))
+
+
+def _common_vector(left: types.Type, right: types.Type) -> Vector | None:
+    widths = {kind.width for kind in (left, right) if isinstance(kind, Vector)}
+    numeric = all(isinstance(kind, Vector | types.Number) for kind in (left, right))
+    return Vector(max(widths)) if widths and numeric and len(widths - {1}) <= 1 else None
+
+
+def _define_arithmetic(instruction: str, *operators: object) -> None:
+    def emit(
+        context: BaseContext, builder: ir.IRBuilder, call: Signature, args: Sequence[ir.Value]
+    ) -> ir.Value:
+        left, right = (
+            _broadcast(context, builder, value, kind, call.return_type)
+            for value, kind in zip(args, call.args, strict=True)
+        )
+        return getattr(builder, instruction)(left, right, flags=("contract",))
+
+    for symbol in operators:
+        type_callable(symbol)(lambda typing: _common_vector)
+        for operands in ((Vector, Vector), (Vector, types.Number), (types.Number, Vector)):
+            lower_builtin(symbol, *operands)(emit)
+
+
+_define_arithmetic("fadd", operator.add, operator.iadd)
+_define_arithmetic("fsub", operator.sub, operator.isub)
+_define_arithmetic("fmul", operator.mul, operator.imul)
+_define_arithmetic("fdiv", operator.truediv, operator.itruediv)
