@@ -1,0 +1,129 @@
+"""Every operation of the dense graph. The language learns a new one from one entry here."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from nestc_dsl import limits, shapes
+from nestc_dsl.options import (
+    BELOW_ONE,
+    FRACTION,
+    NON_NEGATIVE,
+    POSITIVE,
+    Kind,
+    Option,
+    choice,
+    list_of,
+    whole,
+)
+
+Role: TypeAlias = Literal["function", "operator", "loss", "metric", "implicit"]
+
+
+@dataclass(frozen=True)
+class Operation:
+    """A call is written as the `leading` options, the operands, then the other options."""
+
+    name: str
+    operands: tuple[str, ...] = ()
+    shape: shapes.Rule = shapes.same
+    options: tuple[Option, ...] = ()
+    role: Role = "function"
+    leading: tuple[Option, ...] = ()
+    variadic: bool = False  # any number of operands may follow those named
+    broadcasts: bool = True  # if any operand is for each token, the others are made so
+    open_keywords: bool = False  # other keywords become options["keywords"]: (name, value) pairs
+    fills_target: bool = False  # a number as the last operand becomes a `full_like` of the first
+    has_parameters: bool = False
+    is_random: bool = False
+    mixes_samples: bool = False  # then it has the option `group`
+
+
+_IDENTIFIER = "[A-Za-z_][A-Za-z0-9_]*"
+_DOTTED = rf"{_IDENTIFIER}(\.{_IDENTIFIER})*"
+_PATH = Kind(
+    'a string of the form "package.module:Class"',
+    lambda value: isinstance(value, str) and bool(re.fullmatch(f"{_DOTTED}:{_DOTTED}", value)),
+)
+_WIDTH = whole(1, limits.WIDTH)
+_EPS = Option("eps", POSITIVE, 1e-5)
+_WEIGHT = Option("weight", NON_NEGATIVE, 1.0)
+_GROUP = Option(
+    "group",
+    whole(2, limits.BATCH),
+    help="it mixes samples, so its result would depend on how a batch is split over ranks and "
+    "micro-batches; `group = n` makes it work on runs of n consecutive samples, never split",
+)
+_X, _AB = ("x",), ("a", "b")
+
+_ALL = (
+    # Nodes that the checker makes, with their types. No program calls them by name.
+    Operation("input", role="implicit"),  # the float or floats input options["name"]
+    Operation("number", role="implicit"),  # `type.value`; only ever an operand of an operator
+    Operation("ids", role="implicit"),  # `type.ids`: a whole id expression, with no arguments
+    Operation("lookup", ("ids",), role="implicit"),  # rows of the table options["table"]
+    Operation("broadcast", _X, role="implicit"),  # each sample's vector, over `type.tokens`
+    Operation("full_like", _X, role="implicit"),  # options["value"], in the shape of x
+    # An operand of width 1 spreads over the other's width. At most one is a number.
+    *(
+        Operation(op, _AB, shapes.arithmetic, role="operator")
+        for op in ("add", "sub", "mul", "div")
+    ),
+    Operation("neg", _X, role="operator"),
+    # On ids, `last` and the drops fold into an `ids` node, so these nodes are always of vectors.
+    Operation("sum", _X, shapes.pool),
+    Operation("mean", _X, shapes.pool),
+    Operation("last", _X, shapes.last),
+    Operation("drop_first", _X, shapes.drop(1, 0)),
+    Operation("drop_last", _X, shapes.drop(0, 1)),
+    Operation("concat", ("a",), shapes.concat, variadic=True),
+    Operation("dot", _AB, shapes.one_of_equals),
+    Operation("dot_interaction", _AB, shapes.pairs, variadic=True),
+    Operation("fm", _AB, shapes.one_of_equals, variadic=True),
+    *(Operation(op, _X) for op in ("relu", "sigmoid", "tanh", "gelu", "silu", "log1p")),
+    Operation("dropout", _X, options=(Option("p", BELOW_ONE, 0.5),), is_random=True),
+    Operation("layer_norm", _X, options=(_EPS,), has_parameters=True),
+    Operation(
+        "batch_norm",
+        _X,
+        shapes.per_sample,
+        (_GROUP, _EPS, Option("momentum", FRACTION, 0.1)),
+        has_parameters=True,
+        mixes_samples=True,
+    ),
+    Operation("linear", _X, shapes.linear, (Option("n", _WIDTH),), has_parameters=True),
+    Operation(
+        "mlp",
+        _X,
+        shapes.mlp,
+        (Option("widths", list_of(_WIDTH, 1, limits.LAYERS)),),
+        has_parameters=True,
+    ),
+    Operation(
+        "cross", _X, options=(Option("layers", whole(1, limits.LAYERS), 1),), has_parameters=True
+    ),
+    # Operands arrive as they are. With `per = token` the result follows the first list among them.
+    Operation(
+        "module",
+        ("a",),
+        shapes.module,
+        (Option("out", _WIDTH), Option("per", choice("sample", "token"), "sample")),
+        leading=(Option("path", _PATH),),
+        variadic=True,
+        broadcasts=False,
+        open_keywords=True,
+        has_parameters=True,
+    ),
+    # A loss has one value for each sample or token; `bce` and `mse` average over the width.
+    *(
+        Operation(op, (x, "target"), shapes.against_target, (_WEIGHT,), "loss", fills_target=True)
+        for op, x in (("bce", "logits"), ("mse", "prediction"))
+    ),
+    Operation("cross_entropy", ("logits", "target"), shapes.cross_entropy, (_WEIGHT,), "loss"),
+    Operation("auc", ("logit", "label"), shapes.binary_metric, role="metric"),
+    Operation("logloss", ("logit", "label"), shapes.binary_metric, role="metric"),
+)
+
+OPERATIONS = {operation.name: operation for operation in _ALL}
+
+UNSUPPORTED = frozenset({"transformer", "hstu", "fuxi", "sampled_softmax", "hit_rate", "ndcg"})

@@ -1,0 +1,182 @@
+"""A checked program: names resolved, ranges expanded, constants folded, defaults filled in.
+
+Every name is an ASCII identifier, though perhaps one of Python's keywords.
+"""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+from nestc_dsl.source import Span
+
+Constant: TypeAlias = "int | float | bool | str | tuple[Constant, ...] | None"
+Options: TypeAlias = Mapping[str, Constant]
+InputKind: TypeAlias = Literal["id", "ids", "float", "floats"]
+
+
+@dataclass(frozen=True)
+class Call:
+    """An optimizer, initializer or learning-rate schedule, with every option filled in."""
+
+    name: str
+    options: Options
+    span: Span | None = field(default=None, compare=False, repr=False)  # None for a default
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    kind: InputKind
+    size: int  # the `max` of ids, the n of floats, or 1
+    missing: float | None
+    hash: int | None
+    span: Span = field(compare=False, repr=False)
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    rows: int
+    dim: int
+    init: Call
+    optimizer: Call  # its own, or else `train.sparse`
+    span: Span = field(compare=False, repr=False)
+
+
+@dataclass(frozen=True)
+class Ids:
+    """An id input, less some tokens at each end of every list, or only the last of those left."""
+
+    input: str
+    drop_first: int = 0
+    drop_last: int = 0
+    last: bool = False
+
+    @property
+    def dropped(self) -> int:
+        return self.drop_first + self.drop_last
+
+
+@dataclass(frozen=True)
+class Vector:
+    """The type of `width` floats for each sample, or for each token of the list `tokens`."""
+
+    width: int
+    tokens: Ids | None = None
+
+
+@dataclass(frozen=True)
+class Index:
+    """The type of an id expression: one id for each sample, or for each token of `tokens`."""
+
+    ids: Ids
+    tokens: Ids | None = None  # `ids` itself, if that is a list
+
+
+@dataclass(frozen=True)
+class Number:
+    """The type of a constant operand of arithmetic."""
+
+    value: float
+    tokens: None = None
+
+
+Type: TypeAlias = Vector | Index | Number
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """One operation of the dense graph. Nodes compare and hash by identity.
+
+    `op` is a key of `nestc_dsl.operations.OPERATIONS`, which describes each.
+    """
+
+    op: str
+    args: tuple["Node", ...] = field(repr=False)
+    options: Options
+    type: Type
+    statement: str | None  # the graph statement that holds it, and so names its parameters
+    aligned: tuple[tuple[Ids, Ids], ...]  # lists whose lengths it needs equal, checked at run time
+    span: Span = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Loss:
+    """A term of the loss: the mean of `node` over samples, or over `node.type.tokens`."""
+
+    node: Node
+    weight: float
+    span: Span = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Metric:
+    """`node.op` is the kind of metric, and `node.args` are what it scores."""
+
+    name: str
+    node: Node
+    span: Span = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Output:
+    name: str
+    node: Node
+    span: Span = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Train:
+    batch: int
+    sparse: Call
+    dense: Call  # the options are keywords of the torch optimizer of that name
+    clip_norm: float | None
+    lr_schedule: Call | None
+    spans: Mapping[str, Span] = field(default_factory=dict, compare=False, repr=False)
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """What the program asks of the scheduler. None leaves the choice to the compiler."""
+
+    lookahead: int | None = None
+    micro_batches: int | None = None
+    cluster: Literal["keys", "none"] | None = None
+    staleness: int = 0
+    spans: Mapping[str, Span] = field(default_factory=dict, compare=False, repr=False)
+
+
+@dataclass(frozen=True)
+class Program:
+    name: str
+    inputs: tuple[Input, ...]
+    tables: tuple[Table, ...]
+    nodes: tuple[Node, ...]  # each after its arguments; losses, metrics and unused values too
+    values: Mapping[str, Node]  # the result of each graph statement that is not a constant
+    losses: tuple[Loss, ...]
+    metrics: tuple[Metric, ...]
+    outputs: tuple[Output, ...]
+    train: Train
+    schedule: Schedule
+    span: Span = field(repr=False)  # of the pipeline's name
+
+    @property
+    def sample_group(self) -> int:
+        """Runs of this many consecutive samples must never be split."""
+        sizes = (node.options.get("group") for node in self.nodes)
+        return math.lcm(*(size for size in sizes if isinstance(size, int)))
+
+    @property
+    def modules(self) -> tuple[str, ...]:
+        """The "package.module:Class" of each of the user's modules, in order of first use."""
+        paths = (str(node.options["path"]) for node in self.nodes if node.op == "module")
+        return tuple(dict.fromkeys(paths))
+
+    def needed_by(self, roots: Iterable[Node]) -> tuple[Node, ...]:
+        """The roots and all that they are computed from, each after its arguments."""
+        needed = set(roots)
+        for node in reversed(self.nodes):
+            if node in needed:
+                needed.update(node.args)
+        return tuple(node for node in self.nodes if node in needed)

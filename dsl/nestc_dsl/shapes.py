@@ -1,0 +1,153 @@
+"""Shape rules: the type of an operation's result, from its operands' types and its options.
+
+Operands arrive with their lists already matched, unless the operation does not broadcast.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TypeAlias, cast
+
+from nestc_dsl.program import Ids, Index, Number, Options, Type, Vector
+
+Rule: TypeAlias = Callable[[Sequence[Type], Options], Type]
+
+
+class ShapeError(Exception):
+    """A rule's refusal of one operand. The message follows the operation's name."""
+
+    def __init__(self, message: str, operand: int = 0, help: str | None = None) -> None:
+        super().__init__(message)
+        self.operand = operand
+        self.help = help
+
+
+def describe(found: Type) -> str:
+    if isinstance(found, Number):
+        return "a number"
+    if isinstance(found, Index):
+        return "a list of ids" if found.tokens else "one id a sample"
+    return f"a vector of width {found.width} for each {'token' if found.tokens else 'sample'}"
+
+
+def vector(operands: Sequence[Type], place: int = 0) -> Vector:
+    found = operands[place]
+    if not isinstance(found, Vector):
+        help = "look ids up in a table, as in `TABLE[ids]`" if isinstance(found, Index) else None
+        raise ShapeError(f"needs a vector here, but this is {describe(found)}", place, help)
+    return found
+
+
+def vectors(operands: Sequence[Type]) -> list[Vector]:
+    return [vector(operands, place) for place in range(len(operands))]
+
+
+def _equal_vectors(operands: Sequence[Type]) -> Vector:
+    first, *others = vectors(operands)
+    for place, other in enumerate(others, 1):
+        if other.width != first.width:
+            message = f"needs equal widths, but has {first.width} and then {other.width}"
+            raise ShapeError(message, place)
+    return first
+
+
+def _list_of(operand: Type) -> Ids:
+    if operand.tokens is None:
+        raise ShapeError(f"needs a list of tokens, but this is {describe(operand)}")
+    return operand.tokens
+
+
+def same(operands: Sequence[Type], options: Options) -> Type:
+    return vector(operands)
+
+
+def per_sample(operands: Sequence[Type], options: Options) -> Type:
+    if vector(operands).tokens:
+        message = f"needs a vector for each sample, but this is {describe(operands[0])}"
+        raise ShapeError(message, help="pool the tokens first, or use `layer_norm`")
+    return operands[0]
+
+
+def arithmetic(operands: Sequence[Type], options: Options) -> Type:
+    found = [vector(operands, n) for n, x in enumerate(operands) if not isinstance(x, Number)]
+    widths = [operand.width for operand in found]
+    if len(set(widths) - {1}) > 1:
+        message = f"needs equal widths, or a width of 1, but has {widths[0]} and {widths[1]}"
+        raise ShapeError(message, 1)
+    return Vector(max(widths), found[0].tokens)
+
+
+def pool(operands: Sequence[Type], options: Options) -> Type:
+    width = vector(operands).width
+    _list_of(operands[0])
+    return Vector(width)
+
+
+def last(operands: Sequence[Type], options: Options) -> Type:
+    if isinstance(operands[0], Index):
+        return Index(replace(_list_of(operands[0]), last=True))
+    return pool(operands, options)
+
+
+def drop(first: int, last: int) -> Rule:
+    def rule(operands: Sequence[Type], options: Options) -> Type:
+        old = _list_of(operands[0])
+        new = Ids(old.input, old.drop_first + first, old.drop_last + last)
+        if isinstance(operands[0], Index):
+            return Index(new, new)
+        return Vector(vector(operands).width, new)
+
+    return rule
+
+
+def concat(operands: Sequence[Type], options: Options) -> Type:
+    return Vector(sum(operand.width for operand in vectors(operands)), operands[0].tokens)
+
+
+def one_of_equals(operands: Sequence[Type], options: Options) -> Type:
+    return Vector(1, _equal_vectors(operands).tokens)
+
+
+def pairs(operands: Sequence[Type], options: Options) -> Type:
+    return Vector(len(operands) * (len(operands) - 1) // 2, _equal_vectors(operands).tokens)
+
+
+def linear(operands: Sequence[Type], options: Options) -> Type:
+    return Vector(cast(int, options["n"]), vector(operands).tokens)
+
+
+def mlp(operands: Sequence[Type], options: Options) -> Type:
+    return Vector(cast(tuple[int, ...], options["widths"])[-1], vector(operands).tokens)
+
+
+def module(operands: Sequence[Type], options: Options) -> Type:
+    lists = [operand.tokens for operand in vectors(operands) if operand.tokens]
+    if options["per"] == "token" and not lists:
+        raise ShapeError("has `per = token`, but no argument is a list of tokens")
+    return Vector(cast(int, options["out"]), lists[0] if options["per"] == "token" else None)
+
+
+def cross_entropy(operands: Sequence[Type], options: Options) -> Type:
+    logits, target = vector(operands), operands[1]
+    if not isinstance(target, Index):
+        help = "declare the class as `input NAME : id`"
+        raise ShapeError(f"needs ids as its target, but this is {describe(target)}", 1, help)
+    if logits.width < 2:
+        help = "for one logit and a label of 0 or 1, use `bce`"
+        raise ShapeError("needs a logit for each class, but this has width 1", 0, help)
+    if logits.tokens and not target.tokens:
+        raise ShapeError("has logits for each token, but one target for each sample", 1)
+    return Vector(1, logits.tokens)
+
+
+def against_target(operands: Sequence[Type], options: Options) -> Type:
+    if isinstance(operands[1], Index):
+        message = f"needs a vector as its target, but this is {describe(operands[1])}"
+        raise ShapeError(message, 1, "declare the label as `input NAME : float`")
+    return one_of_equals(operands, options)
+
+
+def binary_metric(operands: Sequence[Type], options: Options) -> Type:
+    width = vector(operands).width
+    if width != 1:
+        raise ShapeError(f"needs one logit, but this has width {width}")
+    return against_target(operands, options)
