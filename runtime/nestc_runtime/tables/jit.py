@@ -14,7 +14,7 @@ import uuid
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from types import FunctionType
-from typing import TypeVar, cast, overload
+from typing import TYPE_CHECKING, TypeVar, cast, overload
 
 import llvmlite
 import numba
@@ -23,6 +23,10 @@ from numba.core.base import BaseContext
 from numba.core.compiler import CompileResult
 from numba.core.serialize import dumps
 from numba.extending import is_jitted
+from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 Function = TypeVar("Function", bound=Callable[..., object])
 
@@ -39,6 +43,11 @@ def host_kernel(function: Function | None = None, /, *, allocates: bool = True) 
     if function is None:
         return functools.partial(_kernel, allocates=allocates)
     return _kernel(function, allocates)
+
+
+def arrays(*tensors: "Tensor") -> list[NDArray[np.generic]]:
+    """The memory of host tensors, as kernels take it. Nothing is copied."""
+    return [(tensor.detach() if tensor.requires_grad else tensor).numpy() for tensor in tensors]
 
 
 def cache_folder() -> Path:

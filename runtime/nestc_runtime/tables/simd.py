@@ -99,18 +99,18 @@ def sqrt(typing: Context, vector: types.Type) -> Typed:
 
 
 @_intrinsic
-def squared_norm(typing: Context, vector: types.Type) -> Typed:
-    """The sum of squares, added as a tree, as a vector of width 1."""
-    if not isinstance(vector, Vector):
+def dot(typing: Context, vector: types.Type, other: types.Type) -> Typed:
+    """The sum of the products, added as a tree, as a vector of width 1."""
+    if not isinstance(vector, Vector) or other != vector:
         return None
 
     def emit(context: BaseContext, builder: ir.IRBuilder, _: Signature, args: ir.Value) -> ir.Value:
-        terms = [_FLOAT(-0.0), builder.fmul(args[0], args[0])]
+        terms = [_FLOAT(-0.0), builder.fmul(*args)]
         name = f"llvm.vector.reduce.fadd.v{vector.width}f32"
         total = _call(builder, name, _FLOAT, terms, flags=("reassoc",))
         return _broadcast(context, builder, total, types.float32, Vector(1))
 
-    return Vector(1)(vector), emit
+    return Vector(1)(vector, other), emit
 
 
 def _holds_floats(array: types.Type) -> bool:

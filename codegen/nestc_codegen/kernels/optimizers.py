@@ -1,0 +1,92 @@
+"""The sparse optimizers. Each is one function here, from which both back ends are written."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from nestc_runtime.spec import Call, State
+
+
+@dataclass(frozen=True)
+class Rule:
+    """An update, as Python statements in float32 with `+ - * /` and `sqrt`.
+
+    `for_row` runs once and sees `lr`, the row state and the gradient's `squared_norm`. Then
+    `for_columns` sees all those, the column state, `weight` and `gradient`. The two mappings name
+    the variable that holds each state.
+    """
+
+    for_columns: Sequence[str]
+    for_row: Sequence[str] = ()
+    column_state: Mapping[str, State] = field(default_factory=dict)
+    row_state: Mapping[str, State] = field(default_factory=dict)
+    for_step: Sequence[str] = ()  # runs before the launch, in float64; sees `lr` and `step`
+
+    @property
+    def state(self) -> dict[str, State]:
+        """Column state comes first, which keeps it aligned."""
+        return {**self.column_state, **self.row_state}
+
+    @property
+    def state_width(self) -> int:
+        return sum(state.width for state in self.state.values())
+
+    @property
+    def first_columns(self) -> dict[str, int]:
+        """Where each variable begins in a row of state."""
+        widths = [state.width for state in self.state.values()]
+        return {variable: sum(widths[:place]) for place, variable in enumerate(self.state)}
+
+
+def sgd(dim: int) -> Rule:
+    return Rule(for_columns=["weight -= lr * gradient"])
+
+
+def adagrad(dim: int, eps: float, initial_accumulator_value: float) -> Rule:
+    return Rule(
+        column_state={"squares": State("sum", dim, float(initial_accumulator_value))},
+        for_columns=[
+            "squares += gradient * gradient",
+            f"spread = sqrt(squares) + {eps}",
+            "weight -= lr * (gradient / spread)",
+        ],
+    )
+
+
+def adam(dim: int, betas: Sequence[float], eps: float) -> Rule:
+    """As `torch.optim.SparseAdam`, which adds `eps` before it corrects the bias."""
+    beta1, beta2 = betas
+    return Rule(
+        column_state={"mean": State("exp_avg", dim), "squares": State("exp_avg_sq", dim)},
+        for_step=[f"lr *= (1 - {beta2}**step) ** 0.5", f"lr /= 1 - {beta1}**step"],
+        for_columns=[
+            f"mean += (1 - {beta1}) * (gradient - mean)",
+            "square = gradient * gradient",
+            f"squares += (1 - {beta2}) * (square - squares)",
+            f"spread = sqrt(squares) + {eps}",
+            "weight -= lr * (mean / spread)",
+        ],
+    )
+
+
+def rowwise_adagrad(dim: int, eps: float) -> Rule:
+    return Rule(
+        row_state={"squares": State("sum", 1)},
+        for_row=[f"squares += squared_norm / {dim}.0", f"rate = lr / (sqrt(squares) + {eps})"],
+        for_columns=["weight -= rate * gradient"],
+    )
+
+
+OPTIMIZERS: Mapping[str, Callable[..., Rule]] = {
+    rule.__name__: rule for rule in (sgd, adagrad, adam, rowwise_adagrad)
+}
+
+
+def rule_of(optimizer: Call, dim: int) -> Rule:
+    """The learning rate is left out: it is an argument of every launch."""
+    options = {name: value for name, value in optimizer.options.items() if name != "lr"}
+    return OPTIMIZERS[optimizer.name](dim, **options)
+
+
+def state_of(optimizer: Call, dim: int) -> tuple[State, ...]:
+    """The columns of state that each row carries, in their order in `Rows.state`."""
+    return tuple(rule_of(optimizer, dim).state.values())

@@ -1,0 +1,84 @@
+"""Fills the kernel templates."""
+
+import ast
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import jinja2
+
+from nestc_codegen.kernels import tiles
+from nestc_codegen.kernels.optimizers import Rule, rule_of
+from nestc_runtime.spec import Group
+
+FILES = ("kernels_host.py", "kernels_triton.py")
+
+
+@dataclass(frozen=True)
+class Update:
+    """A width and an optimizer. Groups that differ only in learning rate share one."""
+
+    name: str
+    optimizer: str
+    dim: int
+    rule: Rule
+
+    @property
+    def class_name(self) -> str:
+        return re.sub(r"(?<!\d)_", "", self.name.title())
+
+
+def render_kernels(groups: Sequence[Group]) -> dict[str, str]:
+    """The text of each kernel module, by file name. Their `KERNELS` follow `groups`."""
+    updates: list[Update] = []
+    of_groups = [_shared_update(group, updates) for group in groups]
+    context = {
+        "groups": of_groups,
+        "updates": updates,
+        "dims": sorted({update.dim for update in updates}),
+        "layouts": sorted({(update.dim, update.rule.state_width) for update in updates}),
+    }
+    templates = _environment()
+    return {name: templates.get_template(f"{name}.jinja").render(context) for name in FILES}
+
+
+def _shared_update(group: Group, updates: list[Update]) -> Update:
+    """Finds the group's update in the list, adding it if it is new."""
+    optimizer, rule = group.optimizer.name, rule_of(group.optimizer, group.dim)
+    alike = [other for other in updates if (other.optimizer, other.dim) == (optimizer, group.dim)]
+    for other in alike:
+        if other.rule == rule:
+            return other
+    suffix = f"_v{len(alike) + 1}" if alike else ""
+    updates.append(Update(f"{optimizer}_{group.dim}{suffix}", optimizer, group.dim, rule))
+    return updates[-1]
+
+
+def _environment() -> jinja2.Environment:
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("nestc_codegen.kernels"),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    templates.globals["tiles"] = tiles
+    templates.filters["in_triton"] = _in_triton
+    return templates
+
+
+def _in_triton(statement: str) -> str:
+    return ast.unparse(_ExactlyRounded().visit(ast.parse(statement)))
+
+
+class _ExactlyRounded(ast.NodeTransformer):
+    """Triton's own `/` and `sqrt` are approximate on a GPU."""
+
+    def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
+        self.generic_visit(node)
+        if isinstance(node.op, ast.Div):
+            return ast.Call(ast.Name("tl.div_rn"), [node.left, node.right], [])
+        return node
+
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        return ast.Name("tl.sqrt_rn") if node.id == "sqrt" else node
