@@ -1,9 +1,10 @@
 """The constant options of calls and blocks: what each accepts, and its default."""
 
 import enum
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 
+from nestc_dsl.errors import either
 from nestc_dsl.program import Constant
 
 
@@ -22,7 +23,6 @@ class Kind:
     accepts: Callable[[Constant], bool]
     convert: Callable[[Constant], Constant] = lambda value: value
     words: tuple[str, ...] = ()  # bare names that stand for themselves
-    refusals: Mapping[str, str] = field(default_factory=dict)  # words known, but not supported
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,8 @@ class Option:
     name: str
     kind: Kind
     default: "Constant | Required" = REQUIRED
-    help: str | None = None  # shown when it is required and left out
+    help: str | None = None  # why it is required, or fixed
+    fixed: bool = False  # only the default is supported, so the checked program leaves it out
 
 
 def as_number(value: Constant) -> int | float | None:
@@ -65,9 +66,18 @@ def list_of(item: Kind, shortest: int, longest: int) -> Kind:
     )
 
 
-def choice(*words: str, refusals: Mapping[str, str] | None = None) -> Kind:
-    description = " or ".join(f"`{word}`" for word in words)
-    return Kind(description, lambda value: value in words, words=words, refusals=refusals or {})
+def choice(*words: str) -> Kind:
+    return Kind(either(f"`{word}`" for word in words), lambda value: value in words, words=words)
+
+
+def or_unset(kind: Kind, word: str) -> Kind:
+    """Also takes a word that means None, with which `--set` can undo a setting."""
+    return Kind(
+        f"{kind.description}, or `{word}`",
+        lambda value: value == word or kind.accepts(value),
+        lambda value: None if value == word else kind.convert(value),
+        (*kind.words, word),
+    )
 
 
 NUMBER = number("a number", lambda _: True)

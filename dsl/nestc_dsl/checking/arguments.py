@@ -1,0 +1,143 @@
+"""Matches a call's arguments to its signature, and reads the constant ones."""
+
+from collections.abc import Mapping, Sequence
+
+from nestc_dsl.checking.constants import Constants
+from nestc_dsl.checking.names import check_unique
+from nestc_dsl.errors import ProgramError, nearest, quote
+from nestc_dsl.options import Option, Required
+from nestc_dsl.parsing import syntax
+from nestc_dsl.parsing.syntax import Expression, Name
+from nestc_dsl.program import Call, Constant
+from nestc_dsl.settings import Family
+from nestc_dsl.source import Span
+
+
+def split_arguments(call: syntax.Call) -> tuple[list[Expression], list[tuple[Name, Expression]]]:
+    """Those given by position, and those given by keyword."""
+    positional: list[Expression] = []
+    keywords: list[tuple[Name, Expression]] = []
+    for argument in call.arguments:
+        if argument.keyword:
+            keywords.append((argument.keyword, argument.value))
+        elif keywords:
+            cause = f"{quote(argument.value.span)} follows a named argument, so it needs a name too"
+            raise ProgramError(cause, argument.value.span)
+        else:
+            positional.append(argument.value)
+    check_unique((name for name, _ in keywords), "given")
+    return positional, keywords
+
+
+def match_arguments(
+    call: syntax.Call, names: Sequence[str], keyword_only: Sequence[str] = ()
+) -> dict[str, Expression]:
+    function = call.function.text
+    positional, keywords = split_arguments(call)
+    if len(positional) > len(names):
+        raise ProgramError(
+            f"too many arguments for `{function}`",
+            positional[len(names)].span,
+            f"it is written `{function}({', '.join(names)})`",
+        )
+    given = dict(zip(names, positional, strict=False))
+    known = [*names, *keyword_only]
+    for name, value in keywords:
+        if name.text not in known:
+            raise unknown_option(function, name, known)
+        if name.text in given:
+            raise ProgramError(f"`{name.text}` is given by position and by name", name.span)
+        given[name.text] = value
+    return given
+
+
+def unknown_option(owner: str, name: Name, known: Sequence[str]) -> ProgramError:
+    cause = f"`{owner}` has no option `{name.text}`"
+    return ProgramError(cause, name.span, nearest(name.text, known))
+
+
+def read_options(
+    options: Sequence[Option],
+    given: Mapping[str, Expression],
+    constants: Constants,
+    owner: Name | None = None,
+) -> dict[str, Constant]:
+    """Every option that is not fixed, from `given` or by default. `owner` must give the rest."""
+    values: dict[str, Constant] = {}
+    for option in options:
+        if option.name in given:
+            values[option.name] = _read(option, given[option.name], constants)
+        elif isinstance(option.default, Required):
+            assert owner, "a block's settings all have defaults"
+            help = option.help or f"`{option.name}` is {option.kind.description}"
+            raise ProgramError(f"`{owner.text}` needs `{option.name}`", owner.span, help)
+        else:
+            values[option.name] = option.default
+    return {option.name: values[option.name] for option in options if not option.fixed}
+
+
+def read_call(family: Family, written: Expression, constants: Constants) -> Call:
+    """One of a family's calls. With no arguments, it needs no brackets."""
+    call = syntax.Call(written, (), written.span) if isinstance(written, Name) else written
+    if not isinstance(call, syntax.Call) or call.function.bounds:
+        cause = f"{quote(written.span)} is no {family.noun}"
+        raise ProgramError(cause, written.span, nearest("", family.members))
+    name = call.function
+    if name.text in family.refused:
+        cause = f"the {family.noun} `{name.text}` is not supported"
+        raise ProgramError(cause, name.span, family.refused[name.text])
+    if name.text not in family.members:
+        cause = f"unknown {family.noun} `{name.text}`"
+        raise ProgramError(cause, name.span, nearest(name.text, family.members))
+    signature = family.members[name.text]
+    given = match_arguments(call, *option_names(signature.options))
+    options = read_options(signature.options, given, constants, name)
+    if conflict := signature.conflict(options):
+        raise ProgramError(conflict, call.span)
+    return Call(name.text, options, call.span)
+
+
+def default_call(family: Family, name: str) -> Call:
+    return Call(name, read_options(family.members[name].options, {}, Constants()))
+
+
+def option_names(options: Sequence[Option]) -> tuple[list[str], list[str]]:
+    """Those that may be given by position, and the others."""
+    return [o.name for o in options if not o.fixed], [o.name for o in options if o.fixed]
+
+
+def _read(option: Option, written: Expression, constants: Constants) -> Constant:
+    kind = option.kind
+    value: Constant
+    if isinstance(written, Name) and not written.bounds and _is_word(written, option, constants):
+        value = written.text
+    else:
+        value = constants.fold(written)
+    if not kind.accepts(value):
+        help = nearest(value, kind.words) if isinstance(value, str) and kind.words else None
+        cause = (
+            f"`{option.name}` must be {kind.description}, but it is {_show(value, written.span)}"
+        )
+        raise ProgramError(cause, written.span, help)
+    if option.fixed and value != option.default:
+        help = option.help or f"only `{option.name} = {_spell(option.default)}` is"
+        raise ProgramError(
+            f"`{option.name} = {_spell(value)}` is not supported", written.span, help
+        )
+    return kind.convert(value)
+
+
+def _is_word(name: Name, option: Option, constants: Constants) -> bool:
+    """Whether a name stands for itself: it is one of the option's words, or a misspelt one."""
+    words = option.kind.words
+    if name.text in words:
+        return True
+    return bool(words) and not option.kind.accepts(1) and not constants.resolves(name.text)
+
+
+def _show(value: Constant, span: Span) -> str:
+    return quote(span) if isinstance(value, str | tuple) else f"`{_spell(value)}`"
+
+
+def _spell(value: object) -> str:
+    return str(value).lower() if value is None or isinstance(value, bool) else str(value)

@@ -1,0 +1,131 @@
+"""Makes the dense graph's nodes, giving each its type, and spelling out what was implicit."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+
+from nestc_dsl import limits
+from nestc_dsl.errors import ProgramError
+from nestc_dsl.operations import Operation
+from nestc_dsl.program import Ids, Index, Input, Node, Number, Options, Table, Type, Vector
+from nestc_dsl.shapes import ShapeError, describe
+from nestc_dsl.source import Span
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A node, and where it is used, which is the place to blame."""
+
+    node: Node
+    span: Span
+
+
+class Nodes:
+    def __init__(self, inputs: Mapping[str, Input]) -> None:
+        self.all: list[Node] = []
+        self.statement: str | None = None  # the graph statement being checked
+        self._inputs = inputs
+        self._implicit: dict[Hashable, Node] = {}
+
+    def input(self, declared: Input, span: Span) -> Node:
+        if declared.kind in ("float", "floats"):
+            return self._shared("input", (), {"name": declared.name}, Vector(declared.size), span)
+        ids = Ids(declared.name)
+        return self._shared(
+            "ids", (), {}, Index(ids, ids if declared.kind == "ids" else None), span
+        )
+
+    def number(self, value: float, span: Span) -> Node:
+        return self._shared("number", (), {}, Number(float(value)), span)
+
+    def lookup(self, table: Table, ids: Operand, span: Span) -> Node:
+        found = ids.node.type
+        if not isinstance(found, Index):
+            cause = f"a table is looked up by ids, but this is {describe(found)}"
+            raise ProgramError(cause, ids.span, "declare the input as `id` or `ids(max = n)`")
+        self._check_fit(found, table.rows, f"`{table.name}` has {table.rows} rows", ids.span)
+        result = Vector(table.dim, found.tokens)
+        return self._shared("lookup", (ids.node,), {"table": table.name}, result, span)
+
+    def apply(
+        self,
+        operation: Operation,
+        shown: str,
+        operands: Sequence[Operand],
+        options: Options,
+        span: Span,
+    ) -> Node:
+        """The node for an operation, which the program wrote as `shown`."""
+        args = [operand.node for operand in operands]
+        aligned: tuple[tuple[Ids, Ids], ...] = ()
+        if operation.fills_target and isinstance(target := args[-1].type, Number):
+            fill = {"value": target.value}
+            args[-1] = self._shared("full_like", (args[0],), fill, args[0].type, span)
+        if operation.broadcasts and (lists := [a.type.tokens for a in args if a.type.tokens]):
+            aligned = _alignments(operands)
+            args = [self._over_tokens(arg, lists[0], span) for arg in args]
+        try:
+            result = operation.shape([arg.type for arg in args], options)
+        except ShapeError as error:
+            blamed = operands[error.operand].span
+            raise ProgramError(f"`{shown}` {error}", blamed, error.help) from None
+        if isinstance(result, Index):
+            return self._shared("ids", (), {}, result, span)
+        self._check_sizes(result, args, operands, span)
+        node = Node(operation.name, tuple(args), options, result, self.statement, aligned, span)
+        self.all.append(node)
+        return node
+
+    def _shared(
+        self, op: str, args: tuple[Node, ...], options: Options, result: Type, span: Span
+    ) -> Node:
+        """An implicit node, made once however often it is used: rows are fetched only once."""
+        key = (op, args, tuple(options.items()), result)
+        if key not in self._implicit:
+            self._implicit[key] = Node(op, args, options, result, self.statement, (), span)
+            self.all.append(self._implicit[key])
+        return self._implicit[key]
+
+    def _over_tokens(self, node: Node, tokens: Ids, span: Span) -> Node:
+        if not isinstance(node.type, Vector) or node.type.tokens:
+            return node
+        return self._shared("broadcast", (node,), {}, Vector(node.type.width, tokens), span)
+
+    def _check_sizes(
+        self, result: Type, args: Sequence[Node], operands: Sequence[Operand], span: Span
+    ) -> None:
+        if isinstance(result, Vector) and result.width > limits.WIDTH:
+            cause = f"this has width {result.width:,}, but the limit is {limits.WIDTH:,}"
+            raise ProgramError(cause, span)
+        # Ids among an operation's operands number the first operand's columns.
+        for arg, operand in zip(args, operands, strict=True):
+            if isinstance(arg.type, Index) and isinstance(first := args[0].type, Vector):
+                room = f"there are {first.width} classes"
+                self._check_fit(arg.type, first.width, room, operand.span)
+
+    def _check_fit(self, index: Index, count: int, room: str, span: Span) -> None:
+        """Refuses an input that is declared to hold ids of `count` or more."""
+        declared = self._inputs[index.ids.input]
+        if declared.hash is not None:
+            if declared.hash > count:
+                cause = f"`{declared.name}` is hashed into {declared.hash} ids, but {room}"
+                raise ProgramError(cause, span, f"use `hash = {count}`")
+        elif declared.missing is not None and declared.missing >= count:
+            cause = f"`{declared.name}` has `missing = {declared.missing}`, but {room}"
+            raise ProgramError(cause, span, f"ids run from 0 to {count - 1}")
+
+
+def _alignments(operands: Sequence[Operand]) -> tuple[tuple[Ids, Ids], ...]:
+    """Pairs of lists that only the data can show to be equally long."""
+    by_input: dict[str, Ids] = {}
+    for operand in operands:
+        if tokens := operand.node.type.tokens:
+            earlier = by_input.setdefault(tokens.input, tokens)
+            if earlier.dropped != tokens.dropped:
+                raise ProgramError(
+                    f"these lists differ in length: this one is `{tokens.input}` with "
+                    f"{tokens.dropped} dropped, and an earlier one has {earlier.dropped} dropped",
+                    operand.span,
+                    "pair `drop_last` with `drop_first` to line up each token with the next",
+                )
+    first, *others = by_input.values()
+    return tuple((first, other) for other in others)

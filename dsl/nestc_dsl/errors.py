@@ -1,0 +1,70 @@
+"""The one error of the language, and how it is shown."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+from nestc_dsl.source import Span
+
+_LINE_WIDTH = 120
+_LISTED_NAMES = 12
+
+
+class ProgramError(Exception):
+    """A program is refused. `str()` is the finished diagnostic."""
+
+    def __init__(self, cause: str, span: Span | None = None, help: str | None = None) -> None:
+        super().__init__(cause, span, help)
+        self.cause = cause
+        self.span = span
+        self.help = help
+
+    def __str__(self) -> str:
+        lines = [f"error: {self.cause}"]
+        if self.span:
+            lines += _excerpt(self.span)
+        if self.help:
+            lines.append(f"help: {self.help}")
+        return "\n".join(map(_printable, lines))
+
+
+def _excerpt(span: Span) -> list[str]:
+    line, offset = span.line_text, span.column - 1
+    if len(line) > _LINE_WIDTH:
+        start = max(0, offset - _LINE_WIDTH // 2)
+        before = "..." if start else ""
+        after = "..." if start + _LINE_WIDTH < len(line) else ""
+        line = before + line[start : start + _LINE_WIDTH] + after
+        offset += len(before) - start
+    carets = "^" * max(1, min(span.end - span.start, len(line) - offset))
+    margin = " " * len(str(span.line))
+    return [
+        f"{margin}--> {span}",
+        f"{span.line} | {line}".rstrip(),
+        f"{margin} | {' ' * offset}{carets}",
+    ]
+
+
+def _printable(line: str) -> str:
+    """One character for one, so the caret stays in place, and nothing that drives a terminal."""
+    return "".join(c if c.isprintable() else " " if c.isspace() else "?" for c in line)
+
+
+def quote(span: Span) -> str:
+    """A piece of the program, short enough for a message."""
+    text = " ".join(span.text.split())
+    return f"`{text if len(text) <= 60 else text[:57] + '...'}`"
+
+
+def either(choices: Iterable[str]) -> str:
+    *others, last = choices
+    return f"{', '.join(others)} or {last}" if others else last
+
+
+def nearest(name: str, known: Iterable[str]) -> str | None:
+    """Help for a name that is not among those known: the nearest, or else all, if they are few."""
+    by_lower = {candidate.lower(): candidate for candidate in known}
+    if close := get_close_matches(name.lower(), by_lower, n=1):
+        return f"did you mean `{by_lower[close[0]]}`?"
+    if 0 < len(by_lower) <= _LISTED_NAMES:
+        return "expected " + either(f"`{candidate}`" for candidate in by_lower.values())
+    return None

@@ -1,0 +1,200 @@
+"""What a program may say outside its graph: inputs, tables, optimizers, training and schedule."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import cast
+
+from nestc_dsl import limits
+from nestc_dsl.options import (
+    BELOW_ONE,
+    BOOLEAN,
+    FRACTION,
+    NON_NEGATIVE,
+    NUMBER,
+    POSITIVE,
+    Option,
+    choice,
+    list_of,
+    or_unset,
+    whole,
+)
+from nestc_dsl.program import Options
+
+
+@dataclass(frozen=True)
+class Signature:
+    """The options of a call, and a rule over several of them that names what is wrong."""
+
+    options: tuple[Option, ...]
+    conflict: Callable[[Options], str | None] = lambda _: None
+
+
+@dataclass(frozen=True)
+class Family:
+    """Calls that may stand in one place, such as the sparse optimizers."""
+
+    noun: str
+    members: Mapping[str, Signature]
+    refused: Mapping[str, str] = field(default_factory=dict)  # known names, each with its help
+
+
+def _only(name: str, default: str, *others: str) -> Option:
+    return Option(name, choice(default, *others), default, fixed=True)
+
+
+def _rate(default: float) -> Option:
+    return Option("lr", NON_NEGATIVE, default)
+
+
+def _nesterov(options: Options) -> str | None:
+    if options["nesterov"] and (not options["momentum"] or options["dampening"]):
+        return "`nesterov` needs a `momentum` above 0, and no `dampening`"
+    return None
+
+
+def _below(low: str, high: str) -> Callable[[Options], str | None]:
+    def conflict(options: Options) -> str | None:
+        ordered = cast(float, options[low]) < cast(float, options[high])
+        return None if ordered else f"`{low}` must be less than `{high}`"
+
+    return conflict
+
+
+_SIZE = whole(1, limits.WIDTH)
+_MISSING_FLOAT = Option("missing", NUMBER, None)
+_ID_OPTIONS = (
+    Option("missing", whole(0, limits.INTEGER), None),
+    Option("hash", whole(1, limits.ROWS), None),
+)
+INPUT_TYPES = Family(
+    "input type",
+    {
+        "id": Signature(_ID_OPTIONS),
+        "ids": Signature(
+            (Option("max", _SIZE, help="`ids(max = 50)` keeps each list's last 50"), *_ID_OPTIONS)
+        ),
+        "float": Signature((_MISSING_FLOAT,)),
+        "floats": Signature((Option("n", _SIZE), _MISSING_FLOAT)),
+    },
+)
+
+INITS = Family(
+    "initializer",
+    {
+        "normal": Signature((Option("mean", NUMBER, 0.0), Option("std", NON_NEGATIVE, 0.01))),
+        "uniform": Signature(
+            (Option("low", NUMBER), Option("high", NUMBER)), _below("low", "high")
+        ),
+        "constant": Signature((Option("value", NUMBER),)),
+        "zeros": Signature(()),
+    },
+    refused={"file": "give initial weights to the trainer's `load_state_dict`"},
+)
+
+_BETAS = Option("betas", list_of(BELOW_ONE, 2, 2), (0.9, 0.999))
+_ACCUMULATOR = Option("initial_accumulator_value", NON_NEGATIVE, 0.0)
+_MOVES_ROWS = (
+    "it would move rows that the batch does not use, and a sparse optimizer changes only those "
+    "that it does"
+)
+_STILL = tuple(
+    Option(name, NON_NEGATIVE, 0.0, _MOVES_ROWS, fixed=True)
+    for name in ("momentum", "weight_decay")
+)
+SPARSE_OPTIMIZERS = Family(
+    "sparse optimizer",
+    {
+        "sgd": Signature((_rate(1e-3), *_STILL)),
+        "adagrad": Signature((_rate(1e-2), Option("eps", POSITIVE, 1e-10), _ACCUMULATOR, *_STILL)),
+        "adam": Signature((_rate(1e-3), _BETAS, Option("eps", POSITIVE, 1e-8), *_STILL)),
+        "rowwise_adagrad": Signature((_rate(1e-2), Option("eps", POSITIVE, 1e-8), *_STILL)),
+    },
+    refused={"adamw": f"{_MOVES_ROWS}; use `adam`"},
+)
+
+
+def _zero(name: str) -> Option:
+    return Option(name, NON_NEGATIVE, 0.0)
+
+
+def _dense_adam(weight_decay: float) -> Signature:
+    decay = Option("weight_decay", NON_NEGATIVE, weight_decay)
+    eps = Option("eps", NON_NEGATIVE, 1e-8)
+    return Signature((_rate(1e-3), _BETAS, eps, decay, Option("amsgrad", BOOLEAN, False)))
+
+
+DENSE_OPTIMIZERS = Family(
+    "dense optimizer",
+    {
+        "sgd": Signature(
+            (
+                _rate(1e-3),
+                _zero("momentum"),
+                Option("dampening", FRACTION, 0.0),
+                _zero("weight_decay"),
+                Option("nesterov", BOOLEAN, False),
+            ),
+            _nesterov,
+        ),
+        "adagrad": Signature(
+            (
+                _rate(1e-2),
+                _zero("lr_decay"),
+                _zero("weight_decay"),
+                _ACCUMULATOR,
+                Option("eps", NON_NEGATIVE, 1e-10),
+            )
+        ),
+        "adam": _dense_adam(0.0),
+        "adamw": _dense_adam(1e-2),
+    },
+    refused={"rowwise_adagrad": "it is for tables; use `adagrad`"},
+)
+
+_STEPS = Option("steps", whole(1, limits.INTEGER))
+_DECAY = Signature(
+    (_STEPS, Option("warmup", whole(0, limits.INTEGER), 0), Option("floor", FRACTION, 0.0)),
+    _below("warmup", "steps"),
+)
+LR_SCHEDULES = Family(
+    "learning-rate schedule",
+    {"warmup": Signature((_STEPS,)), "linear": _DECAY, "cosine": _DECAY, "none": Signature(())},
+)
+
+_PLACEMENT = (_only("shard", "rows", "table", "replicated"), _only("send", "rows", "sums"))
+TABLE = (
+    Option("rows", whole(1, limits.ROWS)),
+    Option("dim", _SIZE),
+    Option("frozen", BOOLEAN, False, fixed=True),
+    _only("dtype", "fp32", "fp16", "bf16"),
+    _only("store", "memory", "disk"),
+    *_PLACEMENT,
+)
+TABLE_CALLS = ("init", "optimizer")
+DEFAULT_INIT = "normal"
+
+TRAIN = (
+    Option("batch", whole(1, limits.BATCH), 1024),
+    Option("clip_norm", or_unset(POSITIVE, "none"), None),
+)
+TRAIN_CALLS = {
+    "sparse": (SPARSE_OPTIMIZERS, "rowwise_adagrad"),
+    "dense": (DENSE_OPTIMIZERS, "adam"),
+    "lr_schedule": (LR_SCHEDULES, "none"),
+}
+
+SCHEDULE = (
+    Option("lookahead", or_unset(whole(0, limits.LOOKAHEAD), "auto"), None),
+    Option("micro_batches", or_unset(whole(1, limits.MICRO_BATCHES), "auto"), None),
+    Option("cluster", or_unset(choice("keys", "none"), "auto"), None),
+    Option("staleness", whole(0, limits.STALENESS), 0),
+    Option("early_rows", BOOLEAN, False, fixed=True),
+    _only("balance", "none", "tokens"),
+    Option("groups", whole(1, limits.INTEGER), 1, fixed=True),
+    *_PLACEMENT,
+)
+
+BLOCKS = {
+    "train": (*(option.name for option in TRAIN), *TRAIN_CALLS),
+    "schedule": tuple(option.name for option in SCHEDULE),
+}
