@@ -1,0 +1,1 @@
+"""Writes `dense.py`: the dense graph as a torch module."""

@@ -1,0 +1,170 @@
+"""The body of one method of a generated `Dense`."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from nestc_codegen.dense.operations import BATCH, TORCH, runtime
+from nestc_codegen.names import LONGEST, Namespace
+from nestc_codegen.passes import Slice
+from nestc_codegen.syntax import (
+    INDENT,
+    LINE_LENGTH,
+    Binding,
+    Expression,
+    Import,
+    attribute,
+    binary,
+    call,
+    literal,
+    negative,
+    subscript,
+)
+from nestc_dsl.program import Ids, Node
+from nestc_runtime.spec import Lookup, Target
+
+BODY = INDENT * 2
+_LONGEST_INLINE = 72  # a longer operand gets a line and a name of its own
+
+
+@dataclass(frozen=True)
+class Names:
+    """The identifiers that all methods share."""
+
+    namespace: Namespace
+    values: Mapping[Node, str]  # of statements and float inputs
+    lists: Mapping[str, str]  # by `ids` input
+    layers: Mapping[Node, str]  # attributes
+
+
+class Method:
+    """Writes each node once. One with no name and a single use goes inside that use."""
+
+    def __init__(self, part: Slice, names: Names) -> None:
+        self.imports: set[Import] = set()
+        self._part = part
+        self._roots = set(part.roots)
+        self._names = names
+        self._namespace = names.namespace.copy()
+        self._uses = Counter([*part.roots, *(a for node in part.nodes for a in node.args)])
+        self._preamble: list[str] = []
+        self._body: list[str] = []
+        self._values: dict[Node, Expression] = {}
+        self._lists: dict[tuple[str, int], Expression] = {}
+        self._supplied = self._unpack_supplies()
+        for node in part.nodes:
+            self._values[node] = self._write(node)
+
+    def value(self, node: Node) -> Expression:
+        return self._values[node]
+
+    def returning(self, result: object) -> list[str]:
+        expression = literal(result)
+        self.imports |= expression.imports
+        gap = [""] if self._preamble and self._body else []
+        return [*self._preamble, *gap, *self._body, *expression.lines(BODY, "return ")]
+
+    def arguments(self, node: Node) -> Sequence[Expression]:
+        return [self._values[argument] for argument in node.args if argument.op != "ids"]
+
+    def supplied(self, node: Node) -> Expression:
+        return self._supplied[self._part.supplied[node]]
+
+    def layer(self, node: Node) -> Expression:
+        return Expression(f"self.{self._names.layers[node]}")
+
+    def lists(self, tokens: Ids | None) -> Expression:
+        assert tokens is not None
+        key = tokens.input, tokens.dropped
+        if key not in self._lists:
+            self._lists[key] = self._declare_lists(*key)
+        return self._lists[key]
+
+    def may_overwrite(self, node: Node) -> bool:
+        return TORCH[node.op].fresh and self._uses[node] == 1
+
+    def operator(self, node: Node, symbol: str, operands: Sequence[Expression]) -> Expression:
+        """Names its longest operands, rather than break a line at an operator."""
+        target = len(self._names.values[node]) if node in self._names.values else LONGEST
+        room = LINE_LENGTH - len(BODY) - target - len(" = ")
+        parts = list(operands)
+        if len(parts) == 1 and parts[0].binding == Binding.UNARY:  # `--x` reads as a decrement
+            parts[0] = self._temporary(node, parts[0])
+        for place in sorted(range(len(parts)), key=lambda place: -len(parts[place].flat)):
+            if len(_apply(symbol, parts).flat) > room and not parts[place].flat.isidentifier():
+                parts[place] = self._temporary(node, parts[place])
+        return _apply(symbol, parts)
+
+    def _write(self, node: Node) -> Expression:
+        value = TORCH[node.op].write(node, self)
+        if value.flat.isidentifier():
+            return value
+        if node in self._names.values:
+            lines = self._preamble if node.op == "input" else self._body
+            return self._assign(lines, self._names.values[node], value)
+        uses = self._uses[node]
+        is_result = uses == 1 and node in self._roots
+        is_short = len(value.flat) <= _LONGEST_INLINE
+        if node.op == "number" or is_result or (uses == 1 and is_short):
+            return value
+        return self._temporary(node, value)
+
+    def _temporary(self, node: Node, value: Expression) -> Expression:
+        name = self._namespace.claim(f"{node.statement}_part" if node.statement else "part")
+        return self._assign(self._body, name, value)
+
+    def _assign(self, lines: list[str], name: str, value: Expression) -> Expression:
+        self.imports |= value.imports
+        lines += value.lines(BODY, f"{name} = ")
+        return Expression(name)
+
+    def _unpack_supplies(self) -> dict[Lookup | Target, Expression]:
+        """A lookup takes the name of the statement that it is, or else of its table and ids."""
+        own = {
+            supply: self._names.values[node]
+            for node, supply in reversed(list(self._part.supplied.items()))
+            if node in self._names.values and node.op in ("lookup", "sum")
+        }
+        found: dict[Lookup | Target, Expression] = {}
+        needs = self._part.needs
+        for field, supplies in (("lookups", needs.lookups), ("targets", needs.targets)):
+            for supply in supplies:
+                name = own.get(supply) or self._namespace.claim(_describe(supply))
+                found[supply] = Expression(name)
+            if supplies:
+                self._preamble += _unpacking([found[supply] for supply in supplies], field)
+        return found
+
+    def _declare_lists(self, input: str, dropped: int) -> Expression:
+        """Its count of tokens is the length of a tensor at hand, if there is one."""
+        keywords: dict[str, object] = {"dropped": dropped} if dropped else {}
+        for supply, tensor in self._supplied.items():
+            ids, pooled = supply.ids, isinstance(supply, Lookup) and supply.pooled
+            same = (ids.input, ids.drop_first + ids.drop_last) == (input, dropped)
+            if same and not pooled and not ids.last:
+                keywords.setdefault("tokens", call(Expression("len"), tensor))
+        name = self._names.lists[input]
+        name = self._namespace.claim(f"{name}_less_{dropped}") if dropped else name
+        lengths = subscript(attribute(BATCH, "lengths"), input)
+        lists = call(runtime("lists", "Lists"), lengths, **keywords)
+        return self._assign(self._preamble, name, lists)
+
+
+def _apply(symbol: str, operands: Sequence[Expression]) -> Expression:
+    return negative(operands[0]) if len(operands) == 1 else binary(operands[0], symbol, operands[1])
+
+
+def _describe(supply: Lookup | Target) -> str:
+    ids = supply.ids
+    if isinstance(supply, Target):
+        return f"{ids.input}_classes"
+    suffix = "_last" if ids.last else "_sum" if supply.pooled else ""
+    return f"{supply.table}_{ids.input}{suffix}"
+
+
+def _unpacking(targets: Sequence[Expression], field: str) -> list[str]:
+    tail = f" = {BATCH.flat}.{field}"
+    bare = BODY + ", ".join(target.flat for target in targets) + tail
+    if len(targets) > 1 and len(bare) <= LINE_LENGTH:
+        return [bare]
+    return list(literal(tuple(targets)).lines(BODY, tail=tail))

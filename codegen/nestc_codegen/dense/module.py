@@ -1,0 +1,118 @@
+"""The class `Dense` as a whole: its imports, its layers and its three methods."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from nestc_codegen.dense.method import BODY, Method, Names
+from nestc_codegen.dense.operations import SEED, TORCH, runtime, value_of
+from nestc_codegen.names import MODULE_ATTRIBUTES, Namespace
+from nestc_codegen.passes import slices
+from nestc_codegen.syntax import INDENT, Import, call, import_lines, literal
+from nestc_dsl.operations import OPERATIONS
+from nestc_dsl.program import Node, Program
+
+_GRAPH = "nestc_runtime.dense.graph"
+_TEMPLATE_IMPORTS = frozenset(
+    {
+        Import("torch", "Tensor"),
+        *(Import(_GRAPH, n) for n in ("DenseGraph", "MicroBatch", "Output")),
+    }
+)
+_TEMPLATE_NAMES = ("self", "batch", "len", "float")
+
+
+@dataclass(frozen=True)
+class DenseSource:
+    """The lines that fill the template."""
+
+    imports: frozenset[Import]
+    layer_names: list[str]
+    layers: list[str]
+    losses: list[str]
+    metrics: list[str]
+    outputs: list[str]
+
+    def imports_from(self, package: str) -> list[str]:
+        return import_lines(i for i in self.imports if i.module.partition(".")[0] == package)
+
+
+def dense_source(program: Program) -> DenseSource:
+    """A draft shows what the graph imports, which no local variable may then hide."""
+    draft = _write(program, hidden=())
+    return _write(program, hidden=(source.local for source in draft.imports))
+
+
+def _write(program: Program, hidden: Iterable[str]) -> DenseSource:
+    layers = _layer_names(program)
+    names = _names(program, Namespace([*_TEMPLATE_NAMES, *hidden]), layers)
+    train, evaluate, predict = (Method(part, names) for part in slices(program))
+    losses = train.returning([train.value(loss.node) for loss in program.losses])
+    metrics = evaluate.returning({m.name: evaluate.value(m.node) for m in program.metrics})
+    outputs = predict.returning(
+        {o.name: value_of(o.node, predict.value(o.node), predict) for o in program.outputs}
+    )
+    constructors, imports = _constructors(layers, names)
+    imports |= _TEMPLATE_IMPORTS | train.imports | evaluate.imports | predict.imports
+    respelled = {
+        attribute: layers[node]
+        for node, attribute in names.layers.items()
+        if _has_parameters(node) and attribute != layers[node]
+    }
+    head = "layer_names: ClassVar[dict[str, str]] = "
+    declaration = list(literal(respelled).lines(INDENT, head)) if respelled else []
+    return DenseSource(frozenset(imports), declaration, constructors, losses, metrics, outputs)
+
+
+def _has_parameters(node: Node) -> bool:
+    return OPERATIONS[node.op].has_parameters
+
+
+def _layer_names(program: Program) -> dict[Node, str]:
+    """The statement's own name if it has parameters, or else one like `hidden.dropout.0`."""
+    names = {}
+    earlier: Counter[str] = Counter()
+    for node in program.nodes:
+        if _has_parameters(node):
+            assert node.statement is not None
+            names[node] = node.statement
+        elif TORCH.get(node.op) and TORCH[node.op].layer:
+            stem = f"{node.statement or ''}.{node.op}"
+            names[node] = f"{stem}.{earlier[stem]}"
+            earlier[stem] += 1
+    return names
+
+
+def _names(program: Program, namespace: Namespace, layers: Mapping[Node, str]) -> Names:
+    lists = [declared.name for declared in program.inputs if declared.kind == "ids"]
+    values = {node: name for name, node in reversed(list(program.values.items()))}
+    values |= {node: str(node.options["name"]) for node in program.nodes if node.op == "input"}
+    spelling = namespace.claim_all([*(i.name for i in program.inputs), *program.values])
+    attributes = Namespace(MODULE_ATTRIBUTES)
+    owned = attributes.claim_all(name for node, name in layers.items() if _has_parameters(node))
+    return Names(
+        namespace,
+        values={node: spelling[name] for node, name in values.items()},
+        lists={name: spelling[name] for name in lists},
+        layers={
+            node: owned.get(name) or attributes.claim(name.removesuffix(".0").replace(".", "_"))
+            for node, name in layers.items()
+        },
+    )
+
+
+def _constructors(layers: Mapping[Node, str], names: Names) -> tuple[list[str], set[Import]]:
+    lines: list[str] = []
+    imports: set[Import] = set()
+    for node, name in layers.items():
+        entry, indent = TORCH[node.op], BODY
+        assert entry.layer is not None
+        if entry.seeded:
+            context = call(runtime("seeds", "seeded"), SEED, name)
+            lines += context.lines(indent, "with ", ":")
+            imports |= context.imports
+            indent += INDENT
+        layer = entry.layer(node, name)
+        lines += layer.lines(indent, f"self.{names.layers[node]} = ")
+        imports |= layer.imports
+    return lines, imports

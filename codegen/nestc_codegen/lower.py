@@ -1,0 +1,52 @@
+"""From a checked program to the `Spec` that the runtime reads."""
+
+from collections.abc import Iterable
+
+from nestc_codegen.kernels import state_of
+from nestc_codegen.passes import lower_ids, slices
+from nestc_dsl import program as ir
+from nestc_runtime.spec import Call, Group, Input, Loss, Metric, Spec, Table
+
+
+def lower(program: ir.Program) -> Spec:
+    train, evaluate, predict = slices(program)
+    schedule = program.train.lr_schedule
+    return Spec(
+        name=program.name,
+        inputs=tuple(Input(i.name, i.kind, i.size, i.missing, i.hash) for i in program.inputs),
+        groups=_groups(program.tables),
+        train=train.needs,
+        evaluate=evaluate.needs,
+        predict=predict.needs,
+        losses=tuple(map(_loss, program.losses)),
+        metrics=tuple(Metric(metric.name, metric.node.op) for metric in program.metrics),
+        batch=program.train.batch,
+        dense_optimizer=_call(program.train.dense),
+        clip_norm=program.train.clip_norm,
+        lr_schedule=_call(schedule) if schedule else None,
+        sample_group=program.sample_group,
+    )
+
+
+def _call(call: ir.Call) -> Call:
+    return Call(call.name, dict(call.options))
+
+
+def _loss(loss: ir.Loss) -> Loss:
+    tokens = loss.node.type.tokens
+    return Loss(loss.weight, lower_ids(tokens) if tokens else None)
+
+
+def _groups(tables: Iterable[ir.Table]) -> tuple[Group, ...]:
+    """Tables of one width and optimizer, in order of declaration."""
+    alike: dict[object, list[ir.Table]] = {}
+    for table in tables:
+        key = table.dim, table.optimizer.name, frozenset(table.optimizer.options.items())
+        alike.setdefault(key, []).append(table)
+    return tuple(map(_group, alike.values()))
+
+
+def _group(tables: list[ir.Table]) -> Group:
+    dim, optimizer = tables[0].dim, _call(tables[0].optimizer)
+    members = tuple(Table(table.name, table.rows, _call(table.init)) for table in tables)
+    return Group(dim, optimizer, state_of(optimizer, dim), members)

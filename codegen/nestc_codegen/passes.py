@@ -1,0 +1,84 @@
+"""What each of training, evaluation and prediction computes, and what it is given."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import cast
+
+from nestc_dsl import program as ir
+from nestc_dsl.program import Node, Program
+from nestc_runtime.spec import Ids, Lookup, Pass, Target
+
+
+@dataclass(frozen=True)
+class Slice:
+    """The part of the graph that some roots need, cut where the runtime supplies the values."""
+
+    roots: tuple[Node, ...]
+    nodes: tuple[Node, ...]  # each after its arguments, though those of `supplied` are left out
+    supplied: Mapping[Node, Lookup | Target]
+    needs: Pass
+
+
+def slices(program: Program) -> tuple[Slice, Slice, Slice]:
+    """Training's, evaluation's and prediction's."""
+    return (
+        _slice(program, (loss.node for loss in program.losses)),
+        _slice(program, (metric.node for metric in program.metrics)),
+        _slice(program, (output.node for output in program.outputs)),
+    )
+
+
+def lower_ids(ids: ir.Ids) -> Ids:
+    return Ids(ids.input, ids.drop_first, ids.drop_last, ids.last)
+
+
+def width(node: Node) -> int:
+    return cast(ir.Vector, node.type).width
+
+
+def _slice(program: Program, found: Iterable[Node]) -> Slice:
+    roots = tuple(found)
+    reached = program.needed_by(roots)
+    computed = set(roots)
+    for node in reversed(reached):
+        if node in computed and not _lookup(node):
+            computed.update(argument for argument in node.args if argument.op != "ids")
+    nodes = tuple(node for node in reached if node in computed)
+    lookups = {node: lookup for node in nodes if (lookup := _lookup(node))}
+    targets = {node: target for node in nodes if (target := _target(node))}
+    inputs = {_input(node) for node in reached}
+    pairs = ((lower_ids(a), lower_ids(b)) for node in reached for a, b in node.aligned)
+    needs = Pass(
+        inputs=tuple(declared.name for declared in program.inputs if declared.name in inputs),
+        lookups=tuple(dict.fromkeys(lookups.values())),
+        targets=tuple(dict.fromkeys(targets.values())),
+        aligned=tuple(dict.fromkeys(pairs)),
+    )
+    return Slice(roots, nodes, {**lookups, **targets}, needs)
+
+
+def _ids(node: Node) -> Ids:
+    return lower_ids(cast(ir.Index, node.type).ids)
+
+
+def _input(node: Node) -> str | None:
+    if node.op == "input":
+        return str(node.options["name"])
+    return _ids(node).input if node.op == "ids" else None
+
+
+def _lookup(node: Node) -> Lookup | None:
+    """A sum or mean straight over a lookup is pooled, so that its tokens are never gathered."""
+    pooled = node.op in ("sum", "mean")
+    rows = node.args[0] if pooled else node
+    if rows.op != "lookup":
+        return None
+    ids = _ids(rows.args[0])
+    return Lookup(str(rows.options["table"]), ids, pooled or ids.last)
+
+
+def _target(node: Node) -> Target | None:
+    if node.op != "cross_entropy":
+        return None
+    logits, classes = node.args
+    return Target(_ids(classes), classes=width(logits))
