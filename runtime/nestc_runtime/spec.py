@@ -22,6 +22,7 @@ class Input:
     size: int = 1  # the `max` of ids, or the n of floats
     missing: float | None = None
     hash: int | None = None
+    label: bool = False  # floats that a loss or metric reads as 0 or 1
 
 
 @dataclass(frozen=True)
