@@ -1,7 +1,7 @@
 """The one error of the language, and how it is shown."""
 
-from collections.abc import Iterable
-from difflib import get_close_matches
+from collections.abc import Collection, Iterable
+from difflib import SequenceMatcher, get_close_matches
 
 from nestc_dsl.source import Span
 
@@ -60,11 +60,24 @@ def either(choices: Iterable[str]) -> str:
     return f"{', '.join(others)} or {last}" if others else last
 
 
-def nearest(name: str, known: Iterable[str]) -> str | None:
-    """Help for a name that is not among those known: the nearest, or else all, if they are few."""
+def nearest(name: str, known: Collection[str]) -> str | None:
+    """Help for a name that is not among those known."""
+    return did_you_mean(name, known) or expected(known)
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str | None:
+    """The closest known name, or up to three that are equally close."""
     by_lower = {candidate.lower(): candidate for candidate in known}
-    if close := get_close_matches(name.lower(), by_lower, n=1):
-        return f"did you mean `{by_lower[close[0]]}`?"
-    if 0 < len(by_lower) <= _LISTED_NAMES:
-        return "expected " + either(f"`{candidate}`" for candidate in by_lower.values())
+    close = get_close_matches(name.lower(), by_lower)
+    scores = [SequenceMatcher(None, candidate, name.lower()).ratio() for candidate in close]
+    best = sorted(
+        by_lower[candidate] for candidate in close[: scores.count(max(scores, default=0))]
+    )
+    return f"did you mean {either(f'`{match}`' for match in best)}?" if best else None
+
+
+def expected(known: Collection[str]) -> str | None:
+    """All the known names, if they are few."""
+    if 0 < len(known) <= _LISTED_NAMES:
+        return "expected " + either(f"`{name}`" for name in known)
     return None

@@ -86,8 +86,7 @@ _ALL = (
     Operation(
         "batch_norm",
         _X,
-        shapes.per_sample,
-        (_GROUP, _EPS, Option("momentum", FRACTION, 0.1)),
+        options=(_GROUP, _EPS, Option("momentum", FRACTION, 0.1)),
         has_parameters=True,
         mixes_samples=True,
     ),

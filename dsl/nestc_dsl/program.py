@@ -103,7 +103,7 @@ class Node:
 
 @dataclass(frozen=True)
 class Loss:
-    """A term of the loss: the mean of `node` over samples, or over `node.type.tokens`."""
+    """A term of the loss: `weight` times the mean of `node` over its samples or tokens."""
 
     node: Node
     weight: float

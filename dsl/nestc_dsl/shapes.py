@@ -60,13 +60,6 @@ def same(operands: Sequence[Type], options: Options) -> Type:
     return vector(operands)
 
 
-def per_sample(operands: Sequence[Type], options: Options) -> Type:
-    if vector(operands).tokens:
-        message = f"needs a vector for each sample, but this is {describe(operands[0])}"
-        raise ShapeError(message, help="pool the tokens first, or use `layer_norm`")
-    return operands[0]
-
-
 def arithmetic(operands: Sequence[Type], options: Options) -> Type:
     found = [vector(operands, n) for n, x in enumerate(operands) if not isinstance(x, Number)]
     widths = [operand.width for operand in found]

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from nestc_dsl.checking.constants import Constants
 from nestc_dsl.checking.names import check_unique
-from nestc_dsl.errors import ProgramError, nearest, quote
-from nestc_dsl.options import Option, Required
+from nestc_dsl.errors import ProgramError, did_you_mean, expected, nearest, quote
+from nestc_dsl.options import Option, Required, as_number
 from nestc_dsl.parsing import syntax
 from nestc_dsl.parsing.syntax import Expression, Name
 from nestc_dsl.program import Call, Constant
@@ -30,8 +30,9 @@ def split_arguments(call: syntax.Call) -> tuple[list[Expression], list[tuple[Nam
 
 
 def match_arguments(
-    call: syntax.Call, names: Sequence[str], keyword_only: Sequence[str] = ()
+    call: syntax.Call, names: Sequence[str], fixed: Sequence[str] = ()
 ) -> dict[str, Expression]:
+    """Each argument by its name. The `fixed` options are given only by keyword."""
     function = call.function.text
     positional, keywords = split_arguments(call)
     if len(positional) > len(names):
@@ -41,19 +42,21 @@ def match_arguments(
             f"it is written `{function}({', '.join(names)})`",
         )
     given = dict(zip(names, positional, strict=False))
-    known = [*names, *keyword_only]
     for name, value in keywords:
-        if name.text not in known:
-            raise unknown_option(function, name, known)
+        if name.text not in (*names, *fixed):
+            raise unknown_option(function, name, names, fixed)
         if name.text in given:
             raise ProgramError(f"`{name.text}` is given by position and by name", name.span)
         given[name.text] = value
     return given
 
 
-def unknown_option(owner: str, name: Name, known: Sequence[str]) -> ProgramError:
+def unknown_option(
+    owner: str, name: Name, known: Sequence[str], fixed: Sequence[str] = ()
+) -> ProgramError:
     cause = f"`{owner}` has no option `{name.text}`"
-    return ProgramError(cause, name.span, nearest(name.text, known))
+    help = did_you_mean(name.text, [*known, *fixed]) or expected(known)
+    return ProgramError(cause, name.span, help)
 
 
 def read_options(
@@ -81,7 +84,7 @@ def read_call(family: Family, written: Expression, constants: Constants) -> Call
     call = syntax.Call(written, (), written.span) if isinstance(written, Name) else written
     if not isinstance(call, syntax.Call) or call.function.bounds:
         cause = f"{quote(written.span)} is no {family.noun}"
-        raise ProgramError(cause, written.span, nearest("", family.members))
+        raise ProgramError(cause, written.span, expected(family.members))
     name = call.function
     if name.text in family.refused:
         cause = f"the {family.noun} `{name.text}` is not supported"
@@ -102,7 +105,7 @@ def default_call(family: Family, name: str) -> Call:
 
 
 def option_names(options: Sequence[Option]) -> tuple[list[str], list[str]]:
-    """Those that may be given by position, and the others."""
+    """Those that are free, and those that are fixed."""
     return [o.name for o in options if not o.fixed], [o.name for o in options if o.fixed]
 
 
@@ -114,13 +117,13 @@ def _read(option: Option, written: Expression, constants: Constants) -> Constant
     else:
         value = constants.fold(written)
     if not kind.accepts(value):
-        help = nearest(value, kind.words) if isinstance(value, str) and kind.words else None
+        help = did_you_mean(value, kind.words) if isinstance(value, str) else None
         cause = (
             f"`{option.name}` must be {kind.description}, but it is {_show(value, written.span)}"
         )
         raise ProgramError(cause, written.span, help)
     if option.fixed and value != option.default:
-        help = option.help or f"only `{option.name} = {_spell(option.default)}` is"
+        help = option.help or f"the supported value is `{_spell(option.default)}`"
         raise ProgramError(
             f"`{option.name} = {_spell(value)}` is not supported", written.span, help
         )
@@ -136,8 +139,8 @@ def _is_word(name: Name, option: Option, constants: Constants) -> bool:
 
 
 def _show(value: Constant, span: Span) -> str:
-    return quote(span) if isinstance(value, str | tuple) else f"`{_spell(value)}`"
+    return quote(span) if as_number(value) is None else f"`{value}`"
 
 
 def _spell(value: object) -> str:
-    return str(value).lower() if value is None or isinstance(value, bool) else str(value)
+    return str(value).lower() if isinstance(value, bool) else str(value)

@@ -7,7 +7,7 @@ from nestc_dsl.checking.arguments import (
     unknown_option,
 )
 from nestc_dsl.checking.constants import Constants
-from nestc_dsl.errors import ProgramError, nearest
+from nestc_dsl.errors import ProgramError, expected, nearest
 from nestc_dsl.operations import OPERATIONS, UNSUPPORTED, Operation, Role
 from nestc_dsl.parsing.syntax import Call, Expression, Name
 from nestc_dsl.program import Constant, Options
@@ -29,7 +29,7 @@ def find_operation(name: Name, role: Role) -> Operation:
     known = [other.name for other in OPERATIONS.values() if other.role == role]
     if operation and operation.role in _PLACES:
         cause = f"`{name.text}` is {_PLACES[operation.role]}, not {_PLACES[role]}"
-        raise ProgramError(cause, name.span, nearest("", known))
+        raise ProgramError(cause, name.span, expected(known))
     cause = f"unknown {_NOUNS[role]} `{name.text}`"
     raise ProgramError(cause, name.span, nearest(name.text, known))
 

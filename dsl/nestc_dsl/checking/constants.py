@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from nestc_dsl import limits
 from nestc_dsl.arithmetic import calculate
-from nestc_dsl.errors import ProgramError, nearest, quote
+from nestc_dsl.errors import ProgramError, did_you_mean, quote
 from nestc_dsl.options import as_number
 from nestc_dsl.parsing import syntax
 from nestc_dsl.parsing.syntax import Expression, Name
@@ -79,7 +79,9 @@ class Constants:
             return _WORDS[name.text]
         if name.text in self.variables:
             raise _not_constant(name.span)
-        raise ProgramError(f"unknown constant `{name.text}`", name.span, nearest(name.text, self))
+        raise ProgramError(
+            f"unknown constant `{name.text}`", name.span, did_you_mean(name.text, self)
+        )
 
     def _settle(self, name: str) -> None:
         """Folds a constant after those that it uses, without recursion: chains may be long."""

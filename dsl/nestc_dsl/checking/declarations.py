@@ -35,7 +35,7 @@ def read_table(statement: Statement, constants: Constants, sparse: Call) -> Tabl
     for argument in call.arguments:
         _refuse_storage(argument, constants)
     sizes, fixed = option_names(settings.TABLE)
-    given = match_arguments(call, sizes, [*settings.TABLE_CALLS, *fixed])
+    given = match_arguments(call, [*sizes, *settings.TABLE_CALLS], fixed)
     options = read_options(settings.TABLE, given, constants, statement.name)
     if "optimizer" in given:
         sparse = read_call(settings.SPARSE_OPTIMIZERS, given["optimizer"], constants)

@@ -92,9 +92,11 @@ def _expectation(accepted: set[str]) -> str:
         return "a statement"
     if "NUMBER" in accepted:
         return "a value"
-    # Leave out what could only make the last name or value longer.
+    # Leave out what would only put the mistake off: a longer name or value, or a new line.
     if "STAR" in accepted:
         accepted = accepted - {"LPAR", "LBRACE", "EQUAL"}
     elif accepted & {"COLON", "EQUAL", "LPAR"}:
         accepted = accepted - {"LBRACE"}
+    elif accepted & {"LBRACE", "NAME"}:
+        accepted = accepted - {END}
     return either(words for kind, words in _EXPECTED.items() if kind in accepted)
