@@ -10,6 +10,7 @@ from enum import IntEnum
 from itertools import groupby
 
 LINE_LENGTH = 100
+_IMPORT_LENGTH = 88  # the default of import sorters, which accept a line broken sooner
 INDENT = "    "
 
 
@@ -72,10 +73,16 @@ class _Labelled(Expression):
     value: Expression
 
     def _broken(self, indent: str, head: str, tail: str) -> Iterator[str]:
-        lines = list(self.value.lines(indent, self.label + self.separator, tail))
-        if len(lines[0]) > LINE_LENGTH and self.separator == ": ":
+        head = self.label + self.separator
+        if self.separator == "=":
+            yield from self.value.lines(indent, head, tail)
+            return
+        if len(f"{indent}{head}(") > LINE_LENGTH:
             yield from (indent + "(", indent + INDENT + self.label)
-            lines = list(self.value.lines(indent, "): ", tail))
+            head = "): "
+        lines = list(self.value.lines(indent, head, tail))
+        if len(lines[0]) > LINE_LENGTH:
+            lines = [f"{indent}{head}(", *self.value.lines(indent + INDENT), f"{indent}){tail}"]
         yield from lines
 
 
@@ -161,7 +168,7 @@ def import_lines(imports: Iterable[Import]) -> list[str]:
         names, head = [source.local for source in sources], f"from {module} import "
         line = head + ", ".join(names)
         broken = [head + "(", *(f"{INDENT}{name}," for name in names), ")"]
-        lines += [line] if len(line) <= LINE_LENGTH else broken
+        lines += [line] if len(line) <= _IMPORT_LENGTH else broken
     return lines
 
 
