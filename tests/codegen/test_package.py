@@ -103,7 +103,7 @@ def written(tmp_path_factory):
     [
         "check --isolated",
         "check --config pyproject.toml",
-        "format --diff --config pyproject.toml --exclude kernels_*.py",
+        "format --diff --config pyproject.toml",
     ],
 )
 def test_generated_code_passes_ruff(command, written):
