@@ -39,7 +39,9 @@ def render_kernels(groups: Sequence[Group]) -> dict[str, str]:
         "layouts": sorted({(update.dim, update.rule.state_width) for update in updates}),
     }
     templates = _environment()
-    return {name: templates.get_template(f"{name}.jinja").render(context) for name in FILES}
+    texts = {name: templates.get_template(f"{name}.jinja").render(context) for name in FILES}
+    # Python writes 1e+16 where formatters write 1e16.
+    return {name: re.sub(r"(?<=\de)\+", "", text) for name, text in texts.items()}
 
 
 def _shared_update(group: Group, updates: list[Update]) -> Update:

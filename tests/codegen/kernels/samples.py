@@ -1,11 +1,17 @@
-"""The groups whose kernels are tested, and the loading of generated modules. Needs no torch."""
+"""The groups whose kernels are tested, and arguments for them."""
 
 import importlib.util
+import os
 import sys
+
+import torch
 
 from nestc_codegen.kernels import render_kernels, state_of
 from nestc_runtime.spec import Call, Group
+from nestc_runtime.tables.kernels import Rows, Segments
 
+KERNELS = ("copy", "gather", "pool", "reduce", "squared_norms", "update")
+SPARE = 3  # rows that no kernel is told of, and none may change
 OPTIONS = {
     "sgd": {},
     "adagrad": {"eps": 1e-3, "initial_accumulator_value": 0.1},
@@ -23,18 +29,22 @@ def label(group):
     return f"{group.optimizer.name}-{group.dim}"
 
 
-# Each way a width can meet a tile: narrower, padded, exact, several, and several with a rest.
-GROUPS = (
-    group("rowwise_adagrad", 1),
+def with_every_width(*groups):
+    """Compiling takes time, so the rest of the widths wait for .ci/every-width."""
+    if not os.environ.get("NESTC_TEST_EVERY_WIDTH"):
+        return groups
+    widths = (1, 3, 16, 64, 128, 131, 300, 1280, 4100)
+    every = [*groups, *(group(optimizer, dim) for dim in widths for optimizer in OPTIONS)]
+    return tuple({label(group): group for group in every}.values())
+
+
+# Each way a width can meet a tile: odd, padded, exact, and several tiles with a rest.
+GROUPS = with_every_width(
+    group("sgd", 64),
     group("adam", 3),
     group("adagrad", 12),
     group("rowwise_adagrad", 12),
-    group("rowwise_adagrad", 16),
-    group("sgd", 64),
-    group("adam", 128),
-    group("rowwise_adagrad", 131),
-    group("adam", 300),
-    group("rowwise_adagrad", 1280),
+    group("rowwise_adagrad", 300),
 )
 
 
@@ -46,3 +56,52 @@ def load(backend, groups, folder):
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+class Arguments:
+    """Random arguments for each kernel, one row or list for each length."""
+
+    def __init__(self, group, lengths, seed):
+        torch.manual_seed(seed)
+        self.group, self.count = group, len(lengths)
+        self.starts = torch.tensor([0, *lengths]).cumsum(0)
+        self.slots = self.count + SPARE
+        self.pitch = group.dim + (4 if group.dim % 4 == 0 else 1)
+
+    def copy(self):
+        source, target = self._rows(self.slots), self._rows(self.slots)
+        return source, self._repeated(self.count), target, self._distinct()
+
+    def gather(self):
+        weights = self._rows(self.slots).weights
+        return weights, self._repeated(self.count), self._flat(), self._distinct() * self.pitch
+
+    def pool(self):
+        return self._flat(), self._lists(self.pitch), self._rows(self.count).weights
+
+    def reduce(self):
+        gradients = self._rows(self.slots).weights
+        return gradients, self._lists(1), self._flat(), self._distinct() * self.pitch
+
+    def squared_norms(self):
+        return self._flat(), self._lists(self.pitch), torch.randn(self.count)
+
+    def update(self):
+        lr, step = float(torch.rand(())), int(torch.randint(1, 9, ()))
+        rows, scale = self._rows(self.count), torch.rand(1)
+        return rows, self._flat(), self._lists(self.pitch), scale, lr, step
+
+    def _rows(self, count):
+        return Rows(torch.randn(count, self.group.dim), torch.rand(count, self.group.state_width))
+
+    def _flat(self):
+        return torch.randn(self.slots * self.pitch - self.pitch + self.group.dim)
+
+    def _lists(self, stride):
+        return Segments(self._repeated(int(self.starts[-1])) * stride, self.starts)
+
+    def _repeated(self, count):
+        return torch.randint(self.slots, (count,))
+
+    def _distinct(self):
+        return torch.randperm(self.slots)[: self.count]

@@ -1,0 +1,52 @@
+"""Finds the launches that the sample groups make, and has them compiled for a device."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from tests.codegen.kernels.samples import KERNELS, Arguments, load
+
+POINTERS = {torch.float32: "*fp32", torch.int64: "*i64"}
+
+
+class Compiled(NamedTuple):
+    name: str
+    dim: int
+    folder: Path
+
+    def file(self, stage):
+        return self.folder / f"{self.name}.{stage}"
+
+
+def compile_all(groups, folder, target, python=sys.executable):
+    launches = record(groups, folder)
+    (folder / "launches.json").write_text(json.dumps(launches))
+    script = Path(__file__).with_name("compile_ahead.py")
+    environment = {**os.environ, "TRITON_INTERPRET": "0"}
+    run = subprocess.run(
+        [python, script, folder, target], env=environment, capture_output=True, text=True
+    )
+    assert run.returncode == 0, run.stderr
+    return [Compiled(name, arguments[-3], folder) for name, (_, arguments) in launches.items()]
+
+
+def record(groups, folder):
+    """Each distinct launch, by name: its kernel and arguments, a tensor standing as its type."""
+    module, launches = load("triton", groups, folder), {}
+
+    def note(kernel, tile, count, *arguments):
+        plain = [POINTERS[value.dtype] if torch.is_tensor(value) else value for value in arguments]
+        sizes = [value for value in plain if isinstance(value, int)]
+        name = "-".join(map(str, (kernel.fn.__name__, *sizes, tile.dim)))
+        launches[name] = kernel.fn.__name__, [count, *plain, *tile]
+
+    module.launch = note
+    for group, kernels in zip(groups, module.KERNELS, strict=True):
+        for kernel in KERNELS:
+            getattr(kernels, kernel)(*getattr(Arguments(group, [1], seed=0), kernel)())
+    return launches

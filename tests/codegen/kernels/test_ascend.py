@@ -1,0 +1,109 @@
+"""The Triton kernels as triton-ascend lowers them, and the limits that lowering does not check."""
+
+import math
+import os
+import re
+from collections import namedtuple
+from types import SimpleNamespace
+
+import pytest
+
+from tests.codegen.kernels.launches import compile_all
+from tests.codegen.kernels.samples import GROUPS, group, load
+
+ON_CHIP = 96 * 1024
+BYTES = {"i1": 1, "i32": 4, "f32": 4, "i64": 8}
+TENSOR = re.compile(r"(?:tensor|memref)<((?:\d+x)+)(\w+)>")
+
+Device = namedtuple("Device", "type index")  # torch knows no npu without torch_npu
+
+
+@pytest.fixture(scope="module")
+def kernels(tmp_path_factory):
+    if not (python := os.environ.get("NESTC_TEST_ASCEND_PYTHON")):
+        pytest.skip("triton-ascend needs an environment of its own: run .ci/other-tritons")
+    groups = (*GROUPS, group("rowwise_adagrad", 1), group("adam", 128), group("adam", 1280))
+    return compile_all(groups, tmp_path_factory.mktemp("ascend"), "Ascend910B3", python)
+
+
+def lines(kernel, stage):
+    return [line.split(" loc(")[0] for line in kernel.file(stage).read_text().splitlines()]
+
+
+def tensors(line):
+    return [([int(n) for n in shape[:-1].split("x")], kind) for shape, kind in TENSOR.findall(line)]
+
+
+def size_on_chip(shape, kind):
+    """The last axis is padded to 32 bytes."""
+    return math.prod(shape[:-1]) * 32 * math.ceil(shape[-1] * BYTES[kind] / 32)
+
+
+def bytes_on_chip(code):
+    """An upper bound: every value that is computed gets memory of its own, and none is reused."""
+    views = ("tensor.empty", "tensor.insert", "extract", "to_tensor", "subview", "_cast", "_shape")
+    computed = [line for line in code if " = " in line and not any(op in line for op in views)]
+    return sum(size_on_chip(*tensors(line)[-1]) for line in computed if tensors(line))
+
+
+def test_every_kernel_lowers(kernels):
+    for kernel in kernels:
+        code = "\n".join(lines(kernel, "ttadapter"))
+        assert "materialize_in_destination" in code, kernel.name
+        assert not re.search(r"\btt\.(?:load|store)", code), kernel.name
+
+
+def test_tiles_fit_on_the_chip(kernels):
+    for kernel in kernels:
+        print(kernel.name, bytes_on_chip(lines(kernel, "ttadapter")))
+        assert 4096 <= bytes_on_chip(lines(kernel, "ttadapter")) <= ON_CHIP, kernel.name
+
+
+def test_last_axes_are_multiples_of_32_bytes(kernels):
+    """An axis of 1 is a broadcast."""
+    for kernel in kernels:
+        for shape, kind in tensors("".join(lines(kernel, "ttir"))):
+            if kind != "i1" and shape[-1] > 1:
+                assert shape[-1] * BYTES[kind] % 32 == 0, kernel.name
+
+
+@pytest.mark.parametrize(
+    "unsupported",
+    [
+        r"\b(?:\d+x)*(?:f64|ui64)\b",
+        r"arith\.select.*i64",
+        r"arith\.(?:rem|div)[su]i.*i64",
+        "atomic",
+    ],
+    ids=["wide types", "int64 where", "int64 remainder", "atomics"],
+)
+def test_nothing_unsupported_is_used(kernels, unsupported):
+    for kernel in kernels:
+        assert not [line for line in lines(kernel, "ttir") if re.search(unsupported, line)]
+
+
+@pytest.mark.parametrize(
+    ("device", "backend", "launched"),
+    [
+        ("npu", "npu", (48, [])),
+        ("cuda", "cuda", (65_535, ["maxnreg"])),
+        ("cuda", "hip", (65_535, [])),
+    ],
+)
+def test_the_grid_is_bounded(device, backend, launched, tmp_path, monkeypatch):
+    triton = pytest.importorskip("triton")
+    module, launches = load("triton", GROUPS[:1], tmp_path), []
+    driver = SimpleNamespace(
+        utils=SimpleNamespace(get_device_properties=lambda index: {"num_vectorcore": 48}),
+        get_current_target=lambda: SimpleNamespace(backend=backend),
+    )
+    monkeypatch.setattr(triton.runtime, "driver", SimpleNamespace(active=driver))
+
+    class Kernel:
+        def __getitem__(self, grid):
+            return lambda *arguments, **options: launches.append((*grid, list(options)))
+
+    tensor = SimpleNamespace(device=Device(device, 0))
+    module.launch(Kernel(), module.KERNELS[0].tile, 0, tensor)
+    module.launch(Kernel(), module.KERNELS[0].tile, 10**9, tensor)
+    assert launches == [launched]

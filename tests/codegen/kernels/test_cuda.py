@@ -1,0 +1,49 @@
+"""The Triton kernels as NVIDIA's compiler builds them. Nothing is run."""
+
+import re
+import subprocess
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from nestc_codegen.kernels.tiles import DEVICE_TILE
+from tests.codegen.kernels.launches import compile_all
+from tests.codegen.kernels.samples import OPTIONS, group, with_every_width
+
+triton = pytest.importorskip("triton")
+pytestmark = pytest.mark.timeout(900)
+
+CUOBJDUMP = Path(triton.__file__).parent / "backends" / "nvidia" / "bin" / "cuobjdump"
+THREADS = 4 * 32
+WIDTHS = {"sm_80": 12, "sm_90": 300, "sm_100": 64}  # padded, several tiles, and exact
+
+
+@pytest.fixture(scope="module", params=WIDTHS)
+def kernels(request, tmp_path_factory):
+    target = request.param
+    groups = with_every_width(*(group(optimizer, WIDTHS[target]) for optimizer in OPTIONS))
+    return compile_all(groups, tmp_path_factory.mktemp(target), target)
+
+
+def test_no_register_spills(kernels):
+    for kernel in kernels:
+        usage = subprocess.check_output([CUOBJDUMP, "-res-usage", kernel.file("cubin")], text=True)
+        assert re.findall(r"\b(?:STACK|LOCAL):(\d+)", usage) == ["0", "0"], kernel.name
+
+
+def test_rows_move_128_bits_at_a_time(kernels):
+    """Single floats are left for scales, norms and row state: fewer than one tile would take."""
+    for kernel in kernels:
+        if kernel.dim % 4 == 0:
+            ptx = kernel.file("ptx").read_text()
+            accesses = Counter(re.findall(r"\b(ld|st)\.global\S*?(\.v\d)?\.[bf]32", ptx))
+            assert accesses["ld", ".v4"], kernel.name
+            assert not accesses["ld", ".v2"] + accesses["st", ".v2"], kernel.name
+            assert max(accesses["ld", ""], accesses["st", ""]) < DEVICE_TILE / THREADS, kernel.name
+
+
+def test_arithmetic_is_exact_and_ordered(kernels):
+    for kernel in kernels:
+        loose = re.findall(r"\.approx|div\.full|\b(?:atom|red)\.", kernel.file("ptx").read_text())
+        assert not loose, kernel.name
