@@ -13,7 +13,7 @@ def lower(program: ir.Program) -> Spec:
     schedule = program.train.lr_schedule
     return Spec(
         name=program.name,
-        inputs=tuple(Input(i.name, i.kind, i.size, i.missing, i.hash) for i in program.inputs),
+        inputs=_inputs(program),
         groups=_groups(program.tables),
         train=train.needs,
         evaluate=evaluate.needs,
@@ -25,6 +25,14 @@ def lower(program: ir.Program) -> Spec:
         clip_norm=program.train.clip_norm,
         lr_schedule=_call(schedule) if schedule else None,
         sample_group=program.sample_group,
+    )
+
+
+def _inputs(program: ir.Program) -> tuple[Input, ...]:
+    binary = (node.args[1] for node in program.nodes if node.op in ("bce", "auc", "logloss"))
+    labels = {node.options["name"] for node in program.needed_by(binary) if node.op == "input"}
+    return tuple(
+        Input(i.name, i.kind, i.size, i.missing, i.hash, i.name in labels) for i in program.inputs
     )
 
 

@@ -21,7 +21,7 @@ SPEC = Spec(
         Input("video_id", kind="id"),
         Input("tab", kind="id"),
         Input("duration_ms", kind="float"),
-        Input("is_click", kind="float"),
+        Input("is_click", kind="float", label=True),
     ),
     groups=(
         Group(

@@ -23,7 +23,7 @@ SPEC = Spec(
         Input("actions", kind="ids", size=8),
         Input("genre", kind="id"),
         Input("counts", kind="floats", size=3),
-        Input("label", kind="float", missing=0.0),
+        Input("label", kind="float", missing=0.0, label=True),
     ),
     groups=(
         Group(
