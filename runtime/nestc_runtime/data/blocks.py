@@ -1,0 +1,124 @@
+"""Reads a file as blocks of whole lines, whatever its compression, encoding and line ends."""
+
+import bz2
+import codecs
+import gzip
+import io
+import lzma
+import zipfile
+import zlib
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO, cast
+
+import numpy as np
+import pyarrow as pa
+
+from nestc_runtime.errors import DataError
+
+BLOCK_CHARACTERS = 1 << 19
+_LATIN = "nestc-latin"
+_DAMAGE = (OSError, EOFError, UnicodeError, lzma.LZMAError, zlib.error, zipfile.BadZipFile)
+
+
+@dataclass(frozen=True)
+class Block:
+    text: bytes  # UTF-8, with every line ending in "\n"
+    first_line: int
+    count: int  # of lines
+    progress: float  # about how much of the file has been read, from 0 to 1
+
+    def lines(self) -> Iterator[str]:
+        return map(bytes.decode, io.BytesIO(self.text))
+
+    def from_line(self, line: int) -> "Block":
+        skipped = min(max(line - self.first_line, 0), self.count)
+        text = self.text.split(b"\n", skipped)[-1]
+        return Block(text, self.first_line + skipped, self.count - skipped, self.progress)
+
+
+def read_blocks(path: Path) -> Generator[Block, None, None]:
+    line = 1
+    try:
+        with path.open("rb") as raw, _decoded(_decompressed(raw)) as stream:
+            size = path.stat().st_size
+            while text := stream.read(BLOCK_CHARACTERS):
+                data = _tidied(text + stream.readline()).encode()
+                _refuse_binary(path, data, line)
+                count = int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
+                yield Block(data, line, count, raw.tell() / size)
+                line += count
+    except _DAMAGE as error:
+        cause = getattr(error, "strerror", None) or error
+        raise DataError(f"{path}: cannot be read from line {line} on: {cause}") from error
+
+
+def _tidied(text: str) -> str:
+    # Files joined with `cat` have byte-order marks in the middle too.
+    text = text.replace("\ufeff", "")
+    return text if text.endswith("\n") else text + "\n"
+
+
+def _refuse_binary(path: Path, text: bytes, first_line: int) -> None:
+    if (place := text.find(b"\0")) >= 0:
+        line = first_line + text.count(b"\n", 0, place)
+        raise DataError(f"{path}:{line}: binary data, where Parquet or delimited text is expected")
+
+
+def _only_member(raw: BinaryIO) -> object:
+    archive = zipfile.ZipFile(raw)
+    names = [name for name in archive.namelist() if not name.endswith("/")]
+    if "xl/workbook.xml" in names:
+        raise OSError("it is an Excel workbook; save the sheet as CSV")
+    if len(names) != 1:
+        raise OSError(f"it is an archive of {len(names)} files; unpack it and name the folder")
+    try:
+        return archive.open(names[0])
+    except RuntimeError as error:  # a password, or a method that Python lacks
+        raise OSError(str(error)) from error
+
+
+_DECOMPRESSORS: dict[tuple[bytes, ...], Callable[[BinaryIO], object]] = {
+    (b"\x1f\x8b",): gzip.open,
+    tuple(b"BZh%d" % level for level in range(1, 10)): bz2.open,
+    (b"\xfd7zXZ\0",): lzma.open,
+    (b"\x28\xb5\x2f\xfd",): lambda raw: pa.CompressedInputStream(raw, "zstd"),
+    (b"\x04\x22\x4d\x18",): lambda raw: pa.CompressedInputStream(raw, "lz4"),
+    (b"PK\x03\x04",): _only_member,
+}
+
+
+def _decompressed(raw: io.BufferedReader) -> io.BufferedReader:
+    head = raw.peek(8)
+    for magic, decompress in _DECOMPRESSORS.items():
+        if head.startswith(magic):
+            return io.BufferedReader(cast(io.RawIOBase, decompress(raw)))
+    return raw
+
+
+def _decoded(stream: io.BufferedReader) -> io.TextIOWrapper:
+    encoding = _encoding(stream.peek(4)[:4])
+    return io.TextIOWrapper(stream, encoding, _LATIN if encoding == "utf-8" else "strict")
+
+
+def _encoding(head: bytes) -> str:
+    if head in (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE):
+        return "utf-32"
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    if len(head) == 4 and head[1::2] == b"\0\0" and all(head[::2]):
+        return "utf-16-le"
+    if len(head) == 4 and head[::2] == b"\0\0" and all(head[1::2]):
+        return "utf-16-be"
+    return "utf-8"
+
+
+def _as_latin(error: UnicodeError) -> tuple[str, int]:
+    """Reads a byte that is not UTF-8 as Windows' Latin-1; the first may come late in a file."""
+    assert isinstance(error, UnicodeDecodeError)
+    byte = error.object[error.start : error.start + 1]
+    return byte.decode("cp1252", "ignore") or byte.decode("latin-1"), error.start + 1
+
+
+codecs.register_error(_LATIN, _as_latin)

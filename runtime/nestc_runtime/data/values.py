@@ -1,0 +1,153 @@
+"""Turns an Arrow column of single values, text or typed, into int64 ids or float32 numbers."""
+
+from collections.abc import Callable
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from nestc_runtime.data import scan
+from nestc_runtime.data.numbers import read_float, read_id
+from nestc_runtime.spec import Input
+
+_NO_TEXT = pa.scalar(None, pa.string())
+_EMPTY = pa.scalar("", pa.string())
+_LONGEST_SHOWN = 60
+
+
+class CellError(Exception):
+    """What is wrong with one cell of a column. Whoever knows its file and line reports it."""
+
+    def __init__(self, row: int, cause: str) -> None:
+        super().__init__(cause)
+        self.row = row
+
+
+def read_values(cells: pa.Array, declared: Input) -> pa.Array:
+    cells = simplified(cells)
+    if declared.kind in ("float", "floats"):
+        return _filled(_floats(cells), declared)
+    if declared.hash is None:
+        return _filled(_ids(cells), declared)
+    if declared.missing is not None:
+        return _filled(_keys(cells), declared)
+    return pc.fill_null(_keys(cells), _keys_of_text(pa.repeat(_EMPTY, 1))[0])
+
+
+def simplified(cells: pa.Array) -> pa.Array:
+    """Integers, floats or trimmed text, with null for every empty cell."""
+    if pa.types.is_integer(cells.type):
+        return cells
+    if pa.types.is_floating(cells.type):
+        return pc.if_else(pc.is_nan(cells.cast(pa.float64())), pa.scalar(None, cells.type), cells)
+    if pa.types.is_dictionary(cells.type):
+        return simplified(cells.dictionary_decode())
+    try:
+        text = pc.utf8_trim_whitespace(cells.cast(pa.string()))
+    except pa.ArrowException:
+        raise CellError(0, f"values of type {cells.type} are neither numbers nor text") from None
+    return pc.if_else(pc.equal(text, _EMPTY), _NO_TEXT, text)
+
+
+def text_buffers(cells: pa.StringArray) -> tuple[scan.Bytes, scan.Offsets]:
+    """The bytes of all the cells, and where each starts and ends."""
+    _, starts, data = cells.buffers()
+    text = np.frombuffer(data or b"", np.uint8)
+    offsets = np.frombuffer(starts, np.int32, len(cells) + 1, 4 * cells.offset)
+    # numba would compile once more for each mix of writable and read-only arguments.
+    text.flags.writeable = offsets.flags.writeable = False
+    return text, offsets
+
+
+def refuse(cells: pa.Array, wrong: pa.BooleanArray, cause: str) -> None:
+    """Raises for the first wrong cell, if there is one."""
+    if wrong.true_count:
+        row = pc.index(wrong, True).as_py()
+        raise CellError(row, f"{_quoted(cells[row].as_py())} {cause}")
+
+
+def _quoted(cell: object) -> str:
+    text = str(cell).replace("\n", " ")
+    return f"`{text[:_LONGEST_SHOWN]}...`" if len(text) > _LONGEST_SHOWN else f"`{text}`"
+
+
+def _filled(values: pa.Array, declared: Input) -> pa.Array:
+    if not values.null_count:
+        return values
+    if declared.missing is None:
+        row = pc.index(values.is_null(), True).as_py()
+        raise CellError(row, "the value is missing; give the input `missing = VALUE` to allow that")
+    missing = pa.scalar(declared.missing, pa.float64())
+    return pc.fill_null(values, missing.cast(values.type, safe=False))
+
+
+def _floats(cells: pa.Array) -> pa.Array:
+    try:
+        values = cells.cast(pa.float64(), safe=False)
+    except pa.ArrowInvalid:
+        values = _read_each(cells, read_float, pa.float64())
+    values = values.cast(pa.float32(), safe=False)
+    if pc.is_finite(values).false_count:
+        refuse(cells, pc.is_inf(values), "is not finite as a 32-bit float")
+        values = simplified(values)
+    return values
+
+
+def _ids(cells: pa.Array) -> pa.Array:
+    if pa.types.is_integer(cells.type):
+        return cells.cast(pa.int64(), safe=False)
+    if pa.types.is_floating(cells.type):
+        values = cells.cast(pa.float64())
+        refuse(cells, pc.not_equal(values, pc.floor(values)), "is not a whole number")
+        _refuse_rounded(cells)
+        return values.cast(pa.int64())
+    try:
+        return cells.cast(pa.int64())
+    except pa.ArrowInvalid:
+        return _read_each(cells, _read_id_or_suggest_hash, pa.int64())
+
+
+def _read_id_or_suggest_hash(cell: str) -> int | None:
+    try:
+        return read_id(cell)
+    except ValueError as error:
+        hint = "; an input with `hash = n` takes any text" if cell[0].isalpha() else ""
+        raise ValueError(f"{error}{hint}") from None
+
+
+def _refuse_rounded(cells: pa.Array) -> None:
+    exact = 2.0 ** (np.finfo(f"f{cells.type.byte_width}").nmant + 1)
+    rounded = pc.greater_equal(pc.abs(cells.cast(pa.float64())), pa.scalar(exact, pa.float64()))
+    refuse(cells, rounded, "has lost its last digits as a float; store ids as integers or text")
+
+
+def _keys(cells: pa.Array) -> pa.Array:
+    if pa.types.is_integer(cells.type):
+        return _ids(cells)
+    if pa.types.is_floating(cells.type):
+        _refuse_rounded(cells)
+        values = cells.cast(pa.float64())
+        whole = values.cast(pa.int64(), safe=False).cast(pa.string())
+        cells = pc.if_else(pc.equal(values, pc.floor(values)), whole, cells.cast(pa.string()))
+    return _keys_of_text(cells)
+
+
+def _keys_of_text(cells: pa.StringArray) -> pa.Array:
+    empty = cells.is_null().to_numpy(zero_copy_only=False) if cells.null_count else None
+    keys = np.empty(len(cells), np.int64)
+    scan.fill_keys(*text_buffers(cells), keys)
+    return pa.array(keys, mask=empty)
+
+
+def _read_each(
+    cells: pa.StringArray, read: Callable[[str], float | None], kind: pa.DataType
+) -> pa.Array:
+    """The slow way, once for each distinct cell."""
+    encoded = cells.dictionary_encode()
+    values = []
+    for cell in encoded.dictionary.to_pylist():
+        try:
+            values.append(read(cell))
+        except ValueError as error:
+            raise CellError(pc.index(cells, cell).as_py(), f"{_quoted(cell)} {error}") from None
+    return pa.array(values, kind).take(encoded.indices)
