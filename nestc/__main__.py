@@ -1,0 +1,5 @@
+import sys
+
+from nestc.cli import main
+
+sys.exit(main())

@@ -1,0 +1,99 @@
+"""Puts the commands together, and turns however one ends into a message and an exit status."""
+
+import signal
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Annotated, Protocol, runtime_checkable
+
+import typer
+
+from nestc.cli.compile import compile_
+from nestc.cli.output import show_error
+from nestc.cli.prove import prove
+from nestc.cli.train import train
+from nestc_runtime.errors import NestError
+
+FAILED, WRONG_USAGE = 1, 2
+
+app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
+app.command("compile")(compile_)
+app.command("prove")(prove)
+app.command("train")(train)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"nestc {version('nestc')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _nestc(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Compile, prove and run pipelined training of sharded recommendation models."""
+
+
+class _Stopped(BaseException):
+    """A signal asked the command to stop."""
+
+
+@runtime_checkable
+class _UsageError(Protocol):
+    """click's, which some versions of typer hold in a private copy."""
+
+    def format_message(self) -> str: ...
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    as_json = "--json" in arguments
+    try:
+        with _stopping_on(signal.SIGINT, signal.SIGTERM):
+            command = typer.main.get_command(app)
+            return int(command.main(arguments, "nestc", standalone_mode=False) or 0)
+    except (NestError, _Stopped) as error:
+        show_error(f"error: {error}", as_json)
+        return FAILED
+    except Exception as error:
+        return _explain(error, arguments, as_json)
+
+
+def _explain(error: Exception, arguments: list[str], as_json: bool) -> int:
+    if isinstance(error, _UsageError):
+        known = [
+            word for word in arguments[:1] if word in {c.name for c in app.registered_commands}
+        ]
+        advice = f"help: see `{' '.join(['nestc', *known])} --help`"
+        show_error(f"error: {error.format_message()}\n{advice}", as_json)
+        return WRONG_USAGE
+    from nestc_dsl import ProgramError
+
+    if isinstance(error, ProgramError):
+        show_error(str(error), as_json)
+        return FAILED
+    from nestc.prover import Refuted
+
+    if isinstance(error, Refuted):
+        show_error(str(error), as_json, error.to_json())
+        return FAILED
+    show_error(f"error: a fault in nestc itself: {type(error).__name__}: {error}", as_json)
+    raise error
+
+
+@contextmanager
+def _stopping_on(*signals: signal.Signals) -> Iterator[None]:
+    def stop(number: int, _frame: object) -> None:
+        raise _Stopped(f"stopped by {signal.Signals(number).name}")
+
+    before = {each: signal.signal(each, stop) for each in signals}
+    try:
+        yield
+    finally:
+        for each, handler in before.items():
+            signal.signal(each, handler)

@@ -1,0 +1,31 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from nestc.cli.options import AsJson, PlanFile, ProgramFile, Settings, overrides
+from nestc.cli.output import show
+
+Folder = Annotated[
+    Path, typer.Option("-o", "--output", metavar="DIR", help="Write the package to DIR/NAME.")
+]
+
+
+def compile_(
+    file: ProgramFile,
+    output: Folder,
+    plan: PlanFile = None,
+    settings: Settings = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write a program's Python package, if its schedule is proved exact."""
+    from nestc_dsl import load
+
+    program = load(file, overrides(settings))
+    from nestc.compiler import compile_program  # a wrong program need not wait for the prover
+
+    package = compile_program(program, plan)
+    folder = package.write(output)
+    figures = ", ".join(f"{key} = {value}" for key, value in package.summary.items())
+    fields = {"name": package.name, "package": str(folder), "proved": True, **package.summary}
+    show(f"proved and wrote {folder}\n  {figures}", fields, as_json)

@@ -1,0 +1,30 @@
+"""The options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+ProgramFile = Annotated[Path, typer.Argument(metavar="FILE", help="A .nest program.")]
+Settings = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--set", metavar="KEY=VALUE", help="Change a const, train or schedule setting. Repeatable."
+    ),
+]
+PlanFile = Annotated[
+    Path | None,
+    typer.Option("--plan", metavar="PLAN", help="Use this plan, once proved, as the schedule."),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Make standard output one JSON object.")]
+
+
+def overrides(settings: list[str] | None) -> dict[str, str]:
+    """The last value given for each key."""
+    found = {}
+    for setting in settings or ():
+        key, equals, value = map(str.strip, setting.partition("="))
+        if not (key and equals):
+            raise typer.BadParameter(f"`{setting}` is not KEY=VALUE", param_hint="'--set'")
+        found[key] = value
+    return found

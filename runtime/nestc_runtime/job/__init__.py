@@ -1,0 +1,1 @@
+"""The processes of `nestc train`. Only `folder` may be imported without loading torch."""

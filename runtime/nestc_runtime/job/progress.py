@@ -1,0 +1,84 @@
+"""Shows training on standard error: a bar on a terminal, and otherwise a line now and then."""
+
+import time
+from collections.abc import Callable
+from typing import Protocol, Self, SupportsFloat
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+
+BAR_SECONDS = 0.1
+LINE_SECONDS = 5.0
+
+
+class Step(Protocol):
+    @property
+    def loss(self) -> SupportsFloat: ...
+    @property
+    def samples(self) -> int: ...
+
+
+class EpochProgress:
+    """Counts an epoch's steps and samples, and shows them."""
+
+    def __init__(
+        self,
+        title: str,
+        estimated_steps: int,
+        console: Console,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.steps = self.samples = 0
+        self._title = title
+        self._console = console
+        self._clock = clock
+        self._estimate = estimated_steps
+        self._last: Step | None = None
+        self._shown_at = self._first_at = self._last_at = clock()
+        self._first_samples = 0
+        columns = TextColumn(title), BarColumn(20), TextColumn("{task.description}")
+        self._bar = Progress(
+            *columns, TimeRemainingColumn(), console=console, auto_refresh=False, transient=True
+        )
+        self._task = self._bar.add_task("", total=estimated_steps)
+
+    @property
+    def loss(self) -> float:
+        """The last step's. Reading it waits for the device, so most steps' are never read."""
+        return float(self._last.loss) if self._last else float("nan")
+
+    def __enter__(self) -> Self:
+        if self._console.is_interactive:
+            self._bar.start()
+        return self
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        if self._console.is_interactive:
+            self._bar.stop()
+        if error is None:
+            self._print_line()
+
+    def advance(self, step: Step) -> None:
+        self._last, self._last_at = step, self._clock()
+        self.steps += 1
+        self.samples += step.samples
+        if self.steps == 1:  # it compiles kernels and fills the pipeline, so the rate leaves it out
+            self._first_at, self._first_samples = self._last_at, self.samples
+        interactive = self._console.is_interactive
+        if self._last_at - self._shown_at >= (BAR_SECONDS if interactive else LINE_SECONDS):
+            self._shown_at = self._last_at
+            (self._draw_bar if interactive else self._print_line)()
+
+    def _draw_bar(self) -> None:
+        total = max(self._estimate, self.steps + 1)
+        self._bar.update(self._task, total=total, completed=self.steps, description=self._figures())
+        self._bar.refresh()
+
+    def _print_line(self) -> None:
+        self._console.out(f"{self._title}  {self._figures()}", highlight=False)
+
+    def _figures(self) -> str:
+        figures = f"step {self.steps:,}  loss {self.loss:.4f}"
+        if seconds := self._last_at - self._first_at:
+            figures += f"  {(self.samples - self._first_samples) / seconds:,.0f} samples/s"
+        return figures
