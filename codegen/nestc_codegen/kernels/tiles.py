@@ -6,6 +6,7 @@ MAX_COLUMNS = 128  # what a processor's vector registers hold, and a warp loads 
 HOST_PREFETCH = 512  # floats asked for ahead of their use, to cover the latency of memory
 DEVICE_TILE = 1024  # floats in a Triton program: two 128-bit loads for each of its threads
 DEVICE_MIN_COLUMNS = 8  # Ascend needs a last axis that is a multiple of 32 bytes
+DEVICE_MAX_ROWS = 64  # with their indices, more would not be sure to fit on Ascend's chip
 
 
 class DeviceTile(NamedTuple):
@@ -19,6 +20,7 @@ def rows_ahead(dim: int) -> int:
 
 
 def device_tile(dim: int) -> DeviceTile:
+    """At least 512 floats: with fewer, two warps would read an element that one of them writes."""
     power_of_two = 1 << (dim - 1).bit_length()
     columns = max(DEVICE_MIN_COLUMNS, min(power_of_two, MAX_COLUMNS))
-    return DeviceTile(DEVICE_TILE // columns, columns)
+    return DeviceTile(min(DEVICE_TILE // columns, DEVICE_MAX_ROWS), columns)

@@ -33,7 +33,7 @@ def with_every_width(*groups):
     """Compiling takes time, so the rest of the widths wait for .ci/every-width."""
     if not os.environ.get("NESTC_TEST_EVERY_WIDTH"):
         return groups
-    widths = (1, 3, 16, 64, 128, 131, 300, 1280, 4100)
+    widths = (1, 3, 4, 16, 64, 128, 131, 1280, 4100)
     every = [*groups, *(group(optimizer, dim) for dim in widths for optimizer in OPTIONS)]
     return tuple({label(group): group for group in every}.values())
 

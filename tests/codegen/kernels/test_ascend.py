@@ -8,12 +8,17 @@ from types import SimpleNamespace
 
 import pytest
 
+from nestc_codegen.kernels.tiles import device_tile
 from tests.codegen.kernels.launches import compile_all
 from tests.codegen.kernels.samples import GROUPS, group, load
 
 ON_CHIP = 96 * 1024
 BYTES = {"i1": 1, "i32": 4, "f32": 4, "i64": 8}
 TENSOR = re.compile(r"(?:tensor|memref)<((?:\d+x)+)(\w+)>")
+# Placeholders, views, writes in place, and an inner loop that fills its outer loop's tensor.
+NO_NEW_MEMORY = re.compile(
+    r"tensor\.(empty|insert|extract|\w+_shape)|to_tensor|subview|_cast|iter_args\(%\w+ = %arg"
+)
 
 Device = namedtuple("Device", "type index")  # torch knows no npu without torch_npu
 
@@ -41,8 +46,7 @@ def size_on_chip(shape, kind):
 
 def bytes_on_chip(code):
     """An upper bound: every value that is computed gets memory of its own, and none is reused."""
-    views = ("tensor.empty", "tensor.insert", "extract", "to_tensor", "subview", "_cast", "_shape")
-    computed = [line for line in code if " = " in line and not any(op in line for op in views)]
+    computed = [line for line in code if " = " in line and not NO_NEW_MEMORY.search(line)]
     return sum(size_on_chip(*tensors(line)[-1]) for line in computed if tensors(line))
 
 
@@ -55,8 +59,8 @@ def test_every_kernel_lowers(kernels):
 
 def test_tiles_fit_on_the_chip(kernels):
     for kernel in kernels:
-        print(kernel.name, bytes_on_chip(lines(kernel, "ttadapter")))
-        assert 4096 <= bytes_on_chip(lines(kernel, "ttadapter")) <= ON_CHIP, kernel.name
+        one_tile = 4 * math.prod(device_tile(kernel.dim))
+        assert one_tile <= bytes_on_chip(lines(kernel, "ttadapter")) <= ON_CHIP, kernel.name
 
 
 def test_last_axes_are_multiples_of_32_bytes(kernels):

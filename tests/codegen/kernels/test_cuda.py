@@ -1,5 +1,6 @@
 """The Triton kernels as NVIDIA's compiler builds them. Nothing is run."""
 
+import math
 import re
 import subprocess
 from collections import Counter
@@ -7,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from nestc_codegen.kernels.tiles import DEVICE_TILE
+from nestc_codegen.kernels.tiles import device_tile
 from tests.codegen.kernels.launches import compile_all
 from tests.codegen.kernels.samples import OPTIONS, group, with_every_width
 
@@ -40,7 +41,8 @@ def test_rows_move_128_bits_at_a_time(kernels):
             accesses = Counter(re.findall(r"\b(ld|st)\.global\S*?(\.v\d)?\.[bf]32", ptx))
             assert accesses["ld", ".v4"], kernel.name
             assert not accesses["ld", ".v2"] + accesses["st", ".v2"], kernel.name
-            assert max(accesses["ld", ""], accesses["st", ""]) < DEVICE_TILE / THREADS, kernel.name
+            one_tile = math.prod(device_tile(kernel.dim)) / THREADS
+            assert max(accesses["ld", ""], accesses["st", ""]) < one_tile, kernel.name
 
 
 def test_arithmetic_is_exact_and_ordered(kernels):
