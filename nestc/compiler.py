@@ -1,0 +1,118 @@
+"""From a program to a proved package."""
+
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from nestc.prover import Proof, prove
+from nestc.prover.separability import with_separability
+from nestc.scheduler import dependency_graph, schedule, settings_for
+from nestc_codegen import render
+from nestc_dsl import load
+from nestc_dsl.program import Program
+from nestc_runtime.errors import NestError, PlanError
+from nestc_runtime.plan import Buffer, Kind, Plan, accesses, format_plan, plan_digest, read_plan
+
+
+@dataclass(frozen=True)
+class Package:
+    """The files of a generated package. There is no way to get one whose plan is not proved."""
+
+    plan: Plan
+    proof: Proof
+    files: Mapping[str, str]
+
+    @property
+    def name(self) -> str:
+        return self.plan.name
+
+    @property
+    def summary(self) -> dict[str, object]:
+        plan = self.plan
+        fetched = max(retrieve.lead for retrieve in plan.of_kind(Kind.RETRIEVE))
+        touched = (a.buffer for o in plan.operations for a in accesses(o, plan.micro_batches))
+        return {
+            "lookahead": max(0, fetched - plan.of_kind(Kind.UPDATE)[0].lead - plan.staleness),
+            "micro_batches": plan.micro_batches,
+            "cluster": "keys" if plan.cluster else "none",
+            "staleness": plan.staleness,
+            "streams": len(plan.streams),
+            "operations": len(plan.operations),
+            "waits": len(plan.waits),
+            "collectives": sum(buffer is Buffer.NETWORK for buffer in touched),
+        }
+
+    def write(self, directory: Path) -> Path:
+        """Makes `directory/name` whole or not at all, keeping any files that the user added."""
+        target = directory / self.name
+        try:
+            _refuse_foreign(target)
+            directory.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(prefix=f".{self.name}-", dir=directory) as scratch:
+                self._swap_in(target, Path(scratch))
+        except OSError as error:
+            raise NestError(f"cannot write {target}: {error.strerror or error}") from error
+        return target
+
+    def _swap_in(self, target: Path, scratch: Path) -> None:
+        new, old = scratch / "new", scratch / "old"
+        if target.exists():
+            # Bytecode is checked by size and whole seconds, which a quick rebuild can match.
+            stale = shutil.ignore_patterns("__pycache__")
+            shutil.copytree(target, new, symlinks=True, ignore=stale)
+        new.mkdir(exist_ok=True)
+        for name, text in self.files.items():
+            (new / name).write_text(text, encoding="utf-8", newline="\n")
+        try:
+            if target.exists():
+                target.rename(old)
+            new.rename(target)
+        finally:
+            if old.exists() and not target.exists():
+                old.rename(target)
+
+
+def compile_program(program: Program, plan_path: Path | None = None) -> Package:
+    """Schedules the program, or takes a hand-written plan. Raises `Refuted` unless it is proved."""
+    plan = plan_for(program) if plan_path is None else _plan_from(plan_path, program)
+    proof = with_separability(prove(plan), program)
+    text = format_plan(plan)
+    certificate = json.dumps(proof.to_json() | {"plan_sha256": plan_digest(text)}, indent=2)
+    return Package(plan, proof, render(program, text, certificate + "\n"))
+
+
+def prove_file(path: Path, overrides: Mapping[str, str]) -> Proof:
+    """Proves a `.plan` file, or the plan that the compiler makes for a program."""
+    if path.suffix.lower() != ".plan":
+        program = load(path, overrides)
+        return with_separability(prove(plan_for(program)), program)
+    if overrides:
+        raise PlanError(f"--set changes a program; edit {path} to change the plan")
+    return with_separability(prove(read_plan(path)), None)
+
+
+def plan_for(program: Program) -> Plan:
+    settings = settings_for(program)
+    return schedule(dependency_graph(settings, program), settings)
+
+
+def _plan_from(path: Path, program: Program) -> Plan:
+    """The prover sees that a plan does all that every program needs; this one may need more."""
+    plan = read_plan(path)
+    if program.train.clip_norm is not None and not plan.of_kind(Kind.NORM):
+        raise PlanError(
+            f"{path} has no `norm` operation, which the program's `clip_norm` needs\n"
+            "help: add `norm[t]` after the last `gradients`, and before `allreduce[t]`"
+        )
+    # Only the program can give up exactness, so the plan is held to the program's bound.
+    return replace(plan, name=program.name, staleness=program.schedule.staleness)
+
+
+def _refuse_foreign(target: Path) -> None:
+    is_ours = (target / "proof.json").exists() or (target / "schedule.plan").exists()
+    if os.path.lexists(target) and not is_ours and (not target.is_dir() or any(target.iterdir())):
+        raise NestError(f"{target} exists and is not a generated package; choose another folder")

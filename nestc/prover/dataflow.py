@@ -1,0 +1,72 @@
+"""What must hold of the issue order alone: all the work is there, once, and in its turn."""
+
+from collections.abc import Iterator
+from itertools import product
+
+from nestc.prover.conflicts import uses_by_buffer
+from nestc.prover.counterexample import Counterexample, Event, Obligation
+from nestc.prover.order import IssueOrder
+from nestc_runtime.plan import Buffer, Kind, Operation, Plan, batch_name
+
+_GRADIENT_BUFFERS = (Buffer.GRADS, Buffer.INBOX, Buffer.PARTIALS, Buffer.TOTALS)
+_WINDOW_KINDS = (Kind.DENSE, Kind.GRADIENTS, Kind.NORM, Kind.ALLREDUCE, Kind.UPDATE, Kind.STEP)
+
+
+def miscounted_work(plan: Plan) -> Iterator[Counterexample]:
+    """Each batch gets each operation once. Copies of rows are left to the freshness proof."""
+    for kind in (kind for kind in Kind if not kind.copies_rows):
+        obligation = Obligation.FROZEN_WINDOW if kind in _WINDOW_KINDS else Obligation.ORDER
+        for number in range(plan.micro_batches) if kind.per_micro_batch else (None,):
+            wanted = Operation(kind, number)
+            found = [operation for operation in plan.of_kind(kind) if operation.number == number]
+            if len(found) > 1:
+                events = (Event(found[0], 0, "runs"), Event(found[1], 0, "does the same again"))
+                yield Counterexample(obligation, f"{wanted} runs twice", events, "remove one")
+            elif not found and kind is not Kind.NORM:
+                mend = f"add the line `{wanted} on STREAM`"
+                yield Counterexample(obligation, f"{wanted} never runs", (), mend)
+
+
+def early_reads(plan: Plan) -> Iterator[Counterexample]:
+    """A batch's buffer is read only after all that fills it, so no gradient is left behind."""
+    rings = {b: uses for b, uses in uses_by_buffer(plan).items() if b.is_ring}
+    rings.pop(Buffer.CACHE, None)  # filled key by key, which the freshness proof follows
+    # An update inside the window is best told by the gradient that it misses.
+    for buffer in sorted(rings, key=lambda buffer: buffer is not Buffer.INBOX):
+        writers = [use for use in rings[buffer] if use.access.changes]
+        readers = [use for use in rings[buffer] if not use.access.changes]
+        for writer, reader in product(writers, readers):
+            if writer.time > reader.time and writer.access.shares_parts(reader.access):
+                yield _early_read(buffer, reader.operation, writer.operation, reader.access.batch)
+
+
+def _early_read(buffer: Buffer, reader: Operation, writer: Operation, batch: int) -> Counterexample:
+    place = f"{buffer}[{batch_name(batch)}]"
+    in_window = buffer in _GRADIENT_BUFFERS
+    harm = "runs before all the gradients are in" if in_window else f"reads {place} too early"
+    return Counterexample(
+        Obligation.FROZEN_WINDOW if in_window else Obligation.ORDER,
+        f"{reader.at(0)} {harm}",
+        (Event(reader, 0, f"reads {place}"), Event(writer, batch, "fills it afterwards")),
+        f"issue {reader.at(0)} after {writer.at(batch)}",
+    )
+
+
+def misplaced_updates(plan: Plan) -> Iterator[Counterexample]:
+    """Weights change between two batches' windows, and never for a batch that may be abandoned."""
+    rules = (
+        (Kind.STEP, -1, Kind.DENSE, Obligation.FROZEN_WINDOW, "reads stale dense weights"),
+        (Kind.UPDATE, 0, Kind.WRITEBACK, Obligation.FROZEN_WINDOW, "runs inside the window"),
+        (Kind.YIELD, -1, Kind.UPDATE, Obligation.YIELD, "changes rows that the user can see"),
+        (Kind.YIELD, -1, Kind.STEP, Obligation.YIELD, "changes weights that the user can see"),
+    )
+    issue = IssueOrder(plan)
+    for first_kind, batch, second_kind, obligation, harm in rules:
+        for first, second in product(plan.of_kind(first_kind), plan.of_kind(second_kind)):
+            if issue.time(first, batch) > issue.time(second, 0):
+                yield Counterexample(
+                    obligation,
+                    f"{second.at(0)} {harm}",
+                    (Event(second, 0, "runs"), Event(first, batch, "comes only afterwards")),
+                    f"issue {second.at(0)} after {first.at(batch)}",
+                )

@@ -1,0 +1,83 @@
+"""From the dependency graph to a plan: an order, then slots, then the fewest waits."""
+
+from collections import defaultdict
+from dataclasses import replace
+
+import networkx as nx
+
+from nestc.prover.conflicts import conflicts
+from nestc.prover.order import IssueOrder, RunOrder
+from nestc.scheduler.graph import Graph
+from nestc.scheduler.settings import Settings
+from nestc_runtime.plan import Buffer, Kind, Operation, Plan, Wait
+
+
+def schedule(graph: Graph, settings: Settings) -> Plan:
+    plan = Plan(
+        settings.name,
+        settings.micro_batches,
+        _issue_order(graph),
+        cluster=settings.cluster,
+        staleness=settings.staleness,
+    )
+    return with_waits(replace(plan, slots=_slots(graph, plan)))
+
+
+def with_waits(plan: Plan) -> Plan:
+    """Orders every conflict as it is issued, with no wait that the others imply."""
+    issue = IssueOrder(plan)
+    needed = {conflict.wait for conflict in conflicts(plan)}
+    between_streams = (wait for wait in needed if wait.waiter.stream != wait.target.stream)
+    waits = sorted(
+        between_streams,
+        key=lambda wait: (issue.position[wait.waiter], -wait.distance, issue.position[wait.target]),
+    )
+    run = RunOrder(replace(plan, waits=tuple(waits)))
+    incoming = defaultdict(list)
+    for edge in run.edges:
+        incoming[edge[1]].append(edge)
+
+    def is_implied(wait: Wait) -> bool:
+        target, waiter = run.position[wait.target], run.position[wait.waiter]
+        others = list(incoming[waiter])
+        others.remove((target, waiter, wait.distance))
+        return any(run.reaches((target, via, wait.distance - last)) for via, _, last in others)
+
+    return replace(plan, waits=tuple(wait for wait in waits if not is_implied(wait)))
+
+
+def _issue_order(graph: Graph) -> tuple[Operation, ...]:
+    """As near to the plain loop's as the dependences within one iteration allow."""
+    stages = [node for node in graph if isinstance(node, Operation)]
+    iteration: nx.DiGraph[Operation] = nx.DiGraph()
+    iteration.add_nodes_from(stages)
+    for first, second, behind in graph.edges(data="behind"):
+        if isinstance(first, Operation) and isinstance(second, Operation):
+            distance = behind + first.lead - second.lead
+            assert distance >= 0, f"{second} runs further ahead than {first} allows"
+            if distance == 0:
+                iteration.add_edge(first, second)
+    rank = {stage: place for place, stage in enumerate(stages)}
+    # The user's code may be slow, and nothing is issued while it runs: issue all else first.
+    rank |= {stage: len(stages) + rank[stage] for stage in stages if _runs_user_code(stage)}
+    return tuple(nx.lexicographical_topological_sort(iteration, key=rank.__getitem__))
+
+
+def _runs_user_code(stage: Operation) -> bool:
+    return stage.kind in (Kind.READ, Kind.YIELD)
+
+
+def _slots(graph: Graph, plan: Plan) -> dict[Buffer, int]:
+    """As many as there are batches between a buffer's first use and its last."""
+    issue = IssueOrder(plan)
+    slots = {}
+    for buffer in (buffer for buffer in Buffer if buffer.is_ring):
+        edges = [*graph.in_edges(buffer, data="batch"), *graph.out_edges(buffer, data="batch")]
+        times = [
+            issue.time(stage, -batch)
+            for *ends, batch in edges
+            for stage in ends
+            if isinstance(stage, Operation)
+        ]
+        slots[buffer] = (max(times) - min(times)) // len(plan.operations) + 1
+    return slots

@@ -1,0 +1,81 @@
+"""The work of one batch, in the order of a plain loop, and how far ahead each stage runs."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from nestc.scheduler.settings import Settings
+from nestc_runtime.plan import HOST, Keys, Kind, Operation
+
+# One stream for each resource, so that stages which need different ones overlap.
+_STREAMS = {
+    HOST: (Kind.READ, Kind.YIELD),
+    "prepare": (Kind.PREFETCH,),
+    "copy": (Kind.H2D,),
+    "comm": (Kind.ROUTE, Kind.ROWS, Kind.GRADIENTS, Kind.ALLREDUCE),
+    "store": (Kind.INDEX, Kind.RETRIEVE, Kind.WRITEBACK),
+    "sparse": (Kind.SYNC, Kind.NORM, Kind.UPDATE),
+    "compute": (Kind.DENSE, Kind.STEP),
+}
+_STREAM_OF = {kind: stream for stream, kinds in _STREAMS.items() for kind in kinds}
+
+
+def stages(settings: Settings) -> tuple[Operation, ...]:
+    return tuple(
+        replace(operation, stream=_stream(operation.kind, settings))
+        for operation in (*_dual_buffer(settings), *_frozen_window(settings), *_finish(settings))
+    )
+
+
+def _stream(kind: Kind, settings: Settings) -> str:
+    """With no lookahead, stages run one after another; only micro-batches' exchanges overlap."""
+    stream = _STREAM_OF[kind]
+    overlaps = kind.per_micro_batch and settings.micro_batches > 1
+    pipelined = settings.lookahead or settings.staleness
+    return stream if pipelined or overlaps or stream == HOST else "compute"
+
+
+def _dual_buffer(settings: Settings) -> Iterator[Operation]:
+    """Rows are fetched `depth` batches ahead. Those changed since come from the changers' caches."""
+    depth = settings.lookahead + settings.staleness
+    for ahead, kind in ((4, Kind.READ), (3, Kind.PREFETCH), (2, Kind.H2D), (1, Kind.ROUTE)):
+        yield Operation(kind, lead=depth + ahead if settings.lookahead else depth)
+    synced = range(settings.staleness + 1, depth + 1)
+    yield Operation(Kind.INDEX, lead=depth)
+    yield Operation(Kind.RETRIEVE, lead=depth, condition=_unless_in(synced))
+    yield from _syncs(synced, _rows_lead(settings))
+
+
+def _frozen_window(settings: Settings) -> Iterator[Operation]:
+    """All rows are asked for at once, so the link is busy while the first micro-batch computes."""
+    numbers = range(settings.micro_batches)
+    yield from (Operation(Kind.ROWS, number, _rows_lead(settings)) for number in numbers)
+    for number in numbers:
+        yield Operation(Kind.DENSE, number)
+        # Going first lets the dense step, and the host, overlap the last and largest exchange.
+        if number == numbers[-1] and not settings.clips:
+            yield Operation(Kind.ALLREDUCE)
+        yield Operation(Kind.GRADIENTS, number)
+    if settings.clips:
+        yield from (Operation(Kind.NORM), Operation(Kind.ALLREDUCE))
+
+
+def _finish(settings: Settings) -> Iterator[Operation]:
+    # The updates that a stale read skipped must still be under this one.
+    yield from _syncs(range(1, settings.staleness + 1), lead=0)
+    yield from map(Operation, (Kind.STEP, Kind.UPDATE, Kind.WRITEBACK, Kind.YIELD))
+
+
+def _rows_lead(settings: Settings) -> int:
+    """The next batch's rows are issued before the yield, and travel while the user's loop runs."""
+    return max(settings.staleness, min(settings.lookahead, 1))
+
+
+def _syncs(distances: range, lead: int) -> Iterator[Operation]:
+    """Each key comes from the newest of these batches that uses it."""
+    for distance in reversed(distances):
+        newer = range(distances.start, distance)
+        yield Operation(Kind.SYNC, distance, lead, condition=_unless_in(newer))
+
+
+def _unless_in(distances: Iterable[int]) -> Keys:
+    return Keys(unused=frozenset(-distance for distance in distances))

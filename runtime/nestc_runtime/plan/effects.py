@@ -1,0 +1,112 @@
+"""What each operation touches.
+
+The prover reasons from this one table, and the executor hands an operation these buffers and no
+others. A plan cannot declare effects of its own, so it cannot declare false ones.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from enum import StrEnum
+
+from nestc_runtime.plan.model import Buffer, Keys, Kind, Operation
+
+
+class Mode(StrEnum):
+    READ = "reads"
+    WRITE = "writes"
+    MODIFY = "modifies"
+
+
+@dataclass(frozen=True)
+class Access:
+    """One buffer as an operation uses it. Batches are counted from the operation's own."""
+
+    mode: Mode
+    buffer: Buffer
+    batch: int = 0
+    parts: range | None = None  # None is all of it
+    keys: Keys = Keys()
+
+    @property
+    def changes(self) -> bool:
+        return self.mode is not Mode.READ
+
+    def shares_parts(self, other: "Access") -> bool:
+        if self.parts is None or other.parts is None:
+            return True
+        return self.parts.start < other.parts.stop and other.parts.start < self.parts.stop
+
+
+def accesses(operation: Operation, micro_batches: int) -> tuple[Access, ...]:
+    """Everything that the operation may read or change."""
+    if operation.kind.copies_rows or operation.kind is Kind.UPDATE:
+        return tuple(_row_accesses(operation))
+    if operation.kind.per_micro_batch:
+        return tuple(_micro_batch_accesses(operation, micro_batches))
+    return _WHOLE_BATCH[operation.kind]
+
+
+def _reads(*buffers: Buffer) -> tuple[Access, ...]:
+    return tuple(Access(Mode.READ, buffer) for buffer in buffers)
+
+
+def _writes(buffer: Buffer, parts: range | None = None) -> Access:
+    return Access(Mode.WRITE, buffer, parts=parts)
+
+
+_COLLECTIVE = Access(Mode.MODIFY, Buffer.NETWORK)
+_ADDS_TO_PARTIALS = Access(Mode.MODIFY, Buffer.PARTIALS)
+
+_WHOLE_BATCH = {
+    Kind.READ: (Access(Mode.MODIFY, Buffer.SOURCE), _writes(Buffer.RAW)),
+    Kind.PREFETCH: (*_reads(Buffer.RAW), _writes(Buffer.STAGED)),
+    Kind.H2D: (*_reads(Buffer.STAGED), _writes(Buffer.BATCH)),
+    Kind.ROUTE: (*_reads(Buffer.STAGED), _writes(Buffer.REQUESTS), _COLLECTIVE),
+    Kind.INDEX: (*_reads(Buffer.REQUESTS), _writes(Buffer.OWNED)),
+    Kind.NORM: (*_reads(Buffer.OWNED, Buffer.INBOX), _ADDS_TO_PARTIALS),
+    Kind.ALLREDUCE: (*_reads(Buffer.PARTIALS), _writes(Buffer.TOTALS), _COLLECTIVE),
+    Kind.STEP: (*_reads(Buffer.TOTALS), Access(Mode.MODIFY, Buffer.WEIGHTS)),
+    Kind.YIELD: _reads(Buffer.TOTALS),
+}
+
+
+def _row_accesses(operation: Operation) -> Iterator[Access]:
+    keys = operation.keys
+    for batch in sorted(keys.batches):
+        yield Access(Mode.READ, Buffer.OWNED, batch)
+    table = Access(Mode.READ, Buffer.TABLE, keys=keys)
+    cache = Access(Mode.READ, Buffer.CACHE, keys=keys)
+    match operation.kind:
+        case Kind.RETRIEVE:
+            yield from (table, replace(cache, mode=Mode.WRITE))
+        case Kind.SYNC:
+            yield from (replace(cache, batch=operation.source), replace(cache, mode=Mode.WRITE))
+        case Kind.WRITEBACK:
+            yield from (cache, replace(table, mode=Mode.WRITE))
+        case _:
+            yield from (*_reads(Buffer.INBOX, Buffer.TOTALS), replace(cache, mode=Mode.MODIFY))
+
+
+def _micro_batch_accesses(operation: Operation, micro_batches: int) -> Iterator[Access]:
+    """Each row travels once in each direction.
+
+    Part i of `rows` holds the keys that micro-batch i is the first to use, and part i of `grads`
+    those that it is the last to use.
+    """
+    number = operation.number
+    assert number is not None
+    own = range(number, number + 1)
+    match operation.kind:
+        case Kind.ROWS:
+            yield from _reads(Buffer.BATCH, Buffer.OWNED)
+            yield Access(Mode.READ, Buffer.CACHE, keys=operation.keys)
+            yield from (_writes(Buffer.OUTBOX, own), _writes(Buffer.ROWS, own), _COLLECTIVE)
+        case Kind.DENSE:
+            yield from _reads(Buffer.BATCH, Buffer.REQUESTS, Buffer.WEIGHTS)
+            yield Access(Mode.READ, Buffer.ROWS, parts=range(number + 1))
+            yield Access(Mode.MODIFY, Buffer.GRADS, parts=range(number, micro_batches))
+            yield _ADDS_TO_PARTIALS
+        case _:
+            yield from _reads(Buffer.BATCH, Buffer.OWNED)
+            yield Access(Mode.READ, Buffer.GRADS, parts=own)
+            yield from (_writes(Buffer.INBOX, own), _COLLECTIVE)

@@ -1,0 +1,166 @@
+"""The parts of a plan. Iteration t issues every operation once, in order, on batch t + lead."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Self
+
+HOST = "host"
+"""The caller's thread. It issues all work, so nothing is issued while one of its own runs."""
+
+
+class Kind(StrEnum):
+    """What an operation does. `effects.accesses` says what each touches."""
+
+    READ = "read"
+    PREFETCH = "prefetch"
+    H2D = "h2d"
+    ROUTE = "route"
+    INDEX = "index"
+    RETRIEVE = "retrieve"
+    SYNC = "sync"
+    ROWS = "rows"
+    DENSE = "dense"
+    GRADIENTS = "gradients"
+    NORM = "norm"
+    ALLREDUCE = "allreduce"
+    UPDATE = "update"
+    STEP = "step"
+    WRITEBACK = "writeback"
+    YIELD = "yield"
+
+    @property
+    def per_micro_batch(self) -> bool:
+        return self in (Kind.ROWS, Kind.DENSE, Kind.GRADIENTS)
+
+    @property
+    def copies_rows(self) -> bool:
+        """Whether it moves rows between the table and the cache, and so may select keys."""
+        return self in (Kind.RETRIEVE, Kind.SYNC, Kind.WRITEBACK)
+
+
+class Buffer(StrEnum):
+    """What operations share. Most are rings, in which batch t has slot t modulo their size."""
+
+    RAW = "raw"  # the batch as the user gave it
+    STAGED = "staged"  # cut into micro-batches, its keys de-duplicated
+    BATCH = "batch"  # the same, on the device
+    REQUESTS = "requests"  # the keys that all ranks ask of this one, and the global batch's size
+    OWNED = "owned"  # those keys de-duplicated, with their places in the buffers below
+    CACHE = "cache"  # the owner's rows for one batch: the dual buffer
+    OUTBOX = "outbox"  # rows on their way to the ranks that asked
+    ROWS = "rows"  # the rows that this rank's samples use
+    GRADS = "grads"  # their gradients
+    INBOX = "inbox"  # gradients that have reached the rows' owner
+    PARTIALS = "partials"  # this rank's dense gradients and loss
+    TOTALS = "totals"  # the same, summed over ranks
+
+    SOURCE = "source"  # the user's iterator
+    TABLE = "table"  # this rank's shard of every table
+    WEIGHTS = "weights"  # the dense model and its optimizer
+    NETWORK = "network"  # the process group
+
+    @property
+    def is_ring(self) -> bool:
+        return self not in (Buffer.SOURCE, Buffer.TABLE, Buffer.WEIGHTS, Buffer.NETWORK)
+
+
+@dataclass(frozen=True)
+class Keys:
+    """The keys that are in all of the `used` batches and in none of the `unused`."""
+
+    used: frozenset[int] = frozenset()
+    unused: frozenset[int] = frozenset()
+
+    def __and__(self, other: Self) -> Self:
+        return type(self)(self.used | other.used, self.unused | other.unused)
+
+    def shifted(self, by: int) -> Self:
+        return type(self)(
+            frozenset(batch + by for batch in self.used),
+            frozenset(batch + by for batch in self.unused),
+        )
+
+    @property
+    def batches(self) -> frozenset[int]:
+        return self.used | self.unused
+
+    @property
+    def possible(self) -> bool:
+        return self.used.isdisjoint(self.unused)
+
+
+@dataclass(frozen=True)
+class Operation:
+    """One line of work in the loop body."""
+
+    kind: Kind
+    number: int | None = None  # the micro-batch; for a sync, how many batches back its source is
+    lead: int = 0
+    stream: str = HOST
+    condition: Keys = Keys()  # on earlier batches, counted from the operation's own: -1, -2, ...
+    primes: int = 0  # tells apart operations that would otherwise share a name
+    line: int | None = field(default=None, compare=False)
+
+    @property
+    def name(self) -> str:
+        number = "" if self.number is None else f".{self.number}"
+        return f"{self.kind}{number}" + "'" * self.primes
+
+    @property
+    def source(self) -> int:
+        """The batch that a sync copies from, counted from its own."""
+        assert self.kind is Kind.SYNC and self.number is not None
+        return -self.number
+
+    @property
+    def keys(self) -> Keys:
+        """The keys that it works on, with batches counted from its own."""
+        needed = {0, self.source} if self.kind is Kind.SYNC else {0}
+        return self.condition & Keys(frozenset(needed))
+
+    def at(self, batch: int) -> str:
+        return f"{self.name}[{batch_name(batch)}]"
+
+    def __str__(self) -> str:
+        return self.at(self.lead)
+
+
+@dataclass(frozen=True)
+class Wait:
+    """`waiter` starts only once `target`, as issued `distance` iterations earlier, is done."""
+
+    waiter: Operation
+    target: Operation
+    distance: int
+    line: int | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A schedule, complete enough to prove and to run."""
+
+    name: str
+    micro_batches: int
+    operations: tuple[Operation, ...]
+    slots: Mapping[Buffer, int] = field(default_factory=dict)  # a ring that is left out has one
+    waits: tuple[Wait, ...] = ()
+    cluster: bool = False
+    staleness: int = 0
+
+    @property
+    def streams(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(operation.stream for operation in self.operations))
+
+    def of_kind(self, *kinds: Kind) -> tuple[Operation, ...]:
+        return tuple(operation for operation in self.operations if operation.kind in kinds)
+
+    def waits_of(self, waiter: Operation) -> tuple[Wait, ...]:
+        return tuple(wait for wait in self.waits if wait.waiter == waiter)
+
+    def ring_size(self, buffer: Buffer) -> int:
+        return self.slots.get(buffer, 1)
+
+
+def batch_name(offset: int) -> str:
+    return f"t{offset:+d}" if offset else "t"
