@@ -1,8 +1,9 @@
 """Puts the commands together, and turns however one ends into a message and an exit status."""
 
+import gc
 import signal
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Annotated, Protocol, runtime_checkable
 
@@ -50,8 +51,17 @@ class _UsageError(Protocol):
     def format_message(self) -> str: ...
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    arguments = list(sys.argv[1:] if arguments is None else arguments)
+def main() -> int:
+    """The whole of the process."""
+    # Importing the compiler makes many objects and little garbage, so collecting is wasted time.
+    gc.set_threshold(1_000_000)
+    try:
+        return run(sys.argv[1:])
+    finally:
+        gc.freeze()
+
+
+def run(arguments: list[str]) -> int:
     as_json = "--json" in arguments
     try:
         with _stopping_on(signal.SIGINT, signal.SIGTERM):

@@ -1,7 +1,7 @@
 """Reads one trimmed cell as a number, in the spellings that pyarrow's casts refuse.
 
-Each `read_` function gives None for a cell that holds no value, and raises ValueError with the rest of
-a sentence that starts with the cell.
+Each `read_` function gives None for a cell that holds no value, and raises ValueError with the
+rest of a sentence that starts with the cell.
 """
 
 import re

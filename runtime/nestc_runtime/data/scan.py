@@ -87,7 +87,7 @@ def read_plain(
     for column, way in enumerate(ways):
         for sample, row in enumerate(rows):
             place = row * len(ways) + column
-            start, stop = offsets[place], offsets[place + 1]
+            start, stop = offsets[np.uintp(place)], offsets[np.uintp(place + 1)]
             plain = way != UNREAD
             if start == stop and not np.isnan(missing[column]):
                 ids[column, sample] = floats[column, sample] = missing[column]
@@ -96,7 +96,8 @@ def read_plain(
             elif way == AS_ID:
                 plain, ids[column, sample] = _integer(text, start, stop)
             elif way == AS_KEY:
-                ids[column, sample] = _key(text, start, stop)
+                hashed, has_letters = _fnv(text, start, stop)
+                ids[column, sample] = hashed if has_letters else _key(text, start, stop)
                 if start < stop:  # trimming is left to those who know Unicode's spaces
                     plain = SPACE < text[start] < DELETE and SPACE < text[stop - 1] < DELETE
             if not plain:
@@ -113,16 +114,19 @@ def fill_keys(text: Bytes, offsets: Offsets, keys: NDArray[np.int64]) -> None:
 @host_kernel(allocates=False)
 def _key(text: Bytes, start: int, stop: int) -> np.int64:
     """An integer's own value, else the 64-bit FNV-1a hash. Checkpoints depend on these values."""
+    is_integer, value = _integer(text, start, stop)
+    return value if is_integer else _fnv(text, start, stop)[0]
+
+
+@host_kernel(allocates=False)
+def _fnv(text: Bytes, start: int, stop: int) -> tuple[np.int64, bool]:
+    """The hash, and whether a letter rules out an integer, which is cheaper than reading one."""
     key, has_letters = FNV_OFFSET, False
     for place in range(start, stop):
         byte = text[np.uintp(place)]
         key = (key ^ np.uint64(byte)) * FNV_PRIME
         has_letters |= byte > NINE
-    if not has_letters:
-        is_integer, value = _integer(text, start, stop)
-        if is_integer:
-            return value
-    return np.int64(key)
+    return np.int64(key), has_letters
 
 
 @host_kernel(allocates=False)

@@ -35,7 +35,7 @@ class EpochProgress:
         self._estimate = estimated_steps
         self._last: Step | None = None
         self._shown_at = self._first_at = self._last_at = clock()
-        self._first_samples = 0
+        self._first_samples = self._printed_steps = 0
         columns = TextColumn(title), BarColumn(20), TextColumn("{task.description}")
         self._bar = Progress(
             *columns, TimeRemainingColumn(), console=console, auto_refresh=False, transient=True
@@ -55,7 +55,7 @@ class EpochProgress:
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
         if self._console.is_interactive:
             self._bar.stop()
-        if error is None:
+        if error is None and self._printed_steps < self.steps:
             self._print_line()
 
     def advance(self, step: Step) -> None:
@@ -75,6 +75,7 @@ class EpochProgress:
         self._bar.refresh()
 
     def _print_line(self) -> None:
+        self._printed_steps = self.steps
         self._console.out(f"{self._title}  {self._figures()}", highlight=False)
 
     def _figures(self) -> str:
