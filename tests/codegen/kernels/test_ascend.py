@@ -15,10 +15,7 @@ from tests.codegen.kernels.samples import GROUPS, group, load
 ON_CHIP = 96 * 1024
 BYTES = {"i1": 1, "i32": 4, "f32": 4, "i64": 8}
 TENSOR = re.compile(r"(?:tensor|memref)<((?:\d+x)+)(\w+)>")
-# Placeholders, views, writes in place, and an inner loop that fills its outer loop's tensor.
-NO_NEW_MEMORY = re.compile(
-    r"tensor\.(empty|insert|extract|\w+_shape)|to_tensor|subview|_cast|iter_args\(%\w+ = %arg"
-)
+VIEW = re.compile(r"tensor\.(insert|extract)|memref\.(subview|reinterpret_cast)")
 
 Device = namedtuple("Device", "type index")  # torch knows no npu without torch_npu
 
@@ -44,10 +41,24 @@ def size_on_chip(shape, kind):
     return math.prod(shape[:-1]) * 32 * math.ceil(shape[-1] * BYTES[kind] / 32)
 
 
+def lifetime(code, born):
+    """From a value's line to its last use, or to the end of the loop which holds that use."""
+    name = re.compile(re.match(r"\s*(%\w+)", code[born])[1] + r"\b")
+    depths = [len(line) - len(line.lstrip()) for line in code]
+    scope_end = next(at for at in range(born, len(code)) if depths[at] < depths[born])
+    last_use = max(at for at in range(born, scope_end) if name.search(code[at]))
+    end = next(at for at in range(last_use, len(code)) if depths[at] <= depths[born])
+    return range(born, end + 1)
+
+
 def bytes_on_chip(code):
-    """An upper bound: every value that is computed gets memory of its own, and none is reused."""
-    computed = [line for line in code if " = " in line and not NO_NEW_MEMORY.search(line)]
-    return sum(size_on_chip(*tensors(line)[-1]) for line in computed if tensors(line))
+    """The most that is alive at once, if no result may overwrite an operand."""
+    alive = [0] * len(code)
+    for born, line in enumerate(code):
+        if re.match(r"\s*%\S+ = ", line) and tensors(line) and not VIEW.search(line):
+            for at in lifetime(code, born):
+                alive[at] += size_on_chip(*tensors(line)[-1])
+    return max(alive)
 
 
 def test_every_kernel_lowers(kernels):
