@@ -1,6 +1,14 @@
+import os
+import sys
 from pathlib import Path
 
 import pytest
+
+# Triton fixes its mode when it is imported, and torch may import it at any time.
+os.environ["TRITON_INTERPRET"] = "1"
+# Tests run several ranks, and several tests, at once on few cores.
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
 
 GOLDEN = Path(__file__).parent / "golden"
 PUBLIC_DATA = Path(__file__).parents[2] / "shared" / "data"

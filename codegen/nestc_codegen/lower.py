@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from nestc_codegen.kernels import state_of
 from nestc_codegen.passes import lower_ids, slices
 from nestc_dsl import program as ir
-from nestc_runtime.spec import Call, Group, Input, Loss, Metric, Spec, Table
+from nestc_runtime.spec import Call, Group, Input, Loss, Metric, Prediction, Spec, Table
 
 
 def lower(program: ir.Program) -> Spec:
@@ -20,6 +20,7 @@ def lower(program: ir.Program) -> Spec:
         predict=predict.needs,
         losses=tuple(map(_loss, program.losses)),
         metrics=tuple(Metric(metric.name, metric.node.op) for metric in program.metrics),
+        outputs=tuple(map(_prediction, program.outputs)),
         batch=program.train.batch,
         dense_optimizer=_call(program.train.dense),
         clip_norm=program.train.clip_norm,
@@ -43,6 +44,12 @@ def _call(call: ir.Call) -> Call:
 def _loss(loss: ir.Loss) -> Loss:
     tokens = loss.node.type.tokens
     return Loss(loss.weight, lower_ids(tokens) if tokens else None)
+
+
+def _prediction(output: ir.Output) -> Prediction:
+    vector = output.node.type
+    assert isinstance(vector, ir.Vector)
+    return Prediction(output.name, vector.width, per_token=vector.tokens is not None)
 
 
 def _groups(tables: Iterable[ir.Table]) -> tuple[Group, ...]:

@@ -46,7 +46,7 @@ class RunOrder:
         return self._distances[start].get(end, distance + 1) <= distance
 
     @cached_property
-    def _distances(self) -> dict[int, dict[int, int]]:
+    def _distances(self) -> dict[int, dict[int, float]]:
         graph: nx.DiGraph[int] = nx.DiGraph()
         # A later edge replaces an earlier one between the same nodes, so the shortest comes last.
         graph.add_weighted_edges_from(sorted(self.edges, key=lambda edge: -edge[2]))

@@ -51,9 +51,9 @@ def _issue_order(graph: Graph) -> tuple[Operation, ...]:
     stages = [node for node in graph if isinstance(node, Operation)]
     iteration: nx.DiGraph[Operation] = nx.DiGraph()
     iteration.add_nodes_from(stages)
-    for first, second, behind in graph.edges(data="behind"):
+    for first, second, edge in graph.edges(data=True):
         if isinstance(first, Operation) and isinstance(second, Operation):
-            distance = behind + first.lead - second.lead
+            distance = edge["behind"] + first.lead - second.lead
             assert distance >= 0, f"{second} runs further ahead than {first} allows"
             if distance == 0:
                 iteration.add_edge(first, second)

@@ -35,7 +35,7 @@ def _stream(kind: Kind, settings: Settings) -> str:
 
 
 def _dual_buffer(settings: Settings) -> Iterator[Operation]:
-    """Rows are fetched `depth` batches ahead. Those changed since come from the changers' caches."""
+    """Rows are fetched `depth` batches ahead. One changed since then comes from a cache."""
     depth = settings.lookahead + settings.staleness
     for ahead, kind in ((4, Kind.READ), (3, Kind.PREFETCH), (2, Kind.H2D), (1, Kind.ROUTE)):
         yield Operation(kind, lead=depth + ahead if settings.lookahead else depth)

@@ -109,6 +109,13 @@ class Metric:
 
 
 @dataclass(frozen=True)
+class Prediction:
+    name: str
+    width: int
+    per_token: bool = False
+
+
+@dataclass(frozen=True)
 class Spec:
     name: str
     inputs: tuple[Input, ...]
@@ -118,6 +125,7 @@ class Spec:
     predict: Pass
     losses: tuple[Loss, ...]
     metrics: tuple[Metric, ...]
+    outputs: tuple[Prediction, ...]
     batch: int
     dense_optimizer: Call  # the options are keywords of the torch optimizer of that name
     clip_norm: float | None = None

@@ -29,7 +29,7 @@ NEEDS = Pass(
     aligned=((Ids("acts"), Ids("next", drop_first=2)), (Ids("seen", drop_last=1), Ids("acts"))),
 )
 GROUPS = (Group(4, Call("sgd"), (), TABLES),)
-SPEC = Spec("p", INPUTS, GROUPS, NEEDS, NEEDS, NEEDS, (), (), 2000, Call("sgd"))
+SPEC = Spec("p", INPUTS, GROUPS, NEEDS, NEEDS, NEEDS, (), (), (), 2000, Call("sgd"))
 
 
 def first(share, seed=0, held_out=False, **position):

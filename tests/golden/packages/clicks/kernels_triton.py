@@ -261,7 +261,7 @@ class Kernels:
 
 class RowwiseAdagrad16(Kernels):
     tile = Tile(dim=16, rows=64, columns=16)
-    state_tile = Tile(dim=1, rows=128, columns=8)
+    state_tile = Tile(dim=1, rows=64, columns=8)
 
     def update(self, rows, flat, arrivals, scale, lr, step):
         count = len(arrivals.starts) - 1

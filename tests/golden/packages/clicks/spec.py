@@ -9,6 +9,7 @@ from nestc_runtime.spec import (
     Loss,
     Metric,
     Pass,
+    Prediction,
     Spec,
     State,
     Table,
@@ -65,6 +66,7 @@ SPEC = Spec(
     ),
     losses=(Loss(),),
     metrics=(Metric("auc", kind="auc"),),
+    outputs=(Prediction("click", width=1),),
     batch=1024,
     dense_optimizer=Call(
         "adam",

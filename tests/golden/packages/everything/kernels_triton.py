@@ -331,8 +331,8 @@ class Kernels:
 
 
 class RowwiseAdagrad4(Kernels):
-    tile = Tile(dim=4, rows=128, columns=8)
-    state_tile = Tile(dim=1, rows=128, columns=8)
+    tile = Tile(dim=4, rows=64, columns=8)
+    state_tile = Tile(dim=1, rows=64, columns=8)
 
     def update(self, rows, flat, arrivals, scale, lr, step):
         count = len(arrivals.starts) - 1
@@ -341,8 +341,8 @@ class RowwiseAdagrad4(Kernels):
 
 
 class Adam4(Kernels):
-    tile = Tile(dim=4, rows=128, columns=8)
-    state_tile = Tile(dim=8, rows=128, columns=8)
+    tile = Tile(dim=4, rows=64, columns=8)
+    state_tile = Tile(dim=8, rows=64, columns=8)
 
     def update(self, rows, flat, arrivals, scale, lr, step):
         lr *= (1 - 0.999**step) ** 0.5
@@ -353,8 +353,8 @@ class Adam4(Kernels):
 
 
 class RowwiseAdagrad2(Kernels):
-    tile = Tile(dim=2, rows=128, columns=8)
-    state_tile = Tile(dim=1, rows=128, columns=8)
+    tile = Tile(dim=2, rows=64, columns=8)
+    state_tile = Tile(dim=1, rows=64, columns=8)
 
     def update(self, rows, flat, arrivals, scale, lr, step):
         count = len(arrivals.starts) - 1

@@ -9,6 +9,7 @@ from nestc_runtime.spec import (
     Loss,
     Metric,
     Pass,
+    Prediction,
     Spec,
     State,
     Table,
@@ -101,6 +102,7 @@ SPEC = Spec(
         Loss(),
     ),
     metrics=(Metric("auc", kind="auc"), Metric("logloss", kind="logloss")),
+    outputs=(Prediction("click", width=1), Prediction("tokens", width=4, per_token=True)),
     batch=8,
     dense_optimizer=Call(
         "adamw",

@@ -1,0 +1,69 @@
+"""The batches that have been read ahead and not yet trained. None is lost or used twice."""
+
+import sys
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator
+
+from nestc_runtime.batches.columns import Snapshot, snapshot
+from nestc_runtime.errors import BatchError
+
+Item = Snapshot | BaseException | None
+"""A batch, what the iterator raised in its place, or None once there are no more."""
+
+
+class Feed:
+    def __init__(self, iterator: Iterator[object], inputs: Collection[str]) -> None:
+        self.iterator = iterator
+        self.ahead: deque[Snapshot | BaseException] = deque()
+        self.exhausted = False
+        self.taken = 0  # of the current run's batches
+        self._inputs = inputs
+
+    def item(self, batch: int) -> Item:
+        """The current run's batch of that number. They are asked for in order."""
+        place = batch - self.taken
+        failed = bool(self.ahead) and isinstance(self.ahead[-1], BaseException)
+        if place == len(self.ahead) and not (self.exhausted or failed):
+            self._read()
+        return self.ahead[place] if place < len(self.ahead) else None
+
+    def take(self) -> None:
+        """The oldest batch has had its step. A rank that has run out has none to give up."""
+        self.taken += 1
+        if self.ahead:
+            self.ahead.popleft()
+
+    def _read(self) -> None:
+        try:
+            self.ahead.append(snapshot(next(self.iterator), self._inputs))
+        except StopIteration:
+            self.exhausted = True
+        except BaseException as error:  # it surfaces at this batch's step, after the earlier ones
+            self.ahead.append(error)
+
+
+class Feeds:
+    """Finds the batches that were read ahead, when an iterator is given again."""
+
+    def __init__(self, inputs: Collection[str]) -> None:
+        self._inputs = inputs
+        self._feeds: list[Feed] = []
+
+    def of(self, batches: Iterable[object]) -> Feed:
+        try:
+            iterator = iter(batches)
+        except TypeError as error:
+            raise BatchError(f"expected an iterable of batches: {error}") from error
+        self._feeds = [feed for feed in self._feeds if _can_return(feed)]
+        feed = next((feed for feed in self._feeds if feed.iterator is iterator), None)
+        if feed is None:
+            feed = Feed(iterator, self._inputs)
+            self._feeds.append(feed)
+        feed.exhausted = False  # a loader may rewind one iterator for each epoch
+        return feed
+
+
+def _can_return(feed: Feed) -> bool:
+    """Whether anyone else still holds the iterator. Many kinds allow no weak reference."""
+    references_from_the_feed_and_this_call = 2
+    return sys.getrefcount(feed.iterator) > references_from_the_feed_and_this_call

@@ -1,0 +1,101 @@
+"""The replicated half of the model: the dense graph, its optimizer and their flat sums."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from nestc_runtime.dense.graph import DenseGraph, Statistical
+from nestc_runtime.spec import Call
+
+_OPTIMIZERS: Mapping[str, type[torch.optim.Optimizer]] = {
+    "sgd": torch.optim.SGD,
+    "adagrad": torch.optim.Adagrad,
+    "adam": torch.optim.Adam,
+    "adamw": torch.optim.AdamW,
+}
+
+
+@dataclass(frozen=True)
+class Sums:
+    """Views of one vector, so that all that a step adds up over ranks is one AllReduce."""
+
+    vector: Tensor
+    failures: Tensor
+    loss: Tensor
+    sparse_squares: Tensor  # the squared norm of the rows' gradients
+    used: Tensor  # by parameter; torch's optimizers leave alone one that got no gradient
+    gradients: Tensor
+    statistics: Tensor
+
+
+@dataclass(frozen=True)
+class SumsShape:
+    parameters: int = 0
+    gradients: int = 0
+    statistics: int = 0
+
+    @property
+    def size(self) -> int:
+        return sum(self._sizes)
+
+    def view(self, vector: Tensor) -> Sums:
+        return Sums(vector, *vector.split(self._sizes))
+
+    @property
+    def _sizes(self) -> list[int]:
+        return [1, 1, 1, self.parameters, self.gradients, self.statistics]
+
+
+class DenseModel:
+    def __init__(self, graph: DenseGraph, optimizer: Call) -> None:
+        self.graph = graph
+        self.parameters = [parameter for parameter in graph.parameters() if parameter.requires_grad]
+        self.optimizer = (
+            _OPTIMIZERS[optimizer.name](self.parameters, **optimizer.options)
+            if self.parameters
+            else None
+        )
+        self._lr: float = optimizer.options["lr"]
+        self._statistical = [layer for layer in graph.modules() if isinstance(layer, Statistical)]
+        self._gradient_sizes = [parameter.numel() for parameter in self.parameters]
+        self._statistics_sizes = [layer.statistics_size for layer in self._statistical]
+        self.sums_shape = SumsShape(
+            len(self.parameters), sum(self._gradient_sizes), sum(self._statistics_sizes)
+        )
+
+    def statistics_in(self, sums: Sums) -> dict[nn.Module, Tensor]:
+        return dict(
+            zip(self._statistical, _cut(sums.statistics, self._statistics_sizes), strict=True)
+        )
+
+    def accumulate(self, sums: Sums, gradients: Sequence[Tensor | None]) -> None:
+        totals = _cut(sums.gradients, self._gradient_sizes)
+        for total, gradient in zip(totals, gradients, strict=True):
+            if gradient is not None:
+                total.view(gradient.shape).add_(gradient.to_dense())
+        sums.used.add_(sums.used.new_tensor([gradient is not None for gradient in gradients]))
+
+    def step(self, sums: Sums, lr_factor: float) -> None:
+        for layer, totals in zip(self._statistical, self.statistics_in(sums).values(), strict=True):
+            layer.commit(totals)
+        if self.optimizer is None:
+            return
+        gradients = _cut(sums.gradients, self._gradient_sizes)
+        for parameter, total, used in zip(
+            self.parameters, gradients, sums.used.tolist(), strict=True
+        ):
+            parameter.grad = total.view_as(parameter).to(parameter.dtype) if used else None
+        self.optimizer.param_groups[0]["lr"] = self._lr * lr_factor
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+    def public_name(self, key: str) -> str:
+        """A key of the graph's state dict, as the program spells it."""
+        layer, dot, rest = key.partition(".")
+        return self.graph.layer_names.get(layer, layer) + dot + rest
+
+
+def _cut(vector: Tensor, sizes: list[int]) -> Sequence[Tensor]:
+    return vector.split(sizes) if sizes else ()

@@ -1,0 +1,52 @@
+"""Streams as threads. They overlap because kernels, torch and gloo all release the GIL."""
+
+import threading
+from queue import SimpleQueue
+
+from nestc_runtime.devices.base import Device, Event, Work
+
+
+class ThreadEvent(threading.Event):
+    def synchronize(self) -> None:
+        self.wait()
+
+
+class ThreadStream:
+    def __init__(self, name: str) -> None:
+        self._queue: SimpleQueue[Work | None] = SimpleQueue()
+        # A daemon, so that a rank which is stuck on a silent peer can still exit.
+        self._thread = threading.Thread(target=self._serve, name=f"nestc-{name}", daemon=True)
+        self._thread.start()
+
+    def wait(self, event: Event) -> None:
+        self.run(event.synchronize)
+
+    def run(self, work: Work) -> None:
+        self._queue.put(work)
+
+    def record(self) -> ThreadEvent:
+        event = ThreadEvent()
+        self.run(event.set)
+        return event
+
+    def close(self) -> None:
+        self._queue.put(None)
+        self._thread.join()
+
+    def _serve(self) -> None:
+        for work in iter(self._queue.get, None):
+            work()
+
+
+class CpuDevice(Device):
+    def __init__(self) -> None:
+        self._streams: dict[str, ThreadStream] = {}
+
+    def stream(self, name: str) -> ThreadStream:
+        if name not in self._streams:
+            self._streams[name] = ThreadStream(name)
+        return self._streams[name]
+
+    def close(self) -> None:
+        while self._streams:
+            self._streams.popitem()[1].close()

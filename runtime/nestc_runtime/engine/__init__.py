@@ -1,0 +1,1 @@
+"""Runs a plan, knowing nothing of what its operations compute."""

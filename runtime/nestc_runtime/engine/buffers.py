@@ -1,0 +1,114 @@
+"""The plan's buffers, and the leases through which an operation reaches those that it declares."""
+
+import math
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Generic, TypeVar, cast
+
+from torch import Tensor
+
+from nestc_runtime.devices import Device
+from nestc_runtime.errors import PlanError
+from nestc_runtime.plan import Access, Buffer, Operation, Plan, accesses, batch_name
+
+Value = TypeVar("Value")
+HEADROOM = 1.125  # batches differ a little in size, and a slot should soon stop growing
+
+
+class SlotError(PlanError):
+    """An operation reached for a slot that it did not declare, or that holds another batch."""
+
+
+class Memory:
+    """One slot's tensors. They outlive its batch, so no allocator reuses them behind the plan."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._tensors: dict[str, Tensor] = {}
+
+    def floats(self, *shape: int, name: str = "") -> Tensor:
+        """Contents are undefined. Each name is a tensor of its own."""
+        count = math.prod(shape)
+        if name not in self._tensors or len(self._tensors[name]) < count:
+            self._tensors[name] = self._device.empty(math.ceil(count * HEADROOM))
+        tensor = self._tensors[name][:count].view(shape)
+        self._device.recycle(tensor)
+        return tensor
+
+
+class _Slot:
+    def __init__(self, device: Device) -> None:
+        self.memory = Memory(device)
+        self.lock = threading.Lock()
+        self.batch = -1
+        self.value: object = None
+
+
+class Lease(Generic[Value]):
+    """One operation's hold on one ring. Batches are counted from the operation's own."""
+
+    def __init__(self, ring: Sequence[_Slot], declared: Sequence[Access], batch: int) -> None:
+        self._ring, self._declared, self._batch = ring, declared, batch
+
+    def exists(self, batch: int) -> bool:
+        """False for a batch before the first."""
+        return self._batch + batch >= 0
+
+    def get(self, batch: int = 0) -> Value:
+        if not any(access.batch == batch for access in self._declared):
+            raise SlotError(f"{self._name(batch)} is not declared")
+        slot = self._slot(batch)
+        if slot.batch != self._batch + batch or not self.exists(batch):
+            raise SlotError(f"{self._name(batch)} is not in its slot")
+        return cast(Value, slot.value)
+
+    def open(self, make: Callable[[Memory], Value]) -> Value:
+        """The value for this batch, which the first of its writers to arrive makes."""
+        if not any(access.batch == 0 and access.changes for access in self._declared):
+            raise SlotError(f"{self._name(0)} is not declared as written")
+        slot = self._slot(0)
+        with slot.lock:
+            if slot.batch < self._batch:
+                slot.value, slot.batch = make(slot.memory), self._batch
+        return self.get()
+
+    def put(self, value: Value) -> None:
+        self.open(lambda _: value)
+
+    def _slot(self, batch: int) -> _Slot:
+        return self._ring[(self._batch + batch) % len(self._ring)]
+
+    def _name(self, batch: int) -> str:
+        return f"{self._declared[0].buffer}[{batch_name(batch)}]"
+
+
+class Buffers:
+    def __init__(self, plan: Plan, device: Device) -> None:
+        self._rings = {
+            buffer: [_Slot(device) for _ in range(plan.ring_size(buffer))]
+            for buffer in Buffer
+            if buffer.is_ring
+        }
+        self._declared: dict[Operation, dict[Buffer, list[Access]]] = {}
+        for operation in plan.operations:
+            declared = self._declared[operation] = defaultdict(list)
+            for access in accesses(operation, plan.micro_batches):
+                declared[access.buffer].append(access)
+
+    def vacate(self) -> None:
+        """Readies the rings for a run that counts its batches from 0 again."""
+        for ring in self._rings.values():
+            for slot in ring:
+                slot.batch, slot.value = -1, None
+
+    def lend(
+        self, operation: Operation, batch: int, lasting: Mapping[Buffer, object]
+    ) -> dict[str, object]:
+        """The buffers that the operation declares, by name, and no others."""
+        return {
+            buffer: Lease(self._rings[buffer], declared, batch)
+            if buffer in self._rings
+            else lasting[buffer]
+            for buffer, declared in self._declared[operation].items()
+        }

@@ -1,0 +1,128 @@
+"""The one loop that touches streams and events: wait, run, record."""
+
+import sys
+from collections import deque
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
+from itertools import count
+from typing import Generic, TypeVar
+
+from nestc_runtime.devices import Device, Event
+from nestc_runtime.errors import PlanError
+from nestc_runtime.plan import HOST, Kind, Operation, Plan, Wait, format_wait
+
+Result = TypeVar("Result")
+
+
+class EndOfRun(Exception):
+    """Raised in a collective, by all ranks alike: neither this batch nor a later one is trained."""
+
+    def __init__(self, error: BaseException | None = None) -> None:
+        self.error = error
+
+
+@dataclass(frozen=True)
+class Job:
+    """An operation on one batch, as a stream sees it."""
+
+    operation: Operation
+    batch: int
+    perform: Callable[[Operation, int], None]
+
+    def __call__(self) -> None:
+        self.perform(self.operation, self.batch)
+
+
+class Executor(Generic[Result]):
+    """One run of a plan. `perform` does an operation's work; for a yield, it gives the result."""
+
+    def __init__(
+        self, plan: Plan, device: Device, perform: Callable[[Operation, int], Result | None]
+    ) -> None:
+        self._plan, self._perform = plan, perform
+        self._streams = {name: device.stream(name) for name in plan.streams if name != HOST}
+        self._waits = {operation: plan.waits_of(operation) for operation in plan.operations}
+        reach = max((wait.distance for wait in plan.waits), default=0) + 1
+        self._events: dict[Operation, deque[tuple[int, Event | None]]] = {
+            operation: deque(maxlen=max(reach, 1)) for operation in plan.operations
+        }
+        self._first_iteration = -max(operation.lead for operation in plan.operations)
+        self._end = sys.maxsize  # work on this batch and later ones is skipped
+        self._results: list[Result] = []
+        self._failure: BaseException | None = None
+        self.error: BaseException | None = None
+        """Why the run ended before its batches did. The steps before that one are whole."""
+        self.interrupt: KeyboardInterrupt | None = None
+        """A Ctrl-C that came in the middle of a step, held back until the step is whole."""
+
+    def run(self) -> Generator[Result, None, None]:
+        """Closing it at a yield finishes the batches yielded so far, and abandons the rest."""
+        last_lead = min(operation.lead for operation in self._plan.operations)
+        for iteration in count(self._first_iteration):
+            if iteration + last_lead >= self._end:
+                break
+            for operation in self._plan.operations:
+                self._issue(operation, iteration)
+                if self._results:
+                    try:
+                        yield self._results.pop()
+                    except GeneratorExit:
+                        # Another rank may have begun a collective that is still queued here.
+                        self._synchronize()
+                        self._end = min(self._end, iteration + operation.lead + 1)
+                        self.error = None
+        self._synchronize()
+        if self._failure is not None:
+            raise self._failure
+
+    def _issue(self, operation: Operation, iteration: int) -> None:
+        """While the pipeline fills or drains, the work is skipped but never a wait or a record."""
+        job = Job(operation, iteration + operation.lead, self._work)
+        events = filter(None, (self._event(wait, iteration) for wait in self._waits[operation]))
+        if operation.stream == HOST:
+            for event in events:
+                self._block_on(event)
+            job()
+            self._events[operation].append((iteration, None))
+        else:
+            stream = self._streams[operation.stream]
+            for event in events:
+                stream.wait(event)
+            stream.run(job)
+            self._events[operation].append((iteration, stream.record()))
+
+    def _event(self, wait: Wait, iteration: int) -> Event | None:
+        """None if there is nothing left to wait for."""
+        wanted = iteration - wait.distance
+        if wanted < self._first_iteration:
+            return None
+        for recorded, event in self._events[wait.target]:
+            if recorded == wanted:
+                return event
+        raise PlanError(f"`{format_wait(wait)}` is issued before the work that it waits for")
+
+    def _work(self, operation: Operation, batch: int) -> None:
+        if not 0 <= batch < self._end:
+            return
+        try:
+            result = self._perform(operation, batch)
+        except EndOfRun as end:
+            self._end, self.error = min(self._end, batch), end.error
+        except BaseException as failure:
+            self._end, self._failure = -sys.maxsize, self._failure or failure
+        else:
+            if operation.kind is Kind.YIELD and result is not None:
+                self._results.append(result)
+
+    def _synchronize(self) -> None:
+        for event in [stream.record() for stream in self._streams.values()]:
+            self._block_on(event)
+
+    def _block_on(self, event: Event) -> None:
+        try:
+            event.synchronize()
+        except KeyboardInterrupt as interrupt:
+            if self.interrupt is not None:
+                raise  # the user insists
+            self.interrupt = interrupt
+            event.synchronize()

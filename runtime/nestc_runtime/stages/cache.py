@@ -1,0 +1,91 @@
+"""The owner's side of Dual-Buffer Pipelining: rows come into a batch's cache, change, and leave."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nestc_runtime.arrays import Ints
+from nestc_runtime.engine.buffers import Lease, Memory
+from nestc_runtime.stages.values import Cache, Partials, Task, Totals
+from nestc_runtime.tables.kernels import Rows
+from nestc_runtime.tables.keys import ABSENT
+from nestc_runtime.tables.owned import Owned
+from nestc_runtime.tables.shard import Shard
+
+
+def retrieve(task: Task, owned: Lease[Owned], table: Shard, cache: Lease[Cache]) -> None:
+    target = _open(task, owned, cache)
+    for group, places, rows in _selected(task, owned):
+        table.read(group, rows, target[group], places, task.step)
+
+
+def sync(task: Task, owned: Lease[Owned], cache: Lease[Cache]) -> None:
+    target, source = _open(task, owned, cache), task.operation.source
+    for group, places, rows in _selected(task, owned):
+        kernels, earlier = task.setup.kernels[group], _places_in(owned, source, group, rows)
+        kernels.copy(cache.get(source)[group], _index(earlier), target[group], _index(places))
+
+
+def writeback(task: Task, owned: Lease[Owned], cache: Lease[Cache], table: Shard) -> None:
+    for group, places, rows in _selected(task, owned):
+        table.write(group, rows, cache.get()[group], places, task.step)
+
+
+def norm(task: Task, owned: Lease[Owned], inbox: Lease[Tensor], partials: Lease[Partials]) -> None:
+    if task.setup.spec.clip_norm is None:
+        return
+    for group, wanted in owned.get().groups.items():
+        squares = inbox.get().new_empty(len(wanted.rows.keys))
+        task.setup.kernels[group].squared_norms(inbox.get(), wanted.arrivals, squares)
+        partials.get().sums.sparse_squares.add_(squares.sum())
+
+
+def update(
+    task: Task,
+    owned: Lease[Owned],
+    inbox: Lease[Tensor],
+    totals: Lease[Totals],
+    cache: Lease[Cache],
+) -> None:
+    scale = totals.get().scale
+    for group, wanted in owned.get().groups.items():
+        lr = task.setup.spec.groups[group].optimizer.options["lr"] * task.lr_factor
+        rows, kernels = cache.get()[group], task.setup.kernels[group]
+        kernels.update(rows, inbox.get(), wanted.arrivals, scale, lr, task.step + 1)
+
+
+def _open(task: Task, owned: Lease[Owned], cache: Lease[Cache]) -> Cache:
+    def rows(memory: Memory, group: int, count: int) -> Rows:
+        shape = task.setup.spec.groups[group]
+        return Rows(
+            memory.floats(count, shape.dim, name=f"weights {group}"),
+            memory.floats(count, shape.state_width, name=f"state {group}"),
+        )
+
+    counts = {group: len(wanted.rows.keys) for group, wanted in owned.get().groups.items()}
+    return cache.open(lambda memory: {g: rows(memory, g, count) for g, count in counts.items()})
+
+
+def _selected(task: Task, owned: Lease[Owned]) -> Iterator[tuple[int, Ints, Ints]]:
+    """By group, the keys that meet the operation's condition: in the cache, and in the shard."""
+    keys = task.operation.keys
+    for group, wanted in owned.get().groups.items():
+        places, rows = np.arange(len(wanted.rows.keys)), wanted.rows.keys
+        for batches, is_used in ((keys.used - {0}, True), (keys.unused, False)):
+            for batch in batches:
+                kept = (_places_in(owned, batch, group, rows) != ABSENT) == is_used
+                places, rows = places[kept], rows[kept]
+        if len(rows):
+            yield group, places, rows
+
+
+def _places_in(owned: Lease[Owned], batch: int, group: int, rows: Ints) -> Ints:
+    if owned.exists(batch) and group in owned.get(batch).groups:
+        return owned.get(batch).groups[group].rows.find(rows)
+    return np.full_like(rows, ABSENT)
+
+
+def _index(places: Ints) -> Tensor:
+    return torch.from_numpy(places)

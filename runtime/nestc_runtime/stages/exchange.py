@@ -1,0 +1,78 @@
+"""The collectives of the frozen window: rows out, gradients back, and the dense sums."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from nestc_runtime.batches.staging import Staged
+from nestc_runtime.dense.model import Sums
+from nestc_runtime.engine.buffers import Lease
+from nestc_runtime.engine.executor import EndOfRun
+from nestc_runtime.errors import StepError
+from nestc_runtime.network import Network
+from nestc_runtime.stages.faults import end_with_fault
+from nestc_runtime.stages.values import Cache, Partials, Task, Totals
+from nestc_runtime.tables.owned import Owned
+
+_CLIP_EPSILON = 1e-6  # as in torch.nn.utils.clip_grad_norm_
+
+
+def send_rows(
+    task: Task,
+    batch: Lease[Staged],
+    owned: Lease[Owned],
+    cache: Lease[Cache],
+    outbox: Lease[Tensor],
+    rows: Lease[Tensor],
+    network: Network,
+) -> None:
+    part, sending, receiving = task.micro_batch, owned.get().outbox, batch.get().rows
+    outgoing = outbox.open(lambda memory: memory.floats(sending.size))
+    incoming = rows.open(lambda memory: memory.floats(receiving.size))
+    for group, wanted in owned.get().groups.items():
+        places, offsets = wanted.sends[part]
+        task.setup.kernels[group].gather(cache.get()[group].weights, places, outgoing, offsets)
+    network.exchange(*sending.pieces(outgoing, part), *receiving.pieces(incoming, part))
+
+
+def send_gradients(
+    task: Task,
+    batch: Lease[Staged],
+    owned: Lease[Owned],
+    grads: Lease[Tensor],
+    inbox: Lease[Tensor],
+    network: Network,
+) -> None:
+    part, sending, receiving = task.micro_batch, batch.get().grads, owned.get().inbox
+    incoming = inbox.open(lambda memory: memory.floats(receiving.size))
+    network.exchange(*sending.pieces(grads.get(), part), *receiving.pieces(incoming, part))
+
+
+def allreduce(
+    task: Task, partials: Lease[Partials], totals: Lease[Totals], network: Network
+) -> None:
+    """Also where a step commits: every update waits for it, and none follows a fault."""
+    own = partials.get()
+
+    def summed(vector: Tensor) -> Totals:
+        sums = task.setup.sums_shape.view(vector.copy_(own.sums.vector))
+        network.all_reduce(vector)
+        if sums.failures.item():
+            end_with_fault(task, own.failure, network)
+        if not math.isfinite(loss := sums.loss.item()):
+            raise EndOfRun(StepError(f"{task.name}: the loss is {loss}; no weight was changed"))
+        results = [own.results[part] for part in sorted(own.results)]
+        scale = _clip(sums, task.setup.spec.clip_norm)
+        return Totals(sums, sums.loss[0].clone(), scale, own.routed, results)
+
+    totals.open(lambda memory: summed(memory.floats(len(own.sums.vector))))
+
+
+def _clip(sums: Sums, limit: float | None) -> Tensor:
+    if limit is None:
+        return torch.ones_like(sums.loss)
+    norm = (sums.gradients.square().sum() + sums.sparse_squares).sqrt()
+    scale = (limit / (norm + _CLIP_EPSILON)).clamp(max=1)
+    sums.gradients.mul_(scale)
+    return scale

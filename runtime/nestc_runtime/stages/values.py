@@ -1,0 +1,121 @@
+"""What a stage is told, and what stages leave for one another in the plan's buffers."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from torch import Tensor
+
+from nestc_runtime.batches.staging import Staged
+from nestc_runtime.dense.graph import Output
+from nestc_runtime.dense.model import Sums, SumsShape
+from nestc_runtime.learning_rate import lr_factor
+from nestc_runtime.plan import Operation, Plan
+from nestc_runtime.spec import Pass, Spec
+from nestc_runtime.tables.kernels import GroupKernels, Rows
+from nestc_runtime.tables.placement import Placement
+from nestc_runtime.tables.requests import Requests
+
+Cache = Mapping[int, Rows]
+"""By group: a row for each of `OwnedGroup.rows`."""
+
+
+class Purpose(StrEnum):
+    TRAIN = "train"
+    EVALUATE = "evaluate"
+    PREDICT = "predict"
+
+
+@dataclass(frozen=True)
+class Setup:
+    """All that stays the same throughout a run."""
+
+    spec: Spec
+    plan: Plan
+    placement: Placement
+    kernels: Sequence[GroupKernels]
+    sums_shape: SumsShape
+    purpose: Purpose
+    first_step: int
+
+    @property
+    def training(self) -> bool:
+        return self.purpose is Purpose.TRAIN
+
+    @property
+    def needs(self) -> Pass:
+        needs: Pass = getattr(self.spec, self.purpose)
+        return needs
+
+
+@dataclass(frozen=True)
+class Task:
+    setup: Setup
+    operation: Operation
+    batch: int
+
+    @property
+    def micro_batch(self) -> int:
+        assert self.operation.number is not None
+        return self.operation.number
+
+    @property
+    def step(self) -> int:
+        return self.setup.first_step + self.batch
+
+    @property
+    def lr_factor(self) -> float:
+        return lr_factor(self.setup.spec.lr_schedule, self.step + 1)
+
+    @property
+    def name(self) -> str:
+        """The batch, as an error message calls it."""
+        setup = self.setup
+        return f"step {self.step}" if setup.training else f"{setup.purpose}, batch {self.batch}"
+
+
+@dataclass(frozen=True)
+class Share:
+    """This rank's part of a global batch. With no batch, or a bad one, it has no samples."""
+
+    staged: Staged
+    has_batch: bool
+    failure: BaseException | None
+    samples: int
+    loss_items: Sequence[int]  # how many samples or tokens each loss sums over
+
+
+@dataclass(frozen=True)
+class Routed:
+    """What this rank learns of the others' shares."""
+
+    requests: Requests
+    has_batch: bool  # on this rank
+    first_place: int  # of this rank's samples in the global batch
+    samples: int
+    loss_items: Sequence[int]
+
+
+@dataclass(frozen=True)
+class PartResult:
+    """One micro-batch's metric arguments or outputs."""
+
+    samples: Tensor  # their places in this rank's share
+    values: Mapping[str, Output | tuple[Tensor, ...]]
+
+
+@dataclass
+class Partials:
+    sums: Sums
+    routed: Routed
+    results: dict[int, PartResult] = field(default_factory=dict)
+    failure: BaseException | None = None
+
+
+@dataclass(frozen=True)
+class Totals:
+    sums: Sums  # the gradients already clipped
+    loss: Tensor  # a copy, which the user may keep
+    scale: Tensor  # what clipping multiplies every gradient by
+    routed: Routed
+    results: Sequence[PartResult]

@@ -1,0 +1,38 @@
+"""Initial rows. Each value is a hash of the seed, the table's name, the row and the column."""
+
+import hashlib
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nestc_runtime.arrays import Floats, Ints
+from nestc_runtime.spec import Table
+from nestc_runtime.tables.jit import host_kernel
+from nestc_runtime.tables.keys import mix
+
+_BITS = 24  # all that a float32 holds
+
+
+def initialize(weights: Tensor, ids: Ints, table: Table, seed: int) -> None:
+    options = table.init.options
+    if table.init.name == "constant":
+        weights.fill_(options["value"])
+        return
+    digest = hashlib.sha256(f"{seed} table {table.name}".encode()).digest()
+    _fill_uniform(weights.numpy(), ids, int.from_bytes(digest[:8], "little", signed=True))
+    if table.init.name == "uniform":
+        weights.mul_((options["high"] - options["low"]) / 2)
+        weights.add_((options["high"] + options["low"]) / 2)
+    else:
+        torch.erfinv(weights, out=weights).mul_(2**0.5 * options["std"]).add_(options["mean"])
+
+
+@host_kernel(allocates=False)
+def _fill_uniform(weights: Floats, ids: Ints, salt: int) -> None:
+    """Between -1 and 1, and never either."""
+    for row in range(len(ids)):
+        row_salt = np.int64(mix(np.int64(mix(ids[row])) ^ salt))
+        for column in range(weights.shape[1]):
+            bits = np.int32(mix(row_salt + column) >> np.uint64(64 - _BITS))
+            weights[row, column] = (2 * bits + 1 - (1 << _BITS)) / (1 << _BITS)

@@ -1,0 +1,84 @@
+"""Host kernels on keys: de-duplication, search and grouping. No program changes them."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from nestc_runtime.arrays import Ints
+from nestc_runtime.tables.jit import host_kernel
+
+ABSENT = -1
+
+
+class KeySet(NamedTuple):
+    """Distinct keys in order of first use, with an open-addressing index into them."""
+
+    keys: Ints
+    cells: Ints
+
+    def find(self, keys: Ints) -> Ints:
+        """Each key's place in this set, or `ABSENT`."""
+        return _find(self.keys, self.cells, keys)
+
+
+def deduplicate(keys: Ints) -> tuple[KeySet, Ints]:
+    """The distinct keys, and each given key's place among them."""
+    cells = np.full(1 << (3 * len(keys) // 2).bit_length(), ABSENT, np.int64)
+    distinct, places = np.empty_like(keys), np.empty_like(keys)
+    count = _deduplicate(keys, cells, distinct, places)
+    return KeySet(distinct[:count], cells), places
+
+
+@host_kernel
+def mix(value: int | np.int64) -> np.uint64:
+    """SplitMix64's finalizer (Steele, Lea and Flood, 2014): every bit depends on every other."""
+    bits = np.uint64(value) + np.uint64(0x9E3779B97F4A7C15)
+    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return bits ^ (bits >> np.uint64(31))
+
+
+@host_kernel(allocates=False)
+def _cell_for(key: int, keys: Ints, cells: Ints) -> np.uint64:
+    """The cell that holds the key, or the empty one where it belongs."""
+    mask = np.uint64(len(cells) - 1)
+    cell = mix(key) & mask
+    while cells[cell] != ABSENT and keys[np.uint64(cells[cell])] != key:
+        cell = (cell + np.uint64(1)) & mask
+    return cell
+
+
+@host_kernel(allocates=False)
+def _deduplicate(keys: Ints, cells: Ints, distinct: Ints, places: Ints) -> int:
+    count = 0
+    for use in range(len(keys)):
+        cell = _cell_for(keys[use], distinct, cells)
+        if cells[cell] == ABSENT:
+            cells[cell], distinct[count] = count, keys[use]
+            count += 1
+        places[use] = cells[cell]
+    return count
+
+
+@host_kernel
+def _find(keys: Ints, cells: Ints, wanted: Ints) -> Ints:
+    places = np.empty_like(wanted)
+    for place in range(len(wanted)):
+        places[place] = cells[_cell_for(wanted[place], keys, cells)]
+    return places
+
+
+@host_kernel
+def collect(labels: Ints, items: Ints, label_count: int) -> tuple[Ints, Ints]:
+    """The items sorted by label, stably, and where each label's begin."""
+    starts = np.zeros(label_count + 2, np.int64)
+    for label in labels:
+        starts[label + 2] += 1
+    for label in range(label_count):
+        starts[label + 2] += starts[label + 1]
+    collected = np.empty_like(items)
+    for place in range(len(items)):
+        cursor = labels[place] + 1
+        collected[starts[cursor]] = items[place]
+        starts[cursor] += 1
+    return collected, starts[:-1]

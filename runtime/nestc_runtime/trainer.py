@@ -1,0 +1,104 @@
+"""The class that every generated package's `Trainer` extends."""
+
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import ClassVar, Self
+
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from nestc_runtime import state
+from nestc_runtime.dense.graph import Output
+from nestc_runtime.devices import Device, open_device
+from nestc_runtime.metrics import METRICS
+from nestc_runtime.network import Network
+from nestc_runtime.package import LoadedPackage
+from nestc_runtime.pipeline import Pipeline
+from nestc_runtime.predictions import in_order
+from nestc_runtime.stages.values import Purpose
+
+Batch = Mapping[str, Tensor | tuple[Tensor, Tensor]]
+"""By input: a tensor `[B]`, or `[B, n]` for `floats`; for `ids`, `(values, lengths)`."""
+
+
+@dataclass(frozen=True)
+class Step:
+    index: int  # from 0, over the trainer's whole life
+    loss: Tensor  # a scalar: the global batch's, before this step's update
+    samples: int  # in the global batch
+
+
+class Trainer:
+    """Trains exactly as a plain loop over the global batches would.
+
+    All ranks must call the same methods at the same steps. Any of them may be called inside the
+    `train` loop, and sees the steps yielded so far.
+    """
+
+    package: ClassVar[str]
+
+    def __init__(
+        self, seed: int = 0, device: str | Device = "auto", *, group: ProcessGroup | None = None
+    ) -> None:
+        """Trains on all of torchrun's ranks, or alone, or on a `group` that nothing else uses."""
+        opened = device if isinstance(device, Device) else open_device(str(device), seed)
+        package = LoadedPackage.named(self.package, opened.kernels)
+        network = Network.join() if group is None else Network(group)
+        self._pipeline = Pipeline(package, opened, network, seed)
+        self._close = weakref.finalize(self, self._pipeline.close)
+        self.spec = package.spec
+        self.rank, self.world_size = network.rank, network.size
+
+    @property
+    def steps(self) -> int:
+        """How many steps the weights hold."""
+        return self._pipeline.steps
+
+    def train(self, batches: Iterable[Batch]) -> Iterator[Step]:
+        """Takes this rank's share of each global batch, and runs until every rank's have ended."""
+        for totals in self._pipeline.results(Purpose.TRAIN, batches):
+            yield Step(self.steps - 1, totals.loss, totals.routed.samples)
+
+    def evaluate(self, batches: Iterable[Batch]) -> dict[str, float]:
+        """The program's metrics over all ranks' samples."""
+        metrics = {metric.name: METRICS[metric.kind]() for metric in self.spec.metrics}
+        for totals in self._pipeline.results(Purpose.EVALUATE, batches):
+            for result in totals.results:
+                for name, metric in metrics.items():
+                    metric.add(*result.values[name])
+        return {name: metric.total(self._pipeline.network) for name, metric in metrics.items()}
+
+    def predict(self, batches: Iterable[Batch]) -> Iterator[dict[str, Output]]:
+        """The program's outputs for each of this rank's batches. Every rank must finish it."""
+        for totals in self._pipeline.results(Purpose.PREDICT, batches):
+            if totals.routed.has_batch:
+                yield {
+                    output.name: in_order(totals.results, output) for output in self.spec.outputs
+                }
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """Copies of all the weights, whole on every rank: for models that fit."""
+        return state.gather_weights(self._settled())
+
+    def optimizer_state(self) -> dict[str, Tensor]:
+        """The same for the optimizers' state, named like `users.weight.sum`."""
+        return state.gather_optimizer_state(self._settled())
+
+    def load_state_dict(self, weights: Mapping[str, Tensor], strict: bool = True) -> None:
+        """Replaces the weights, or without `strict` those given. Optimizer state is kept."""
+        state.load_weights(self._settled(), weights, strict)
+
+    def close(self) -> None:
+        """Finishes the steps yielded, and releases the threads and the process group."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _settled(self) -> Pipeline:
+        self._pipeline.settle()
+        return self._pipeline

@@ -1,0 +1,79 @@
+"""Compiles programs, and runs their trainers on several ranks within the test's own process.
+
+A rank is a thread with a real gloo group over loopback, which starts in milliseconds where a
+process takes seconds.
+"""
+
+import atexit
+import functools
+import importlib
+import shutil
+import sys
+import tempfile
+import threading
+from concurrent.futures import Future
+from datetime import timedelta
+from pathlib import Path
+
+import torch.distributed as dist
+
+from nestc.compiler import compile_program
+from nestc_dsl import parse
+
+TIMEOUT = timedelta(seconds=120)
+_importing = threading.Lock()  # dense layers are seeded through torch's global generator
+
+
+@functools.cache
+def _scratch():
+    folder = tempfile.mkdtemp(prefix="nestc-tests-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)
+
+
+def build(text, plan=None, **settings):
+    """The generated package of a program, imported. It replaces any earlier one of its name.
+
+    Kernels are cached by package name and text, so programs that share both compile them once.
+    """
+    overrides = {key: str(value) for key, value in settings.items()}
+    package = compile_program(parse(text, overrides=overrides), plan)
+    folder = Path(tempfile.mkdtemp(dir=_scratch()))
+    package.write(folder)
+    for name in [name for name in sys.modules if name.partition(".")[0] == package.name]:
+        del sys.modules[name]
+    sys.path.insert(0, str(folder))
+    try:
+        return importlib.import_module(package.name)
+    finally:
+        sys.path.remove(str(folder))
+
+
+def on_ranks(package, ranks, body, seed=0, device=lambda: "cpu"):
+    """Calls `body(trainer)` on each rank. Returns the results, or raises the first error."""
+    return [outcome.result() for outcome in outcomes_on_ranks(package, ranks, body, seed, device)]
+
+
+def outcomes_on_ranks(package, ranks, body, seed=0, device=lambda: "cpu"):
+    """The same, as one finished `Future` for each rank."""
+    store, outcomes = dist.HashStore(), [Future() for _ in range(ranks)]
+
+    def run(rank):
+        try:
+            group = dist.ProcessGroupGloo(store, rank, ranks, TIMEOUT) if ranks > 1 else None
+            groups.append(group)
+            with _importing:
+                trainer = package.Trainer(seed, device(), group=group)
+            with trainer:
+                result = body(trainer)
+            outcomes[rank].set_result(result)
+        except BaseException as error:
+            outcomes[rank].set_exception(error)
+
+    groups = []  # kept until every rank is done, so that none sees a connection close early
+    threads = [threading.Thread(target=run, args=(rank,), daemon=True) for rank in range(ranks)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    return outcomes
