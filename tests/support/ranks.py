@@ -20,7 +20,7 @@ import torch.distributed as dist
 from nestc.compiler import compile_program
 from nestc_dsl import parse
 
-TIMEOUT = timedelta(seconds=120)
+TIMEOUT = timedelta(seconds=60)
 _importing = threading.Lock()  # dense layers are seeded through torch's global generator
 
 
@@ -59,9 +59,8 @@ def outcomes_on_ranks(package, ranks, body, seed=0, device=lambda: "cpu"):
     store, outcomes = dist.HashStore(), [Future() for _ in range(ranks)]
 
     def run(rank):
+        group = dist.ProcessGroupGloo(store, rank, ranks, TIMEOUT) if ranks > 1 else None
         try:
-            group = dist.ProcessGroupGloo(store, rank, ranks, TIMEOUT) if ranks > 1 else None
-            groups.append(group)
             with _importing:
                 trainer = package.Trainer(seed, device(), group=group)
             with trainer:
@@ -69,8 +68,10 @@ def outcomes_on_ranks(package, ranks, body, seed=0, device=lambda: "cpu"):
             outcomes[rank].set_result(result)
         except BaseException as error:
             outcomes[rank].set_exception(error)
+        finally:
+            groups.append(group)  # so that no rank sees a connection close early
 
-    groups = []  # kept until every rank is done, so that none sees a connection close early
+    groups = []
     threads = [threading.Thread(target=run, args=(rank,), daemon=True) for rank in range(ranks)]
     for thread in threads:
         thread.start()
