@@ -1,6 +1,7 @@
 """`compile` and `prove`, and all of `train` that comes before a rank starts."""
 
 import json
+import signal
 import subprocess
 import sys
 from importlib.metadata import version
@@ -99,6 +100,12 @@ def test_ranks_must_agree_with_the_users_torchrun(nestc, monkeypatch):
     result = nestc("train tiny.nest --ranks 2 --json")
     assert (result.status, result.out) == (2, "")
     assert "torchrun has started 4" in result.err
+
+
+def test_sigterm_ends_a_command_as_a_failure(nestc, monkeypatch):
+    monkeypatch.setattr("nestc_dsl.load", lambda *_: signal.raise_signal(signal.SIGTERM))
+    result = nestc("train tiny.nest --json")
+    assert (result.status, result.json) == (1, {"error": "stopped by SIGTERM"})
 
 
 def test_json_holds_no_nan(capsys):

@@ -2,14 +2,15 @@
 
 import io
 import re
-from types import SimpleNamespace
 
+import torch
 from rich.console import Console
 
 from nestc_runtime.errors import DataError, StepError
 from nestc_runtime.job.__main__ import describe
 from nestc_runtime.job.folder import JobFolder
 from nestc_runtime.job.progress import EpochProgress
+from nestc_runtime.trainer import Step
 
 
 def shown(terminal):
@@ -18,7 +19,7 @@ def shown(terminal):
     console = Console(file=file, force_terminal=terminal, force_interactive=terminal, width=100)
     with EpochProgress("epoch 1/1", 8, console, iter([0, *range(3, 11)]).__next__) as progress:
         for step in range(1, 9):
-            progress.advance(SimpleNamespace(loss=1 / step, samples=100))
+            progress.advance(Step(step - 1, loss=torch.tensor(1 / step), samples=100))
     return file.getvalue()
 
 

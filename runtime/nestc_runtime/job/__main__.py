@@ -18,13 +18,13 @@ def main(folder: JobFolder) -> int:
         from nestc_runtime.job.training import run  # seconds of importing, with the watch on
 
         report = run(folder.job(), rank, int(os.environ.get("WORLD_SIZE", "1")))
+        if rank == 0:
+            folder.put_report(report)
     except Exception as error:
         if os.environ.get("NESTC_TRACEBACK"):
             traceback.print_exc()
         folder.put_failure(describe(error, rank))
         return 1
-    if rank == 0:
-        folder.put_report(report)
     return 0
 
 

@@ -2,20 +2,15 @@
 
 import time
 from collections.abc import Callable
-from typing import Protocol, Self, SupportsFloat
+from typing import Self
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
+from nestc_runtime.trainer import Step
+
 BAR_SECONDS = 0.1
 LINE_SECONDS = 5.0
-
-
-class Step(Protocol):
-    @property
-    def loss(self) -> SupportsFloat: ...
-    @property
-    def samples(self) -> int: ...
 
 
 class EpochProgress:
@@ -29,11 +24,11 @@ class EpochProgress:
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.steps = self.samples = 0
+        self._last: Step | None = None
         self._title = title
         self._console = console
         self._clock = clock
         self._estimate = estimated_steps
-        self._last: Step | None = None
         self._shown_at = self._first_at = self._last_at = clock()
         self._first_samples = self._printed_steps = 0
         columns = TextColumn(title), BarColumn(20), TextColumn("{task.description}")
