@@ -22,7 +22,7 @@ Ranks = Annotated[
 ]
 Seed = Annotated[int, Option(metavar="N", min=0, help="Decides all that is random in the run.")]
 Shuffle = Annotated[bool, Option("--shuffle", help="Shuffle the rows, anew in each epoch.")]
-Device = Annotated[str, Option(metavar="D", help="auto, cpu, cuda, npu or virtual.")]
+Device = Annotated[str, Option(metavar="D", help="The device of the generated Trainer.")]
 
 
 def train(
