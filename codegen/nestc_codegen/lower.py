@@ -53,15 +53,17 @@ def _prediction(output: ir.Output) -> Prediction:
 
 
 def _groups(tables: Iterable[ir.Table]) -> tuple[Group, ...]:
-    """Tables of one width and optimizer, in order of declaration."""
+    """Tables of one width, optimizer and storage, in order of declaration."""
     alike: dict[object, list[ir.Table]] = {}
     for table in tables:
-        key = table.dim, table.optimizer.name, frozenset(table.optimizer.options.items())
+        optimizer = table.optimizer.name, frozenset(table.optimizer.options.items())
+        key = table.dim, optimizer, table.dtype, table.store
         alike.setdefault(key, []).append(table)
     return tuple(map(_group, alike.values()))
 
 
 def _group(tables: list[ir.Table]) -> Group:
-    dim, optimizer = tables[0].dim, _call(tables[0].optimizer)
+    first = tables[0]
+    dim, optimizer = first.dim, _call(first.optimizer)
     members = tuple(Table(table.name, table.rows, _call(table.init)) for table in tables)
-    return Group(dim, optimizer, state_of(optimizer, dim), members)
+    return Group(dim, optimizer, state_of(optimizer, dim), members, first.dtype, first.store)

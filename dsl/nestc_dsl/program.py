@@ -13,6 +13,8 @@ from nestc_dsl.source import Span
 Constant: TypeAlias = "int | float | bool | str | tuple[Constant, ...] | None"
 Options: TypeAlias = Mapping[str, Constant]
 InputKind: TypeAlias = Literal["id", "ids", "float", "floats"]
+DType: TypeAlias = Literal["fp32", "fp16", "bf16"]
+Store: TypeAlias = Literal["memory", "device", "disk"]
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,8 @@ class Table:
     dim: int
     init: Call
     optimizer: Call  # its own, or else `train.sparse`
+    dtype: DType
+    store: Store
     span: Span = field(compare=False, repr=False)
 
 

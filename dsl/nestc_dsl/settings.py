@@ -166,11 +166,11 @@ TABLE = (
     Option("rows", whole(1, limits.ROWS)),
     Option("dim", _SIZE),
     Option("frozen", BOOLEAN, False, fixed=True),
-    _only("dtype", "fp32", "fp16", "bf16"),
-    _only("store", "memory", "disk"),
+    Option("dtype", choice("fp32", "fp16", "bf16"), "fp32"),
+    Option("store", choice("memory", "device"), "memory"),
     *_PLACEMENT,
 )
-TABLE_CALLS = ("init", "optimizer")
+TABLE_POSITIONS = ("rows", "dim", "init", "optimizer")
 DEFAULT_INIT = "normal"
 
 TRAIN = (

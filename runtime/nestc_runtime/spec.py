@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+DType = Literal["fp32", "fp16", "bf16"]
+
 
 @dataclass(frozen=True)
 class Call:
@@ -27,7 +29,7 @@ class Input:
 
 @dataclass(frozen=True)
 class Table:
-    """One embedding table. Its width and optimizer are its group's."""
+    """One embedding table. Its width, optimizer and storage are its group's."""
 
     name: str
     rows: int
@@ -45,12 +47,14 @@ class State:
 
 @dataclass(frozen=True)
 class Group:
-    """Tables of one width and optimizer. They share storage and kernel launches."""
+    """Tables that differ only in rows and initial values. They share storage and launches."""
 
     dim: int
     optimizer: Call
     state: tuple[State, ...]
     tables: tuple[Table, ...]
+    dtype: DType = "fp32"  # of the weights; optimizer state is always fp32
+    store: Literal["memory", "device", "disk"] = "memory"
 
     @property
     def state_width(self) -> int:

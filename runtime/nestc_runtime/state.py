@@ -14,9 +14,7 @@ from nestc_runtime.spec import Table
 def gather_weights(pipeline: Pipeline) -> dict[str, Tensor]:
     model = pipeline.model
     tables = {
-        f"{table.name}.weight": _whole(pipeline, table, rows)
-        for table, name, rows in pipeline.shard.parts()
-        if name == "weight"
+        f"{table.name}.weight": _whole(pipeline, table, "weight") for table in pipeline.shard.tables
     }
     dense = model.graph.state_dict().items()
     return tables | {model.public_name(key): value.to("cpu", copy=True) for key, value in dense}
@@ -25,8 +23,9 @@ def gather_weights(pipeline: Pipeline) -> dict[str, Tensor]:
 def gather_optimizer_state(pipeline: Pipeline) -> dict[str, Tensor]:
     model = pipeline.model
     state = {
-        f"{table.name}.weight.{name}": _whole(pipeline, table, rows)
-        for table, name, rows in pipeline.shard.parts()
+        f"{table.name}.weight.{name}": _whole(pipeline, table, name)
+        for table in pipeline.shard.tables
+        for name in pipeline.shard.columns(table)
         if name != "weight"
     }
     for key, parameter in model.graph.named_parameters():
@@ -40,15 +39,14 @@ def gather_optimizer_state(pipeline: Pipeline) -> dict[str, Tensor]:
 def load_weights(pipeline: Pipeline, weights: Mapping[str, Tensor], strict: bool) -> None:
     """Checks everything before it changes anything."""
     shard, model = pipeline.shard, pipeline.model
-    tables = {f"{t.name}.weight": (t, rows) for t, name, rows in shard.parts() if name == "weight"}
+    tables = {f"{table.name}.weight": table for table in shard.tables}
     dense = {model.public_name(key): value for key, value in model.graph.state_dict().items()}
-    shapes = {name: (table.rows, rows.shape[1]) for name, (table, rows) in tables.items()}
+    shapes = {name: (t.rows, shard.columns(t)["weight"].shape[1]) for name, t in tables.items()}
     _check(weights, shapes | {name: tuple(value.shape) for name, value in dense.items()}, strict)
     with torch.no_grad():
         for name, value in weights.items():
             if name in tables:
-                table, rows = tables[name]
-                rows.copy_(value[torch.from_numpy(shard.ids(table, shard.rank))])
+                shard.restore(tables[name], torch.arange(len(value)), {"weight": value})
             else:
                 dense[name].copy_(value)
 
@@ -73,8 +71,12 @@ def _check(
         )
 
 
-def _whole(pipeline: Pipeline, table: Table, rows: Tensor) -> Tensor:
-    whole = rows.new_empty(table.rows, rows.shape[1])
-    for rank, part in enumerate(pipeline.network.all_gather(rows)):
-        whole[torch.from_numpy(pipeline.shard.ids(table, rank))] = part
-    return whole
+def _whole(pipeline: Pipeline, table: Table, name: str) -> Tensor:
+    """One column of every rank's rows, in the order of their ids."""
+    shard, network = pipeline.shard, pipeline.network
+    pieces = [(torch.empty(0, dtype=torch.int64), shard.columns(table)[name])]
+    pieces += [(ids, columns[name]) for ids, columns in shard.dump(table)]
+    ids, values = (
+        torch.cat(list(network.all_gather(torch.cat(own)))) for own in zip(*pieces, strict=True)
+    )
+    return values[ids.argsort()]

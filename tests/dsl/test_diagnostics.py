@@ -137,7 +137,7 @@ CASES = {
         "metric m = hit_rate(items[user], items, user, k = 10)",
         "metric m = ndcg(items[user], items, user, k = 10)",
         "table t (rows = dynamic, dim = 2)",
-        *table("frozen", "frozen = true", "dtype = fp16", "store = disk", "init = 'rows.npy'"),
+        *table("frozen", "frozen = true", "dtype = fp8", "store = disk", "init = 'rows.npy'"),
         *table("shard = table", "send = sums"),
         *block("schedule", "early_rows = true", "balance = tokens", "groups = 2"),
         *block("schedule", "shard = replicated", "send = sums"),

@@ -40,7 +40,7 @@ class Twin:
         target.state[target_index] = source.state[index]
 
     def gather(self, weights, index, flat, offsets):
-        flat[self._elements(offsets)] = weights[index]
+        flat[self._elements(offsets)] = weights[index].float()
 
     def pool(self, flat, bags, out):
         out.copy_(self._sums_at(flat, bags))
@@ -51,10 +51,12 @@ class Twin:
     def squared_norms(self, flat, arrivals, out):
         out.copy_(self._sums_at(flat, arrivals).square().sum(dim=1))
 
-    def update(self, rows, flat, arrivals, scale, lr, step):
+    def update(self, rows, index, flat, arrivals, scale, lr, step):
         gradient = scale[0] * self._sums_at(flat, arrivals)
         options = {**self.optimizer.options, "lr": lr}
-        OPTIMIZERS[self.optimizer.name](*rows, gradient, step=step, **options)
+        weights, state = rows.weights[index].float(), rows.state[index]
+        OPTIMIZERS[self.optimizer.name](weights, state, gradient, step=step, **options)
+        rows.weights[index], rows.state[index] = weights.to(rows.weights.dtype), state
 
     def _elements(self, offsets):
         return offsets[:, None] + torch.arange(self.dim, device=offsets.device)

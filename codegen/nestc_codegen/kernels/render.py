@@ -9,18 +9,19 @@ import jinja2
 
 from nestc_codegen.kernels import tiles
 from nestc_codegen.kernels.optimizers import Rule, rule_of
-from nestc_runtime.spec import Group
+from nestc_runtime.spec import DType, Group
 
 FILES = ("kernels_host.py", "kernels_triton.py")
 
 
 @dataclass(frozen=True)
 class Update:
-    """A width and an optimizer. Groups that differ only in learning rate share one."""
+    """A width, type and optimizer. Groups that differ only in learning rate share one."""
 
     name: str
-    optimizer: str
+    family: str  # the name, without the version that tells formulas apart
     dim: int
+    dtype: DType
     rule: Rule
 
     @property
@@ -46,13 +47,14 @@ def render_kernels(groups: Sequence[Group]) -> dict[str, str]:
 
 def _shared_update(group: Group, updates: list[Update]) -> Update:
     """Finds the group's update in the list, adding it if it is new."""
-    optimizer, rule = group.optimizer.name, rule_of(group.optimizer, group.dim)
-    alike = [other for other in updates if (other.optimizer, other.dim) == (optimizer, group.dim)]
+    family = f"{group.optimizer.name}_{group.dim}_{group.dtype}".removesuffix("_fp32")
+    rule = rule_of(group.optimizer, group.dim)
+    alike = [other for other in updates if other.family == family]
     for other in alike:
         if other.rule == rule:
             return other
     suffix = f"_v{len(alike) + 1}" if alike else ""
-    updates.append(Update(f"{optimizer}_{group.dim}{suffix}", optimizer, group.dim, rule))
+    updates.append(Update(family + suffix, family, group.dim, group.dtype, rule))
     return updates[-1]
 
 

@@ -2,10 +2,12 @@
 
 from typing import NamedTuple
 
+from nestc_runtime.spec import DType
+
 MAX_COLUMNS = 128  # what a processor's vector registers hold, and a warp loads in one instruction
 HOST_PREFETCH = 512  # floats asked for ahead of their use, to cover the latency of memory
 DEVICE_TILE = 1024  # floats in a Triton program: two 128-bit loads for each of its threads
-DEVICE_MIN_COLUMNS = 8  # Ascend needs a last axis that is a multiple of 32 bytes
+DEVICE_MIN_COLUMNS = {"fp32": 8, "fp16": 16, "bf16": 16}  # Ascend needs 32 bytes in a last axis
 DEVICE_MAX_ROWS = 64  # with their indices, more would not be sure to fit on Ascend's chip
 
 
@@ -19,8 +21,8 @@ def rows_ahead(dim: int) -> int:
     return min(32, HOST_PREFETCH // min(dim, MAX_COLUMNS))
 
 
-def device_tile(dim: int) -> DeviceTile:
+def device_tile(dim: int, dtype: DType = "fp32") -> DeviceTile:
     """At least 512 floats: with fewer, two warps would read an element that one of them writes."""
     power_of_two = 1 << (dim - 1).bit_length()
-    columns = max(DEVICE_MIN_COLUMNS, min(power_of_two, MAX_COLUMNS))
+    columns = max(DEVICE_MIN_COLUMNS[dtype], min(power_of_two, MAX_COLUMNS))
     return DeviceTile(min(DEVICE_TILE // columns, DEVICE_MAX_ROWS), columns)

@@ -7,7 +7,6 @@ from nestc_dsl import settings
 from nestc_dsl.checking.arguments import (
     default_call,
     match_arguments,
-    option_names,
     read_call,
     read_options,
 )
@@ -15,7 +14,7 @@ from nestc_dsl.checking.constants import Constants
 from nestc_dsl.errors import ProgramError
 from nestc_dsl.parsing import syntax
 from nestc_dsl.parsing.syntax import Argument, Expression, Name, Statement
-from nestc_dsl.program import Call, Input, InputKind, Schedule, Table, Train
+from nestc_dsl.program import Call, DType, Input, InputKind, Schedule, Store, Table, Train
 
 
 def read_input(statement: Statement, constants: Constants) -> Input:
@@ -34,8 +33,8 @@ def read_table(statement: Statement, constants: Constants, sparse: Call) -> Tabl
     call = cast(syntax.Call, statement.value)
     for argument in call.arguments:
         _refuse_storage(argument, constants)
-    sizes, fixed = option_names(settings.TABLE)
-    given = match_arguments(call, [*sizes, *settings.TABLE_CALLS], fixed)
+    by_keyword = [o.name for o in settings.TABLE if o.name not in settings.TABLE_POSITIONS]
+    given = match_arguments(call, settings.TABLE_POSITIONS, by_keyword)
     options = read_options(settings.TABLE, given, constants, statement.name)
     if "optimizer" in given:
         sparse = read_call(settings.SPARSE_OPTIMIZERS, given["optimizer"], constants)
@@ -45,6 +44,8 @@ def read_table(statement: Statement, constants: Constants, sparse: Call) -> Tabl
         dim=cast(int, options["dim"]),
         init=_read_init(given.get("init"), constants),
         optimizer=sparse,
+        dtype=cast(DType, options["dtype"]),
+        store=cast(Store, options["store"]),
         span=statement.name.span,
     )
 

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Generic, TypeVar, cast
 
+import torch
 from torch import Tensor
 
 from nestc_runtime.devices import Device
@@ -27,12 +28,13 @@ class Memory:
         self._device = device
         self._tensors: dict[str, Tensor] = {}
 
-    def floats(self, *shape: int, name: str = "") -> Tensor:
+    def floats(self, *shape: int, name: str = "", dtype: torch.dtype = torch.float32) -> Tensor:
         """Contents are undefined. Each name is a tensor of its own."""
         count = math.prod(shape)
-        if name not in self._tensors or len(self._tensors[name]) < count:
-            self._tensors[name] = self._device.empty(math.ceil(count * HEADROOM))
-        tensor = self._tensors[name][:count].view(shape)
+        words = math.ceil(count * dtype.itemsize / 4)
+        if name not in self._tensors or len(self._tensors[name]) < words:
+            self._tensors[name] = self._device.empty(math.ceil(words * HEADROOM))
+        tensor = self._tensors[name].view(dtype)[:count].view(shape)
         self._device.recycle(tensor)
         return tensor
 

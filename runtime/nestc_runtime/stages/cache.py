@@ -12,6 +12,7 @@ from nestc_runtime.stages.values import Cache, Partials, Task, Totals
 from nestc_runtime.tables.kernels import Rows
 from nestc_runtime.tables.keys import ABSENT
 from nestc_runtime.tables.owned import Owned
+from nestc_runtime.tables.rows import DTYPES
 from nestc_runtime.tables.shard import Shard
 
 
@@ -53,14 +54,15 @@ def update(
     for group, wanted in owned.get().groups.items():
         lr = task.setup.spec.groups[group].optimizer.options["lr"] * task.lr_factor
         rows, kernels = cache.get()[group], task.setup.kernels[group]
-        kernels.update(rows, inbox.get(), wanted.arrivals, scale, lr, task.step + 1)
+        every_row = torch.arange(len(rows.weights), device=rows.weights.device)
+        kernels.update(rows, every_row, inbox.get(), wanted.arrivals, scale, lr, task.step + 1)
 
 
 def _open(task: Task, owned: Lease[Owned], cache: Lease[Cache]) -> Cache:
     def rows(memory: Memory, group: int, count: int) -> Rows:
         shape = task.setup.spec.groups[group]
         return Rows(
-            memory.floats(count, shape.dim, name=f"weights {group}"),
+            memory.floats(count, shape.dim, name=f"weights {group}", dtype=DTYPES[shape.dtype]),
             memory.floats(count, shape.state_width, name=f"state {group}"),
         )
 

@@ -1,20 +1,32 @@
 """Initial rows. Each value is a hash of the seed, the table's name, the row and the column."""
 
 import hashlib
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from nestc_runtime.arrays import Floats, Ints
-from nestc_runtime.spec import Table
+from nestc_runtime.spec import Group, Table
 from nestc_runtime.tables.jit import host_kernel
+from nestc_runtime.tables.kernels import Rows
 from nestc_runtime.tables.keys import mix
+from nestc_runtime.tables.rows import DTYPES, empty_rows, named_columns
 
 _BITS = 24  # all that a float32 holds
 
 
-def initialize(weights: Tensor, ids: Ints, table: Table, seed: int) -> None:
+def initial_rows(group: Group, table: Table, ids: Ints, seed: int) -> Rows:
+    rows = empty_rows(replace(group, dtype="fp32"), len(ids))
+    _initialize(rows.weights, ids, table, seed)
+    columns = named_columns(group, rows)
+    for state in group.state:
+        columns[state.name].fill_(state.initial)
+    return Rows(rows.weights.to(DTYPES[group.dtype]), rows.state)
+
+
+def _initialize(weights: Tensor, ids: Ints, table: Table, seed: int) -> None:
     options = table.init.options
     if table.init.name == "constant":
         weights.fill_(options["value"])

@@ -47,7 +47,16 @@ def host_kernel(function: Function | None = None, /, *, allocates: bool = True) 
 
 def arrays(*tensors: "Tensor") -> list[NDArray[np.generic]]:
     """The memory of host tensors, as kernels take it. Nothing is copied."""
-    return [(tensor.detach() if tensor.requires_grad else tensor).numpy() for tensor in tensors]
+    return [_as_bits(t.detach() if t.requires_grad else t).numpy() for t in tensors]
+
+
+def _as_bits(tensor: "Tensor") -> "Tensor":
+    """numba has no 16-bit floats, so float16 travels as uint16, and bfloat16 as int16."""
+    if tensor.itemsize != 2:
+        return tensor
+    import torch  # those who hold no tensor need not wait for it
+
+    return tensor.view({torch.float16: torch.uint16, torch.bfloat16: torch.int16}[tensor.dtype])
 
 
 def cache_folder() -> Path:

@@ -1,6 +1,7 @@
 """The contract that a package's host kernels and Triton kernels both keep.
 
-Tensors are contiguous, values float32 and indices int64; any of them may be empty. A `flat`
+Tensors are contiguous, values float32 and indices int64; any of them may be empty. Only `weights`
+may have 16 bits: they are widened when read, and rounded to nearest even by `update`. A `flat`
 tensor holds rows of every width, each at an element `offset` that is a multiple of 4 whenever the
 row's width is. `starts` cuts a list into segments: segment i is `starts[i]:starts[i + 1]`. Sums run
 in list order, so the same input gives the same bits. No kernel writes one row twice.
@@ -14,7 +15,7 @@ from torch import Tensor
 class Rows(NamedTuple):
     """Rows of one group, with their optimizer state."""
 
-    weights: Tensor  # [rows, dim]
+    weights: Tensor  # [rows, dim], of Group.dtype
     state: Tensor  # [rows, Group.state_width]
 
 
@@ -44,9 +45,16 @@ class GroupKernels(Protocol):
         """`out[i]` becomes the squared norm of the sum of the rows at the offsets in list i."""
 
     def update(
-        self, rows: Rows, flat: Tensor, arrivals: Segments, scale: Tensor, lr: float, step: int
+        self,
+        rows: Rows,
+        index: Tensor,
+        flat: Tensor,
+        arrivals: Segments,
+        scale: Tensor,
+        lr: float,
+        step: int,
     ) -> None:
-        """Applies the optimizer to every row i, its gradient being `scale[0]` times that sum.
+        """Applies the optimizer to `rows[index[i]]`, whose gradient is `scale[0]` times sum i.
 
         `step` counts from 1.
         """

@@ -45,9 +45,8 @@ class Placement:
         blocks, places = np.divmod(keys, self.ranks)
         return (places + _turns(blocks, self.ranks)) % self.ranks, blocks
 
-    def ids(self, table: str, rank: int, rows: range) -> Ints:
-        """The ids of some of a rank's rows. The last may be padding, past the table's end."""
-        blocks = np.arange(rows.start, rows.stop)
+    def ids(self, table: str, rank: int, blocks: Ints) -> Ints:
+        """The ids of some of a rank's rows. A table's last may be padding, past its end."""
         places = (rank - _turns(blocks, self.ranks)) % self.ranks
         return (blocks - self.local_rows[table].start) * self.ranks + places
 

@@ -3,6 +3,7 @@
 numba turns off the vectorizer for straight-line code, so a loop over a narrow row is unrolled and
 stays scalar. These are LLVM's own vectors, which live in registers on any processor. Widths are
 literals, offsets count elements from the start of a contiguous array, and nothing is checked.
+An array may hold 16-bit floats, as `jit.arrays` passes them: `load` widens and `store` rounds.
 """
 
 import operator
@@ -16,7 +17,8 @@ from numba.core.typing import Context, Signature
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 CACHE_LINE = 64  # bytes
-_FLOAT, _INT = ir.FloatType(), ir.IntType(32)
+_FLOAT, _HALF, _INT, _SHORT = ir.FloatType(), ir.HalfType(), ir.IntType(32), ir.IntType(16)
+_FP16, _BF16 = types.uint16, types.int16
 
 Emit = Callable[[BaseContext, ir.IRBuilder, Signature, Sequence[ir.Value]], ir.Value]
 Typed = tuple[Signature, Emit] | None  # None makes numba refuse the arguments
@@ -53,7 +55,9 @@ def load(typing: Context, array: types.Type, offset: types.Type, width: types.Ty
 
     def emit(context: BaseContext, builder: ir.IRBuilder, _: Signature, args: ir.Value) -> ir.Value:
         address = _address(context, builder, array, args)
-        return builder.load(builder.bitcast(address, vector.llvm.as_pointer()), align=4)
+        stored = ir.VectorType(context.get_data_type(array.dtype), vector.width)
+        address = builder.bitcast(address, stored.as_pointer())
+        return _widened(builder, builder.load(address, align=array.dtype.bitwidth // 8), array)
 
     return vector(array, types.intp, width), emit
 
@@ -64,8 +68,9 @@ def store(typing: Context, array: types.Type, offset: types.Type, vector: types.
         return None
 
     def emit(context: BaseContext, builder: ir.IRBuilder, _: Signature, args: ir.Value) -> None:
-        address = _address(context, builder, array, args)
-        builder.store(args[2], builder.bitcast(address, vector.llvm.as_pointer()), align=4)
+        value = _rounded(builder, args[2], array)
+        address = builder.bitcast(_address(context, builder, array, args), value.type.as_pointer())
+        builder.store(value, address, align=array.dtype.bitwidth // 8)
 
     return types.void(array, types.intp, vector), emit
 
@@ -114,7 +119,31 @@ def dot(typing: Context, vector: types.Type, other: types.Type) -> Typed:
 
 
 def _holds_floats(array: types.Type) -> bool:
-    return isinstance(array, types.Array) and (array.dtype, array.layout) == (types.float32, "C")
+    contiguous = isinstance(array, types.Array) and array.layout == "C"
+    return contiguous and array.dtype in (types.float32, _FP16, _BF16)
+
+
+def _widened(builder: ir.IRBuilder, stored: ir.Value, array: types.Array) -> ir.Value:
+    floats, halves, ints = (ir.VectorType(t, stored.type.count) for t in (_FLOAT, _HALF, _INT))
+    if array.dtype == _FP16:
+        return builder.fpext(builder.bitcast(stored, halves), floats)
+    if array.dtype == _BF16:
+        return builder.bitcast(builder.shl(builder.zext(stored, ints), ints(16)), floats)
+    return stored
+
+
+def _rounded(builder: ir.IRBuilder, value: ir.Value, array: types.Array) -> ir.Value:
+    """To the nearest value of the array's type, and a tie to even."""
+    halves, ints, shorts = (ir.VectorType(t, value.type.count) for t in (_HALF, _INT, _SHORT))
+    if array.dtype == _FP16:
+        return builder.bitcast(builder.fptrunc(value, halves), shorts)
+    if array.dtype == _BF16:
+        bits = builder.bitcast(value, ints)
+        odd = builder.and_(builder.lshr(bits, ints(16)), ints(1))
+        nearest = builder.lshr(builder.add(builder.add(bits, ints(0x7FFF)), odd), ints(16))
+        is_nan = builder.fcmp_unordered("uno", value, value)
+        return builder.trunc(builder.select(is_nan, ints(0x7FC0), nearest), shorts)
+    return value
 
 
 def _address(

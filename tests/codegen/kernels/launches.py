@@ -9,14 +9,16 @@ from typing import NamedTuple
 
 import torch
 
+from nestc_runtime.tables.rows import DTYPES
 from tests.codegen.kernels.samples import KERNELS, Arguments, load
 
-POINTERS = {torch.float32: "*fp32", torch.int64: "*i64"}
+POINTERS = {torch.int64: "*i64"} | {dtype: f"*{name}" for name, dtype in DTYPES.items()}
 
 
 class Compiled(NamedTuple):
     name: str
     dim: int
+    dtype: str  # of the rows that it reads
     folder: Path
 
     def file(self, stage):
@@ -32,7 +34,9 @@ def compile_all(groups, folder, target, python=sys.executable):
         [python, script, folder, target], env=environment, capture_output=True, text=True
     )
     assert run.returncode == 0, run.stderr
-    return [Compiled(name, arguments[-3], folder) for name, (_, arguments) in launches.items()]
+    return [
+        Compiled(name, given[-3], given[1][1:], folder) for name, (_, given) in launches.items()
+    ]
 
 
 def record(groups, folder):
@@ -42,7 +46,7 @@ def record(groups, folder):
     def note(kernel, tile, count, *arguments):
         plain = [POINTERS[value.dtype] if torch.is_tensor(value) else value for value in arguments]
         sizes = [value for value in plain if isinstance(value, int)]
-        name = "-".join(map(str, (kernel.fn.__name__, *sizes, tile.dim)))
+        name = "-".join(map(str, (kernel.fn.__name__, *sizes, *tile, plain[0][1:])))
         launches[name] = kernel.fn.__name__, [count, *plain, *tile]
 
     module.launch = note

@@ -9,6 +9,7 @@ import torch
 from nestc_codegen.kernels import render_kernels, state_of
 from nestc_runtime.spec import Call, Group
 from nestc_runtime.tables.kernels import Rows, Segments
+from nestc_runtime.tables.rows import DTYPES
 
 KERNELS = ("copy", "gather", "pool", "reduce", "squared_norms", "update")
 SPARE = 3  # rows that no kernel is told of, and none may change
@@ -20,13 +21,13 @@ OPTIONS = {
 }
 
 
-def group(optimizer, dim, **options):
+def group(optimizer, dim, dtype="fp32", **options):
     call = Call(optimizer, {"lr": 0.125, **OPTIONS[optimizer], **options})
-    return Group(dim, call, state_of(call, dim), tables=())
+    return Group(dim, call, state_of(call, dim), tables=(), dtype=dtype)
 
 
 def label(group):
-    return f"{group.optimizer.name}-{group.dim}"
+    return f"{group.optimizer.name}-{group.dim}-{group.dtype}"
 
 
 def with_every_width(*groups):
@@ -35,6 +36,7 @@ def with_every_width(*groups):
         return groups
     widths = (1, 3, 4, 16, 64, 128, 131, 1280, 4100)
     every = [*groups, *(group(optimizer, dim) for dim in widths for optimizer in OPTIONS)]
+    every += [group("adam", dim, dtype) for dim in widths for dtype in ("fp16", "bf16")]
     return tuple({label(group): group for group in every}.values())
 
 
@@ -45,6 +47,8 @@ GROUPS = with_every_width(
     group("adagrad", 12),
     group("rowwise_adagrad", 12),
     group("rowwise_adagrad", 300),
+    group("sgd", 3, "fp16"),
+    group("rowwise_adagrad", 12, "bf16"),
 )
 
 
@@ -77,10 +81,10 @@ class Arguments:
         return weights, self._repeated(self.count), self._flat(), self._distinct() * self.pitch
 
     def pool(self):
-        return self._flat(), self._lists(self.pitch), self._rows(self.count).weights
+        return self._flat(), self._lists(self.pitch), torch.randn(self.count, self.group.dim)
 
     def reduce(self):
-        gradients = self._rows(self.slots).weights
+        gradients = torch.randn(self.slots, self.group.dim)
         return gradients, self._lists(1), self._flat(), self._distinct() * self.pitch
 
     def squared_norms(self):
@@ -88,11 +92,12 @@ class Arguments:
 
     def update(self):
         lr, step = float(torch.rand(())), int(torch.randint(1, 9, ()))
-        rows, scale = self._rows(self.count), torch.rand(1)
-        return rows, self._flat(), self._lists(self.pitch), scale, lr, step
+        rows, scale = self._rows(self.slots), torch.rand(1)
+        return rows, self._distinct(), self._flat(), self._lists(self.pitch), scale, lr, step
 
     def _rows(self, count):
-        return Rows(torch.randn(count, self.group.dim), torch.rand(count, self.group.state_width))
+        weights = torch.randn(count, self.group.dim).to(DTYPES[self.group.dtype])
+        return Rows(weights, torch.rand(count, self.group.state_width))
 
     def _flat(self):
         return torch.randn(self.slots * self.pitch - self.pitch + self.group.dim)

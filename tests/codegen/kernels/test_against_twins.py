@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from nestc_runtime.tables.kernels import Rows, Segments
+from nestc_runtime.tables.rows import DTYPES
+from tests.codegen.kernels import samples
 from tests.codegen.kernels.samples import GROUPS, KERNELS, Arguments, label, load
 from tests.support.twins import Twin
 
@@ -113,5 +115,29 @@ def test_a_row_past_two_to_the_31_elements(module):
     kernels.squared_norms(flat, Segments(far * dim, starts), norm)
     assert norm == out.square().sum()
 
-    kernels.update(Rows(out, no_state), flat, Segments(far * dim, starts), torch.ones(1), 2, 1)
-    assert torch.equal(out, -3 * row)
+    arrivals = Segments(far * dim, starts)
+    kernels.update(Rows(table, no_state), far, flat, arrivals, torch.ones(1), 2, 1)
+    assert torch.equal(table[far], -3 * row)
+
+
+@pytest.mark.filterwarnings("ignore:(overflow|invalid value) encountered")
+@pytest.mark.parametrize("dtype", ["fp16", "bf16"])
+@pytest.mark.parametrize("backend", ["host", "triton"])
+def test_an_update_rounds_to_nearest_even(backend, dtype, tmp_path):
+    """Ties and their neighbours, subnormals, overflow and NaN; and each is widened exactly."""
+    pytest.importorskip("triton" if backend == "triton" else "numba")
+    (kernels,) = load(backend, [samples.group("sgd", 128, dtype)], tmp_path).KERNELS
+    bits = torch.cat([torch.arange(0, 2**15, 61), torch.tensor([0x7BFF, 0x7F7F])]).short()
+    low, high = ((bits + n).view(DTYPES[dtype]).double() for n in (0, 1))
+    ties = ((low + high) / 2).float()
+    edges = torch.tensor([65519.0, 65520.0, 3.4e38, torch.inf, torch.nan])
+    exact = torch.cat([edges, ties, ties.nextafter(0 * ties), ties.nextafter(2 * ties)])
+    exact = torch.nn.functional.pad(torch.cat([exact, -exact]), (0, -2 * len(exact) % 128))
+    index = torch.arange(len(exact) // 128)
+    rows = Rows(torch.zeros(len(index), 128, dtype=DTYPES[dtype]), torch.empty(len(index), 0))
+    arrivals, widened = Segments(index * 128, torch.arange(len(index) + 1)), torch.zeros_like(exact)
+
+    kernels.update(rows, index, -exact, arrivals, torch.ones(1), 1, 1)
+    kernels.gather(rows.weights, index, widened, index * 128)
+    expected = exact.to(DTYPES[dtype]).float()
+    torch.testing.assert_close(widened, expected, rtol=0, atol=0, equal_nan=True)

@@ -18,12 +18,14 @@ pytestmark = pytest.mark.timeout(900)
 CUOBJDUMP = Path(triton.__file__).parent / "backends" / "nvidia" / "bin" / "cuobjdump"
 THREADS = 4 * 32
 WIDTHS = {"sm_80": 12, "sm_90": 300, "sm_100": 64}  # padded, several tiles, and exact
+HALVES = {"sm_80": "fp16", "sm_90": "bf16", "sm_100": "bf16"}
 
 
 @pytest.fixture(scope="module", params=WIDTHS)
 def kernels(request, tmp_path_factory):
     target = request.param
-    groups = with_every_width(*(group(optimizer, WIDTHS[target]) for optimizer in OPTIONS))
+    groups = [group(optimizer, WIDTHS[target]) for optimizer in OPTIONS]
+    groups = with_every_width(*groups, group("sgd", WIDTHS[target], HALVES[target]))
     return compile_all(groups, tmp_path_factory.mktemp(target), target)
 
 
@@ -36,13 +38,22 @@ def test_no_register_spills(kernels):
 def test_rows_move_128_bits_at_a_time(kernels):
     """Single floats are left for scales, norms and row state: fewer than one tile would take."""
     for kernel in kernels:
-        if kernel.dim % 4 == 0:
+        if kernel.dim % 4 == 0 and kernel.dtype == "fp32":
             ptx = kernel.file("ptx").read_text()
             accesses = Counter(re.findall(r"\b(ld|st)\.global\S*?(\.v\d)?\.[bf]32", ptx))
             assert accesses["ld", ".v4"], kernel.name
             assert not accesses["ld", ".v2"] + accesses["st", ".v2"], kernel.name
             one_tile = math.prod(device_tile(kernel.dim)) / THREADS
             assert max(accesses["ld", ""], accesses["st", ""]) < one_tile, kernel.name
+
+
+def test_16_bit_rows_move_four_or_more_at_a_time(kernels):
+    halves = [kernel for kernel in kernels if kernel.dtype != "fp32"]
+    assert halves
+    for kernel in halves:
+        accesses = re.findall(r"\b(?:ld|st)\.global\S*", kernel.file("ptx").read_text())
+        narrow = [access for access in accesses if re.search(r"(?<!\.v[48])\.b16", access)]
+        assert kernel.dim % 4 or not narrow, kernel.name
 
 
 def test_arithmetic_is_exact_and_ordered(kernels):

@@ -16,6 +16,7 @@ PROGRAMS = {
     "no_tables": [],
     "no_state": [group("sgd", 8)],
     "all": [group(name, dim) for name in OPTIONS for dim in (1, 3, 128, 131, 256, 1280, 100_001)],
+    "halves": [group("rowwise_adagrad", dim, "bf16") for dim in (3, 100_001)],
     "long_numbers": [
         group("adam", 300, betas=(AWKWARD, AWKWARD), eps=AWKWARD),
         group("adam", 300, betas=(0, 0), eps=1e16),

@@ -15,11 +15,9 @@ def train_twin(group, weights, gradients):
     initial = [state.initial for state in group.state for _ in range(state.width)]
     table = Rows(weights.clone(), torch.tensor(initial).repeat(len(weights), 1))
     for step, (used, gradient) in enumerate(zip(STEPS, gradients, strict=True), start=1):
-        rows = Rows(table.weights[used], table.state[used])
         arrivals = Segments(torch.arange(len(used)) * group.dim, torch.arange(len(used) + 1))
         lr = group.optimizer.options["lr"]
-        Twin(group).update(rows, gradient.view(-1), arrivals, torch.ones(1), lr, step)
-        table.weights[used], table.state[used] = rows
+        Twin(group).update(table, used, gradient.view(-1), arrivals, torch.ones(1), lr, step)
     return table
 
 
@@ -49,6 +47,8 @@ def test_twin_equals_torch(optimizer, like, dim):
 def test_rowwise_adagrad_divides_by_the_root_of_the_mean_square():
     rows = Rows(torch.zeros(1, 2), torch.tensor([[11.0]]))
     gradient, arrivals = torch.tensor([1.0, 7.0]), Segments(torch.tensor([0]), torch.tensor([0, 1]))
-    Twin(group("rowwise_adagrad", 2, eps=2.0)).update(rows, gradient, arrivals, torch.ones(1), 4, 1)
+    Twin(group("rowwise_adagrad", 2, eps=2.0)).update(
+        rows, [0], gradient, arrivals, torch.ones(1), 4, 1
+    )
     assert rows.state.tolist() == [[36.0]]
     assert rows.weights.tolist() == [[-0.5, -3.5]]

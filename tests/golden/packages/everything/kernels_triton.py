@@ -77,6 +77,26 @@ def row_offsets(pointers, DIM: tl.constexpr, STRIDE: tl.constexpr):
 
 
 @triton.jit
+def widened(value):
+    """As float32. bfloat16 is converted on its bits, which the interpreter gets right."""
+    if value.dtype == tl.bfloat16:
+        bits = value.to(tl.int16, bitcast=True).to(tl.int32) << 16
+        value = bits.to(tl.float32, bitcast=True)
+    return value.to(tl.float32)
+
+
+@triton.jit
+def store_rounded(pointers, value, mask):
+    """Rounds float32 to the nearest value of the pointers' type, and a tie to even."""
+    if pointers.dtype.element_ty == tl.bfloat16:
+        bits = value.to(tl.int32, bitcast=True)
+        is_nan = (bits & 0x7FFFFFFF) > 0x7F800000
+        bits = tl.where(is_nan, 0x7FC00000, bits + 0x7FFF + (bits >> 16 & 1))
+        value = (bits >> 16).to(tl.int16).to(tl.bfloat16, bitcast=True)
+    tl.store(pointers, value, mask)
+
+
+@triton.jit
 def list_sums(
     values,
     items,
@@ -125,7 +145,10 @@ def move_rows(
         place = target + row_offsets(places + row, DIM, STRIDE)
         for first_column in range(0, DIM, COLUMNS):
             column, exists = tile_columns(first_column, DIM, COLUMNS)
-            tl.store(place + column, tl.load(origin + column), live[:, None] & exists)
+            value = tl.load(origin + column)
+            if target.dtype.element_ty == tl.float32:
+                value = widened(value)
+            tl.store(place + column, value, live[:, None] & exists)
         first += tl.num_programs(0) * ROWS
 
 
@@ -197,11 +220,12 @@ def row_norms(
         first += tl.num_programs(0) * ROWS
 
 
-@triton.jit(do_not_specialize=["count", "items", "starts", "scale"])
+@triton.jit(do_not_specialize=["count", "index", "items", "starts", "scale"])
 def rowwise_adagrad_4(
     count,
     weights,
     state,
+    index,
     flat,
     items,
     starts,
@@ -214,8 +238,9 @@ def rowwise_adagrad_4(
     first = tl.program_id(0).to(tl.int64) * ROWS
     while first < count:
         row, live = tile_rows(first, count, ROWS)
-        weights_row = weights + row[:, None] * DIM
-        state_row = state + row[:, None]
+        place = tl.load(index + row)[:, None]
+        weights_row = weights + place * DIM
+        state_row = state + place
         column, exists = tile_columns(0, DIM, COLUMNS)
         gradient = list_sums(flat, items, starts, row, column, DIM, 1, 1)
         gradient *= tl.load(scale)
@@ -226,17 +251,18 @@ def rowwise_adagrad_4(
         rate = tl.div_rn(lr, tl.sqrt_rn(squares) + 1e-08)
         tl.debug_barrier()  # several warps may read the state that one of them writes
         tl.store(state_row, squares, live[:, None])
-        weight = tl.load(weights_row + column)
+        weight = widened(tl.load(weights_row + column))
         weight -= rate * gradient
-        tl.store(weights_row + column, weight, live[:, None] & exists)
+        store_rounded(weights_row + column, weight, live[:, None] & exists)
         first += tl.num_programs(0) * ROWS
 
 
-@triton.jit(do_not_specialize=["count", "items", "starts", "scale"])
+@triton.jit(do_not_specialize=["count", "index", "items", "starts", "scale"])
 def adam_4(
     count,
     weights,
     state,
+    index,
     flat,
     items,
     starts,
@@ -249,12 +275,13 @@ def adam_4(
     first = tl.program_id(0).to(tl.int64) * ROWS
     while first < count:
         row, live = tile_rows(first, count, ROWS)
-        weights_row = weights + row[:, None] * DIM
-        state_row = state + row[:, None] * 8
+        place = tl.load(index + row)[:, None]
+        weights_row = weights + place * DIM
+        state_row = state + place * 8
         column, exists = tile_columns(0, DIM, COLUMNS)
         gradient = list_sums(flat, items, starts, row, column, DIM, 1, 1)
         gradient *= tl.load(scale)
-        weight = tl.load(weights_row + column)
+        weight = widened(tl.load(weights_row + column))
         mean = tl.load(state_row + column)
         squares = tl.load(state_row + 4 + column)
         mean += (1 - 0.9) * (gradient - mean)
@@ -264,15 +291,16 @@ def adam_4(
         weight -= lr * tl.div_rn(mean, spread)
         tl.store(state_row + column, mean, live[:, None] & exists)
         tl.store(state_row + 4 + column, squares, live[:, None] & exists)
-        tl.store(weights_row + column, weight, live[:, None] & exists)
+        store_rounded(weights_row + column, weight, live[:, None] & exists)
         first += tl.num_programs(0) * ROWS
 
 
-@triton.jit(do_not_specialize=["count", "items", "starts", "scale"])
+@triton.jit(do_not_specialize=["count", "index", "items", "starts", "scale"])
 def rowwise_adagrad_2(
     count,
     weights,
     state,
+    index,
     flat,
     items,
     starts,
@@ -285,8 +313,9 @@ def rowwise_adagrad_2(
     first = tl.program_id(0).to(tl.int64) * ROWS
     while first < count:
         row, live = tile_rows(first, count, ROWS)
-        weights_row = weights + row[:, None] * DIM
-        state_row = state + row[:, None]
+        place = tl.load(index + row)[:, None]
+        weights_row = weights + place * DIM
+        state_row = state + place
         column, exists = tile_columns(0, DIM, COLUMNS)
         gradient = list_sums(flat, items, starts, row, column, DIM, 1, 1)
         gradient *= tl.load(scale)
@@ -297,9 +326,9 @@ def rowwise_adagrad_2(
         rate = tl.div_rn(lr, tl.sqrt_rn(squares) + 1e-08)
         tl.debug_barrier()  # several warps may read the state that one of them writes
         tl.store(state_row, squares, live[:, None])
-        weight = tl.load(weights_row + column)
+        weight = widened(tl.load(weights_row + column))
         weight -= rate * gradient
-        tl.store(weights_row + column, weight, live[:, None] & exists)
+        store_rounded(weights_row + column, weight, live[:, None] & exists)
         first += tl.num_programs(0) * ROWS
 
 
@@ -334,32 +363,29 @@ class RowwiseAdagrad4(Kernels):
     tile = Tile(dim=4, rows=64, columns=8)
     state_tile = Tile(dim=1, rows=64, columns=8)
 
-    def update(self, rows, flat, arrivals, scale, lr, step):
-        count = len(arrivals.starts) - 1
-        arguments = (*rows, flat, *arrivals, scale, float(lr))
-        launch(rowwise_adagrad_4, self.tile, count, *arguments)
+    def update(self, rows, index, flat, arrivals, scale, lr, step):
+        arguments = (*rows, index, flat, *arrivals, scale, float(lr))
+        launch(rowwise_adagrad_4, self.tile, len(index), *arguments)
 
 
 class Adam4(Kernels):
     tile = Tile(dim=4, rows=64, columns=8)
     state_tile = Tile(dim=8, rows=64, columns=8)
 
-    def update(self, rows, flat, arrivals, scale, lr, step):
+    def update(self, rows, index, flat, arrivals, scale, lr, step):
         lr *= (1 - 0.999**step) ** 0.5
         lr /= 1 - 0.9**step
-        count = len(arrivals.starts) - 1
-        arguments = (*rows, flat, *arrivals, scale, float(lr))
-        launch(adam_4, self.tile, count, *arguments)
+        arguments = (*rows, index, flat, *arrivals, scale, float(lr))
+        launch(adam_4, self.tile, len(index), *arguments)
 
 
 class RowwiseAdagrad2(Kernels):
     tile = Tile(dim=2, rows=64, columns=8)
     state_tile = Tile(dim=1, rows=64, columns=8)
 
-    def update(self, rows, flat, arrivals, scale, lr, step):
-        count = len(arrivals.starts) - 1
-        arguments = (*rows, flat, *arrivals, scale, float(lr))
-        launch(rowwise_adagrad_2, self.tile, count, *arguments)
+    def update(self, rows, index, flat, arrivals, scale, lr, step):
+        arguments = (*rows, index, flat, *arrivals, scale, float(lr))
+        launch(rowwise_adagrad_2, self.tile, len(index), *arguments)
 
 
 KERNELS: tuple[GroupKernels, ...] = (

@@ -1,0 +1,38 @@
+"""How a group's rows lie in tensors."""
+
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import Tensor
+
+from nestc_runtime.spec import DType, Group
+from nestc_runtime.tables.kernels import Rows
+
+DTYPES: Mapping[DType, torch.dtype] = {
+    "fp32": torch.float32,
+    "fp16": torch.float16,
+    "bf16": torch.bfloat16,
+}
+HOST = torch.device("cpu")
+FLOATS_AT_ONCE = 1 << 20  # work on a whole table goes in pieces, and needs no second copy of it
+
+
+def empty_rows(group: Group, count: int, device: torch.device = HOST) -> Rows:
+    return Rows(
+        torch.empty(count, group.dim, dtype=DTYPES[group.dtype], device=device),
+        torch.empty(count, group.state_width, dtype=torch.float32, device=device),
+    )
+
+
+def named_columns(group: Group, rows: Rows) -> dict[str, Tensor]:
+    """Views of `weight`, and of each part of the optimizer's state."""
+    columns, first = {"weight": rows.weights}, 0
+    for state in group.state:
+        columns[state.name] = rows.state[:, first : first + state.width]
+        first += state.width
+    return columns
+
+
+def pieces(group: Group, count: int) -> Iterator[slice]:
+    at_once = max(1, FLOATS_AT_ONCE // (group.dim + group.state_width))
+    return (slice(first, min(first + at_once, count)) for first in range(0, count, at_once))
