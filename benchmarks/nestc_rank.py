@@ -1,0 +1,12 @@
+"""One rank of a workload under nestc: `python -m benchmarks.nestc_rank WORKLOAD PACKAGES`."""
+
+import importlib
+import sys
+
+from benchmarks import timing, workloads
+
+if __name__ == "__main__":
+    workload, packages = sys.argv[1:]
+    sys.path.insert(0, packages)
+    with importlib.import_module(workload).Trainer(device="cpu") as trainer:
+        timing.report(trainer.train(workloads.batches(workload, timing.STEPS, trainer.rank)))
