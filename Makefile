@@ -1,0 +1,46 @@
+# Each target sets up what it needs. PYTHON makes the environments, and must be 3.11 or later.
+PYTHON ?= python3
+BIN := .venv/bin
+TORCHREC := .venv-torchrec
+# Installed by itself and first, so that no other package's range chooses the build.
+TORCH := torch==2.13.0
+
+export PIP_DISABLE_PIP_VERSION_CHECK := 1
+
+.PHONY: demo test lint bench setup
+
+demo: setup
+	$(BIN)/nestc compile examples/clicks.nest -o build
+	$(BIN)/nestc prove examples/clicks.nest
+	$(BIN)/nestc train examples/clicks.nest --ranks 2
+
+test: setup
+	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict
+	$(BIN)/lint-imports
+
+bench: setup $(TORCHREC)/installed
+	$(BIN)/python benchmarks/speed.py --torchrec-python $(TORCHREC)/bin/python $(ARGS)
+
+setup: .venv/installed
+
+.venv/installed: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or \
+		sys.exit("nestc needs Python 3.11 or later: try `make PYTHON=python3.11`")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet $(TORCH)
+	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	@touch $@
+
+# TorchRec's own requirements would bring the CUDA build of FBGEMM.
+$(TORCHREC)/installed:
+	$(PYTHON) -m venv $(TORCHREC)
+	$(TORCHREC)/bin/python -m pip install --quiet $(TORCH)
+	$(TORCHREC)/bin/python -m pip install --quiet $(TORCH) \
+		numpy tensordict torchmetrics==1.0.3 tqdm pyre-extensions iopath
+	$(TORCHREC)/bin/python -m pip install --quiet --no-deps fbgemm-gpu-cpu==1.8.0 torchrec==1.8.0
+	@touch $@
