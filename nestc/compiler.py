@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from nestc.cluster import DEFAULT_CLUSTER, Cluster
 from nestc.prover import Proof, prove
 from nestc.prover.separability import with_separability
 from nestc.scheduler import dependency_graph, schedule, settings_for
@@ -76,9 +77,11 @@ class Package:
                 old.rename(target)
 
 
-def compile_program(program: Program, plan_path: Path | None = None) -> Package:
+def compile_program(
+    program: Program, plan_path: Path | None = None, cluster: Cluster = DEFAULT_CLUSTER
+) -> Package:
     """Schedules the program, or takes a hand-written plan. Raises `Refuted` unless it is proved."""
-    plan = plan_for(program) if plan_path is None else _plan_from(plan_path, program)
+    plan = plan_for(program, cluster) if plan_path is None else _plan_from(plan_path, program)
     proof = with_separability(prove(plan), program)
     text = format_plan(plan)
     certificate = json.dumps(proof.to_json() | {"plan_sha256": plan_digest(text)}, indent=2)
@@ -95,8 +98,8 @@ def prove_file(path: Path, overrides: Mapping[str, str]) -> Proof:
     return with_separability(prove(read_plan(path)), None)
 
 
-def plan_for(program: Program) -> Plan:
-    settings = settings_for(program)
+def plan_for(program: Program, cluster: Cluster = DEFAULT_CLUSTER) -> Plan:
+    settings = settings_for(program, cluster)
     return schedule(dependency_graph(settings, program), settings)
 
 

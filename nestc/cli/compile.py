@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from nestc.cli.options import AsJson, PlanFile, ProgramFile, Settings, overrides
+from nestc.cli.options import AsJson, ClusterFile, PlanFile, ProgramFile, Settings, overrides
 from nestc.cli.output import show
 
 Folder = Annotated[
@@ -15,16 +15,18 @@ def compile_(
     file: ProgramFile,
     output: Folder,
     plan: PlanFile = None,
+    cluster: ClusterFile = None,
     settings: Settings = None,
     as_json: AsJson = False,
 ) -> None:
     """Write a program's Python package, if its schedule is proved exact."""
+    from nestc.cluster import read_cluster
     from nestc_dsl import load
 
     program = load(file, overrides(settings))
     from nestc.compiler import compile_program  # a wrong program need not wait for the prover
 
-    package = compile_program(program, plan)
+    package = compile_program(program, plan, read_cluster(cluster))
     folder = package.write(output)
     figures = ", ".join(f"{key} = {value}" for key, value in package.summary.items())
     fields = {"name": package.name, "package": str(folder), "proved": True, **package.summary}

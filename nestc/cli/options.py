@@ -16,6 +16,10 @@ PlanFile = Annotated[
     Path | None,
     typer.Option("--plan", metavar="PLAN", help="Use this plan, once proved, as the schedule."),
 ]
+ClusterFile = Annotated[
+    Path | None,
+    typer.Option("--cluster", metavar="TOML", help="The machines, if not the default ones."),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Make standard output one JSON object.")]
 
 

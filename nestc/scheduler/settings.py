@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from nestc.cluster import DEFAULT_CLUSTER, Cluster
 from nestc_dsl.program import Index, Node, Program, Vector
 
 # Each micro-batch adds two exchanges and a pass through autograd. Below this much traffic each,
@@ -20,7 +21,7 @@ class Settings:
     clips: bool = False
 
 
-def settings_for(program: Program) -> Settings:
+def settings_for(program: Program, cluster: Cluster = DEFAULT_CLUSTER) -> Settings:
     asked = program.schedule
     return Settings(
         program.name,

@@ -1,0 +1,59 @@
+"""The machines that a program is planned or simulated for, as a TOML file describes them."""
+
+import tomllib
+from dataclasses import dataclass, fields
+from pathlib import Path
+
+from nestc.figures import Limits, checked_figures, read_figures, syntax_error
+
+GB = 1e9
+MAX_WORKERS = 1_000_000
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """Rates are sustained ones, not peaks. The defaults are two hosts of four accelerators."""
+
+    workers: int = 8
+    workers_per_host: int = 4
+
+    compute_tflops: float = 50.0  # a worker's, on the dense model
+    device_memory_gb: float = 80.0
+    device_memory_gb_s: float = 1000.0
+    launch_us: float = 20.0  # to start one dense operation or table kernel
+
+    host_memory_gb: float = 1024.0  # shared by a host's workers, as is the next
+    host_memory_gb_s: float = 40.0  # for rows at random places
+    key_ns: float = 10.0  # CPU time to de-duplicate or find one key
+    bus_gb_s: float = 20.0  # between a worker and its host
+
+    intra_host_gb_s: float = 100.0  # what one worker can send to those on its own host
+    inter_host_gb_s: float = 3.0  # and to those on other hosts
+    latency_us: float = 20.0  # of one round of a collective
+    message_us: float = 2.0  # added for each peer in an all-to-all
+
+    skew: float = 1.05  # the exponent of Zipf's law for ids; 0 is uniform
+    list_fill: float = 1.0  # a list's mean length, as a share of its `max`
+
+
+DEFAULT_CLUSTER = Cluster()
+
+_LIMITS = {field.name: Limits(1e-9, 1e12) for field in fields(Cluster)} | {
+    "workers": Limits(1, MAX_WORKERS, whole=True),
+    "workers_per_host": Limits(1, MAX_WORKERS, whole=True),
+    "skew": Limits(0, 10),
+    "list_fill": Limits(1e-6, 1),
+    **dict.fromkeys(("launch_us", "key_ns", "latency_us", "message_us"), Limits(0, 1e12)),
+}
+
+
+def read_cluster(path: Path | None) -> Cluster:
+    """A key that the file leaves out has its default, as all have with no file."""
+    if path is None:
+        return DEFAULT_CLUSTER
+    text = read_figures(path)
+    try:
+        stated = tomllib.loads(text + "\n")  # so that an error on the last line has its number
+    except (ValueError, RecursionError) as error:
+        raise syntax_error(path, "TOML", text, error) from error
+    return Cluster(**checked_figures(stated, _LIMITS, path))

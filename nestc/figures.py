@@ -1,0 +1,79 @@
+"""Files of named numbers, such as a cluster's or a step's costs. Every error names the key."""
+
+import codecs
+import difflib
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from nestc_runtime.errors import NestError
+
+MAX_BYTES = 1_000_000
+
+
+class FiguresError(NestError, ValueError):
+    """A cluster or costs file cannot be used."""
+
+
+@dataclass(frozen=True)
+class Limits:
+    low: float
+    high: float
+    whole: bool = False
+
+    def admit(self, value: object) -> bool:
+        if isinstance(value, bool) or not isinstance(value, int | float):
+            return False
+        return self.low <= value <= self.high and (not self.whole or value == int(value))
+
+    def __str__(self) -> str:
+        if self.whole:
+            return f"a whole number from {self.low:,} to {self.high:,}"
+        return f"a number from {self.low:g} to {self.high:g}"
+
+
+def read_figures(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise FiguresError(f"cannot read {path}: {error.strerror}") from error
+    if len(data) > MAX_BYTES:
+        raise FiguresError(f"{path} is over {MAX_BYTES:,} bytes, too long for a few numbers")
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    # Keys are ASCII, so a byte of another encoding can only be in a comment or a wrong key.
+    text = data.decode("utf-16" if is_utf16 else "utf-8-sig", "replace")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def syntax_error(source: object, language: str, text: str, error: Exception) -> FiguresError:
+    """Shows the line that the parser's message mentions, since that holds the key."""
+    number = re.search(r"\bline (\d+)", str(error))
+    lines = text.split("\n")[int(number[1]) - 1 :][:1] if number else []
+    shown = "".join(f"\n  | {_shown(line)[1:-1]}" for line in lines if line.strip())
+    return FiguresError(f"{source} is not {language}: {error}{shown}")
+
+
+def checked_figures(
+    stated: Mapping[str, object], limits: Mapping[str, Limits], source: object
+) -> dict[str, Any]:
+    """The stated numbers, as `int` where they must be whole and otherwise as `float`."""
+    figures: dict[str, Any] = {}
+    for key, value in stated.items():
+        if key not in limits:
+            nearest = difflib.get_close_matches(key[:100].lower(), limits, n=1)
+            hint = f"did you mean `{nearest[0]}`?" if nearest else f"use {', '.join(limits)}"
+            raise FiguresError(f"{source}: unknown key `{_shown(key)[1:-1]}`\nhelp: {hint}")
+        if not limits[key].admit(value):
+            raise FiguresError(f"{source}: `{key}` must be {limits[key]}, not {_shown(value)}")
+        assert isinstance(value, int | float)
+        figures[key] = int(value) if limits[key].whole else float(value)
+    return figures
+
+
+def _shown(value: object) -> str:
+    text = json.dumps(value, default=str, ensure_ascii=False)
+    return text if len(text) <= 80 else f"{text[:60]}...{text[-1]}"
