@@ -57,13 +57,15 @@ def _groups(tables: Iterable[ir.Table]) -> tuple[Group, ...]:
     alike: dict[object, list[ir.Table]] = {}
     for table in tables:
         optimizer = table.optimizer.name, frozenset(table.optimizer.options.items())
-        key = table.dim, optimizer, table.dtype, table.store
+        alone = table.name if table.rows is None else None  # its ids leave no room for others'
+        key = table.dim, None if table.frozen else optimizer, table.dtype, table.store, alone
         alike.setdefault(key, []).append(table)
     return tuple(map(_group, alike.values()))
 
 
 def _group(tables: list[ir.Table]) -> Group:
     first = tables[0]
-    dim, optimizer = first.dim, _call(first.optimizer)
-    members = tuple(Table(table.name, table.rows, _call(table.init)) for table in tables)
-    return Group(dim, optimizer, state_of(optimizer, dim), members, first.dtype, first.store)
+    optimizer = Call("sgd", {"lr": 0.0}) if first.frozen else _call(first.optimizer)
+    members = tuple(Table(t.name, t.rows, _call(t.init), t.evict_after) for t in tables)
+    state = state_of(optimizer, first.dim)
+    return Group(first.dim, optimizer, state, members, first.dtype, first.store, first.frozen)

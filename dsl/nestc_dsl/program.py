@@ -39,12 +39,14 @@ class Input:
 @dataclass(frozen=True)
 class Table:
     name: str
-    rows: int
+    rows: int | None  # None is `dynamic`
     dim: int
     init: Call
     optimizer: Call  # its own, or else `train.sparse`
     dtype: DType
     store: Store
+    frozen: bool
+    evict_after: int | None
     span: Span = field(compare=False, repr=False)
 
 

@@ -12,6 +12,7 @@ from nestc_dsl.options import (
     NON_NEGATIVE,
     NUMBER,
     POSITIVE,
+    Kind,
     Option,
     choice,
     list_of,
@@ -63,7 +64,7 @@ def _below(low: str, high: str) -> Callable[[Options], str | None]:
 _SIZE = whole(1, limits.WIDTH)
 _MISSING_FLOAT = Option("missing", NUMBER, None)
 _ID_OPTIONS = (
-    Option("missing", whole(0, limits.INTEGER), None),
+    Option("missing", whole(-limits.INTEGER, limits.INTEGER), None),
     Option("hash", whole(1, limits.ROWS), None),
 )
 INPUT_TYPES = Family(
@@ -78,6 +79,7 @@ INPUT_TYPES = Family(
     },
 )
 
+_TEXT = Kind("a string in quotes", lambda value: isinstance(value, str) and bool(value))
 INITS = Family(
     "initializer",
     {
@@ -87,8 +89,8 @@ INITS = Family(
         ),
         "constant": Signature((Option("value", NUMBER),)),
         "zeros": Signature(()),
+        "file": Signature((Option("path", _TEXT), Option("tensor", _TEXT, None))),
     },
-    refused={"file": "give initial weights to the trainer's `load_state_dict`"},
 )
 
 _BETAS = Option("betas", list_of(BELOW_ONE, 2, 2), (0.9, 0.999))
@@ -163,11 +165,12 @@ LR_SCHEDULES = Family(
 
 _PLACEMENT = (_only("shard", "rows", "table", "replicated"), _only("send", "rows", "sums"))
 TABLE = (
-    Option("rows", whole(1, limits.ROWS)),
+    Option("rows", or_unset(whole(1, limits.ROWS), "dynamic")),
     Option("dim", _SIZE),
-    Option("frozen", BOOLEAN, False, fixed=True),
+    Option("frozen", BOOLEAN, False),
+    Option("evict_after", or_unset(whole(1, limits.INTEGER), "none"), None),
     Option("dtype", choice("fp32", "fp16", "bf16"), "fp32"),
-    Option("store", choice("memory", "device"), "memory"),
+    Option("store", choice("memory", "device", "disk"), "memory"),
     *_PLACEMENT,
 )
 TABLE_POSITIONS = ("rows", "dim", "init", "optimizer")

@@ -32,8 +32,9 @@ class Table:
     """One embedding table. Its width, optimizer and storage are its group's."""
 
     name: str
-    rows: int
+    rows: int | None  # None is `dynamic`: any 64-bit id. Such a table is alone in its group
     init: Call
+    evict_after: int | None = None  # a dynamic row is gone once this many steps have not used it
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ class Group:
     tables: tuple[Table, ...]
     dtype: DType = "fp32"  # of the weights; optimizer state is always fp32
     store: Literal["memory", "device", "disk"] = "memory"
+    frozen: bool = False  # no gradient, update or write-back; `optimizer` is never applied
 
     @property
     def state_width(self) -> int:

@@ -133,8 +133,8 @@ def _read(option: Option, written: Expression, constants: Constants) -> Constant
 def _is_word(name: Name, option: Option, constants: Constants) -> bool:
     """Whether a name stands for itself: it is one of the option's words, or a misspelt one."""
     words = option.kind.words
-    if name.text in words:
-        return True
+    if name.text in words:  # where a number would do, a constant of that name comes first
+        return not (name.text in constants and option.kind.accepts(1))
     return bool(words) and not option.kind.accepts(1) and not constants.resolves(name.text)
 
 

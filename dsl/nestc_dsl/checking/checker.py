@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from typing import cast
 
 from nestc_dsl.checking.constants import Constants
-from nestc_dsl.checking.declarations import read_input, read_schedule, read_table, read_train
+from nestc_dsl.checking.declarations import read_input, read_schedule, read_train
 from nestc_dsl.checking.graph import Graph
 from nestc_dsl.checking.names import check_importable, check_unique
 from nestc_dsl.checking.overrides import Overrides
 from nestc_dsl.checking.ranges import Ranges
+from nestc_dsl.checking.tables import read_table
 from nestc_dsl.errors import ProgramError, nearest
 from nestc_dsl.parsing.syntax import Expression, Name, Statement
 from nestc_dsl.program import Loss, Metric, Output, Program
@@ -31,7 +32,7 @@ def check(source: Source, statements: Sequence[Statement], overrides: Overrides)
     train = read_train(blocks["train"], constants)
     schedule = read_schedule(blocks["schedule"], constants)
     inputs = {s.name.text: read_input(s, constants) for s in found["input"]}
-    tables = {s.name.text: read_table(s, constants, train.sparse) for s in found["table"]}
+    tables = {s.name.text: read_table(s, constants, train.sparse, schedule) for s in found["table"]}
     graph = Graph(constants, inputs, tables, found["graph"])
     losses = tuple(_loss(statement, graph) for statement in found["loss"])
     metrics = tuple(

@@ -1,4 +1,4 @@
-"""Checks the statements outside the graph: inputs, tables, `train` and `schedule`."""
+"""Checks the statements outside the graph: inputs, `train` and `schedule`."""
 
 from collections.abc import Mapping
 from typing import Literal, cast
@@ -6,15 +6,12 @@ from typing import Literal, cast
 from nestc_dsl import settings
 from nestc_dsl.checking.arguments import (
     default_call,
-    match_arguments,
     read_call,
     read_options,
 )
 from nestc_dsl.checking.constants import Constants
-from nestc_dsl.errors import ProgramError
-from nestc_dsl.parsing import syntax
-from nestc_dsl.parsing.syntax import Argument, Expression, Name, Statement
-from nestc_dsl.program import Call, DType, Input, InputKind, Schedule, Store, Table, Train
+from nestc_dsl.parsing.syntax import Expression, Statement
+from nestc_dsl.program import Input, InputKind, Schedule, Train
 
 
 def read_input(statement: Statement, constants: Constants) -> Input:
@@ -25,27 +22,6 @@ def read_input(statement: Statement, constants: Constants) -> Input:
         size=cast(int, call.options.get("max") or call.options.get("n") or 1),
         missing=cast(float | None, call.options["missing"]),
         hash=cast(int | None, call.options.get("hash")),
-        span=statement.name.span,
-    )
-
-
-def read_table(statement: Statement, constants: Constants, sparse: Call) -> Table:
-    call = cast(syntax.Call, statement.value)
-    for argument in call.arguments:
-        _refuse_storage(argument, constants)
-    by_keyword = [o.name for o in settings.TABLE if o.name not in settings.TABLE_POSITIONS]
-    given = match_arguments(call, settings.TABLE_POSITIONS, by_keyword)
-    options = read_options(settings.TABLE, given, constants, statement.name)
-    if "optimizer" in given:
-        sparse = read_call(settings.SPARSE_OPTIMIZERS, given["optimizer"], constants)
-    return Table(
-        name=statement.name.text,
-        rows=cast(int, options["rows"]),
-        dim=cast(int, options["dim"]),
-        init=_read_init(given.get("init"), constants),
-        optimizer=sparse,
-        dtype=cast(DType, options["dtype"]),
-        store=cast(Store, options["store"]),
         span=statement.name.span,
     )
 
@@ -77,24 +53,3 @@ def read_schedule(given: Mapping[str, Expression], constants: Constants) -> Sche
         staleness=cast(int, options["staleness"]),
         spans={key: value.span for key, value in given.items()},
     )
-
-
-def _read_init(written: Expression | None, constants: Constants) -> Call:
-    if written is None:
-        return default_call(settings.INITS, settings.DEFAULT_INIT)
-    if isinstance(written, syntax.Literal) and isinstance(written.value, str):
-        written = Name("file", written.span)
-    init = read_call(settings.INITS, written, constants)
-    return Call("constant", {"value": 0.0}, init.span) if init.name == "zeros" else init
-
-
-def _refuse_storage(argument: Argument, constants: Constants) -> None:
-    """The bare words among a table's options, which would otherwise be unknown constants."""
-    value = argument.value
-    if not isinstance(value, Name) or value.text in constants:
-        return
-    if value.text == "dynamic":
-        help = "give a number of rows, and map any id into them with `id(hash = ROWS)`"
-        raise ProgramError("`rows = dynamic` is not supported", value.span, help)
-    if value.text == "frozen":
-        raise ProgramError("a `frozen` table is not supported", value.span)

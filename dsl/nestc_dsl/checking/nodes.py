@@ -42,7 +42,8 @@ class Nodes:
         if not isinstance(found, Index):
             cause = f"a table is looked up by ids, but this is {describe(found)}"
             raise ProgramError(cause, ids.span, "declare the input as `id` or `ids(max = n)`")
-        self._check_fit(found, table.rows, f"`{table.name}` has {table.rows} rows", ids.span)
+        if table.rows is not None:
+            self._check_fit(found, table.rows, f"`{table.name}` has {table.rows} rows", ids.span)
         result = Vector(table.dim, found.tokens)
         return self._shared("lookup", (ids.node,), {"table": table.name}, result, span)
 
@@ -109,7 +110,7 @@ class Nodes:
             if declared.hash > count:
                 cause = f"`{declared.name}` is hashed into {declared.hash} ids, but {room}"
                 raise ProgramError(cause, span, f"use `hash = {count}`")
-        elif declared.missing is not None and declared.missing >= count:
+        elif declared.missing is not None and not 0 <= declared.missing < count:
             cause = f"`{declared.name}` has `missing = {declared.missing}`, but {room}"
             raise ProgramError(cause, span, f"ids run from 0 to {count - 1}")
 

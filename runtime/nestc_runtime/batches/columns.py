@@ -162,7 +162,7 @@ def _check_ids(columns: Columns, spec: Spec, needs: Pass) -> None:
     bounds += [(x.ids, x.classes, "the classes are") for x in needs.targets]
     for ids, count, what in bounds:
         values = columns.view(ids).values
-        if values.size and values.view(np.uint64).max() >= count:
+        if count is not None and values.size and values.view(np.uint64).max() >= count:
             wrong = values[(values < 0) | (values >= count)][0]
             raise BatchError(f"input `{ids.input}` has id {wrong}, but {what} 0 to {count - 1}")
     for left, right in needs.aligned:

@@ -91,7 +91,7 @@ def _floats(random: np.random.Generator, kinds: Integers, declared: Input) -> ND
 
 
 def _id_limits(spec: Spec) -> Mapping[str, int]:
-    rows = {table.name: table.rows for group in spec.groups for table in group.tables}
+    rows = {table.name: table.rows or _ANY_ID for group in spec.groups for table in group.tables}
     uses = [
         *(
             (use.ids.input, rows[use.table])

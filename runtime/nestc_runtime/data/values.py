@@ -77,7 +77,7 @@ def _filled(values: pa.Array, declared: Input) -> pa.Array:
     if declared.missing is None:
         row = pc.index(values.is_null(), True).as_py()
         raise CellError(row, "the value is missing; give the input `missing = VALUE` to allow that")
-    missing = pa.scalar(declared.missing, pa.float64())
+    missing = pa.scalar(declared.missing)
     return pc.fill_null(values, missing.cast(values.type, safe=False))
 
 
