@@ -42,6 +42,9 @@ class Twin:
     def gather(self, weights, index, flat, offsets):
         flat[self._elements(offsets)] = weights[index].float()
 
+    def gather_sums(self, weights, lists, flat, offsets):
+        flat[self._elements(offsets)] = self._sums(weights[lists.items].float(), lists.starts)
+
     def pool(self, flat, bags, out):
         out.copy_(self._sums_at(flat, bags))
 

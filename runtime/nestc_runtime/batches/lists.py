@@ -1,18 +1,23 @@
 """One list of ids for each sample, laid end to end."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
 import numpy as np
 
-from nestc_runtime.arrays import Ints, starts_of
+from nestc_runtime.arrays import Ints, joined, starts_of
 
 
 @dataclass(frozen=True)
 class Lists:
     values: Ints
     lengths: Ints
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        return cls(joined(part.values for part in parts), joined(part.lengths for part in parts))
 
     @cached_property
     def starts(self) -> Ints:

@@ -35,6 +35,9 @@ class GroupKernels(Protocol):
     def gather(self, weights: Tensor, index: Tensor, flat: Tensor, offsets: Tensor) -> None:
         """`flat[offsets[i]] = weights[index[i]]`."""
 
+    def gather_sums(self, weights: Tensor, lists: Segments, flat: Tensor, offsets: Tensor) -> None:
+        """`flat[offsets[i]]` becomes the sum of the rows of `weights` that list i names."""
+
     def pool(self, flat: Tensor, bags: Segments, out: Tensor) -> None:
         """`out[i]` becomes the sum of the rows at the offsets in bag i; zeros if it has none."""
 

@@ -11,7 +11,7 @@ from nestc_runtime.spec import Call, Group
 from nestc_runtime.tables.kernels import Rows, Segments
 from nestc_runtime.tables.rows import DTYPES
 
-KERNELS = ("copy", "gather", "pool", "reduce", "squared_norms", "update")
+KERNELS = ("copy", "gather", "gather_sums", "pool", "reduce", "squared_norms", "update")
 SPARE = 3  # rows that no kernel is told of, and none may change
 OPTIONS = {
     "sgd": {},
@@ -79,6 +79,10 @@ class Arguments:
     def gather(self):
         weights = self._rows(self.slots).weights
         return weights, self._repeated(self.count), self._flat(), self._distinct() * self.pitch
+
+    def gather_sums(self):
+        weights = self._rows(self.slots).weights
+        return weights, self._lists(1), self._flat(), self._distinct() * self.pitch
 
     def pool(self):
         return self._flat(), self._lists(self.pitch), torch.randn(self.count, self.group.dim)

@@ -20,6 +20,17 @@ def gather_16(weights, index, flat, offsets):
 
 
 @host_kernel(allocates=False)
+def gather_sums_16(weights, items, starts, flat, offsets):
+    for i in range(len(starts) - 1):
+        total = zeros(16)
+        for j in range(starts[i], starts[i + 1]):
+            later = items[min(j + 32, len(items) - 1)]
+            prefetch(weights, later * 16, 16)
+            total += load(weights, items[j] * 16, 16)
+        store(flat, offsets[i], total)
+
+
+@host_kernel(allocates=False)
 def pool_16(flat, items, starts, out):
     for i in range(len(starts) - 1):
         total = zeros(16)
@@ -95,6 +106,9 @@ def rowwise_adagrad_16(weights, state, index, flat, items, starts, scale, lr):
 class Width16:
     def gather(self, weights, index, flat, offsets):
         gather_16(*arrays(weights, index, flat, offsets))
+
+    def gather_sums(self, weights, lists, flat, offsets):
+        gather_sums_16(*arrays(weights, *lists, flat, offsets))
 
     def pool(self, flat, bags, out):
         pool_16(*arrays(flat, *bags, out))

@@ -20,6 +20,17 @@ def gather_2(weights, index, flat, offsets):
 
 
 @host_kernel(allocates=False)
+def gather_sums_2(weights, items, starts, flat, offsets):
+    for i in range(len(starts) - 1):
+        total = zeros(2)
+        for j in range(starts[i], starts[i + 1]):
+            later = items[min(j + 32, len(items) - 1)]
+            prefetch(weights, later * 2, 2)
+            total += load(weights, items[j] * 2, 2)
+        store(flat, offsets[i], total)
+
+
+@host_kernel(allocates=False)
 def pool_2(flat, items, starts, out):
     for i in range(len(starts) - 1):
         total = zeros(2)
@@ -64,6 +75,17 @@ def gather_4(weights, index, flat, offsets):
         prefetch(flat, offsets[later], 4)
         row = load(weights, index[i] * 4, 4)
         store(flat, offsets[i], row)
+
+
+@host_kernel(allocates=False)
+def gather_sums_4(weights, items, starts, flat, offsets):
+    for i in range(len(starts) - 1):
+        total = zeros(4)
+        for j in range(starts[i], starts[i + 1]):
+            later = items[min(j + 32, len(items) - 1)]
+            prefetch(weights, later * 4, 4)
+            total += load(weights, items[j] * 4, 4)
+        store(flat, offsets[i], total)
 
 
 @host_kernel(allocates=False)
@@ -218,6 +240,9 @@ class Width2:
     def gather(self, weights, index, flat, offsets):
         gather_2(*arrays(weights, index, flat, offsets))
 
+    def gather_sums(self, weights, lists, flat, offsets):
+        gather_sums_2(*arrays(weights, *lists, flat, offsets))
+
     def pool(self, flat, bags, out):
         pool_2(*arrays(flat, *bags, out))
 
@@ -231,6 +256,9 @@ class Width2:
 class Width4:
     def gather(self, weights, index, flat, offsets):
         gather_4(*arrays(weights, index, flat, offsets))
+
+    def gather_sums(self, weights, lists, flat, offsets):
+        gather_sums_4(*arrays(weights, *lists, flat, offsets))
 
     def pool(self, flat, bags, out):
         pool_4(*arrays(flat, *bags, out))

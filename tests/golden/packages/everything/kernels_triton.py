@@ -120,7 +120,7 @@ def list_sums(
             item = (start + done + ahead) * live.to(tl.int64)
             offset = row_offsets(items + item, DIM, STRIDE)
             value = tl.load(values + offset + column, mask=live[:, None])
-            total += tl.where(live[:, None], value, 0.0)
+            total += tl.where(live[:, None], widened(value), 0.0)
         done += UNROLL
     return total
 
@@ -149,6 +149,29 @@ def move_rows(
             if target.dtype.element_ty == tl.float32:
                 value = widened(value)
             tl.store(place + column, value, live[:, None] & exists)
+        first += tl.num_programs(0) * ROWS
+
+
+@triton.jit(do_not_specialize=["count", "items", "starts", "offsets"])
+def sum_rows(
+    count,
+    weights,
+    items,
+    starts,
+    flat,
+    offsets,
+    DIM: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    first = tl.program_id(0).to(tl.int64) * ROWS
+    while first < count:
+        row, live = tile_rows(first, count, ROWS)
+        place = flat + row_offsets(offsets + row, DIM, 1)
+        for first_column in range(0, DIM, COLUMNS):
+            column, exists = tile_columns(first_column, DIM, COLUMNS)
+            total = list_sums(weights, items, starts, row, column, DIM, DIM, 4)
+            tl.store(place + column, total, live[:, None] & exists)
         first += tl.num_programs(0) * ROWS
 
 
@@ -347,6 +370,9 @@ class Kernels:
 
     def gather(self, weights, index, flat, offsets):
         launch(move_rows, self.tile, len(index), weights, index, flat, offsets, 1)
+
+    def gather_sums(self, weights, lists, flat, offsets):
+        launch(sum_rows, self.tile, len(offsets), weights, *lists, flat, offsets)
 
     def pool(self, flat, bags, out):
         launch(pool_rows, self.tile, len(bags.starts) - 1, flat, *bags, out)
