@@ -1,6 +1,7 @@
 """Fills the kernel templates."""
 
 import ast
+import functools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -58,6 +59,7 @@ def _shared_update(group: Group, updates: list[Update]) -> Update:
     return updates[-1]
 
 
+@functools.cache
 def _environment() -> jinja2.Environment:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("nestc_codegen.kernels"),
