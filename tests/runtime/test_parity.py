@@ -1,0 +1,131 @@
+"""No schedule, device or number of ranks changes what a plain PyTorch loop computes.
+
+NESTC_TEST_EFFORT=20 tries twenty times as many runs.
+"""
+
+import math
+import os
+from dataclasses import dataclass, field
+
+import pytest
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+
+from nestc_runtime.devices import CpuDevice, VirtualDevice
+from tests.support import reference
+from tests.support.ranks import build, on_ranks
+from tests.support.reference import DENSE, SPARSE, Reference, assert_same_state, state_of
+
+# Every setting that must leave the result alone. A new one needs only a line here.
+SCHEDULE = {
+    "lookahead": [0, 1, 2, 3],
+    "micro_batches": [1, 2, 3, 4],
+    "cluster": ["none", "keys"],
+}
+STEPS = 7  # enough for a key to rest for four steps and come back
+
+
+@dataclass(frozen=True)
+class Run:
+    """How training is carried out."""
+
+    schedule: dict = field(default_factory=dict)
+    ranks: int = 2
+    hostile: bool = True
+    uneven: bool = True
+    seed: int = 0
+
+    def device(self):
+        return VirtualDevice(self.seed, kernels="host") if self.hostile else CpuDevice()
+
+
+def random_run(random):
+    return Run(
+        {setting: random.choice(values) for setting, values in SCHEDULE.items()},
+        ranks=random.choice([1, 2, 3]),
+        hostile=random.random() < 0.6,
+        uneven=random.random() < 0.6,
+        seed=random.randrange(1000),
+    )
+
+
+# Hypothesis favours the simplest values; a generator that it seeds spreads a few runs evenly.
+RANDOMS = st.randoms(use_true_random=True)
+RUNS = RANDOMS.map(random_run)
+OPTIMIZERS = RANDOMS.map(lambda random: (random.choice([*SPARSE]), random.choice([*DENSE])))
+
+
+def examples(count):
+    count *= int(os.environ.get("NESTC_TEST_EFFORT", "1"))
+    return settings(
+        max_examples=count, derandomize=True, deadline=None, database=None, phases=[Phase.generate]
+    )
+
+
+def compare(run, sparse="sgd", dense="sgd", clip_norm=None, staleness=0, rates=("none", None)):
+    """Trains both ways, checks every rank against the plain loop, and returns that loop."""
+    lr_schedule, lr_factor = rates
+    text = reference.program(sparse, dense, clip_norm)
+    package = build(text, staleness=staleness, lr_schedule=lr_schedule, **run.schedule)
+    batches = reference.global_batches(STEPS, seed=run.seed)
+    shares = reference.shares(batches, run.ranks, run.seed if run.uneven else None)
+
+    def train(trainer):
+        first = trainer.state_dict()
+        losses = [float(step.loss) for step in trainer.train(shares[trainer.rank])]
+        return first, losses, state_of(trainer)
+
+    results = on_ranks(package, run.ranks, train, run.seed, run.device)
+    plain = Reference(results[0][0], sparse, dense, clip_norm, staleness, lr_factor)
+    expected_losses = plain.train(batches)
+    for _, losses, state in results:
+        assert losses == pytest.approx(expected_losses, abs=1e-5)
+        assert_same_state(state, plain.state())
+    return plain
+
+
+@examples(24)
+@given(RUNS, OPTIMIZERS)
+def test_weights_and_optimizer_state_equal_the_plain_loop(run, optimizers):
+    compare(run, *optimizers)
+
+
+@pytest.mark.parametrize("lookahead", range(4))
+@pytest.mark.parametrize("micro_batches", range(1, 5))
+def test_every_nesting_of_lookahead_and_micro_batches(lookahead, micro_batches):
+    """Each sparse optimizer meets each lookahead, micro-batch count and number of ranks."""
+    case = 4 * lookahead + micro_batches
+    cluster = "keys" if case % 5 < 2 else "none"
+    schedule = {"lookahead": lookahead, "micro_batches": micro_batches, "cluster": cluster}
+    sparse, dense = [*SPARSE][(lookahead + micro_batches) % 4], [*DENSE][lookahead]
+    compare(Run(schedule, ranks=[2, 3, 1, 2][micro_batches - 1], seed=case), sparse, dense)
+
+
+@examples(6)
+@given(RUNS, OPTIMIZERS)
+def test_one_norm_clips_all_gradients(run, optimizers):
+    assert max(compare(run, *optimizers, clip_norm=0.3).norms) > 0.3
+
+
+def test_a_norm_below_the_limit_is_left_alone():
+    assert max(compare(Run(), clip_norm=100).norms) < 100
+
+
+@pytest.mark.parametrize(("staleness", "lookahead"), [(1, 1), (1, 3), (2, 2)])
+def test_staleness_reads_rows_exactly_that_old_and_loses_no_update(staleness, lookahead):
+    schedule = {"lookahead": lookahead, "micro_batches": 2}
+    compare(Run(schedule, seed=lookahead), "adagrad", staleness=staleness)
+
+
+RATES = {
+    "warmup(4)": [0.25, 0.5, 0.75, 1, 1, 1, 1],
+    "linear(6, warmup = 2, floor = 0.2)": [0.5, 1, 0.8, 0.6, 0.4, 0.2, 0.2],
+    "cosine(4)": [(2 + math.sqrt(2)) / 4, 0.5, (2 - math.sqrt(2)) / 4, 0, 0, 0, 0],
+}
+
+
+@pytest.mark.parametrize("lr_schedule", RATES)
+def test_a_schedule_scales_every_rate_at_its_own_step(lr_schedule):
+    factors = [*RATES[lr_schedule], 0]  # torch asks for one more after the last step
+    run = Run({"lookahead": 2}, ranks=1)
+    compare(run, "adam", "adamw", rates=(lr_schedule, lambda step: factors[step - 1]))
