@@ -12,11 +12,21 @@ from nestc.cluster import DEFAULT_CLUSTER, Cluster
 from nestc.prover import Proof, prove
 from nestc.prover.separability import with_separability
 from nestc.scheduler import dependency_graph, schedule, settings_for
+from nestc.scheduler.settings import tables_of
 from nestc_codegen import render
 from nestc_dsl import load
 from nestc_dsl.program import Program
 from nestc_runtime.errors import NestError, PlanError
-from nestc_runtime.plan import Buffer, Kind, Plan, accesses, format_plan, plan_digest, read_plan
+from nestc_runtime.plan import (
+    Buffer,
+    Kind,
+    Plan,
+    Tables,
+    accesses,
+    format_plan,
+    plan_digest,
+    read_plan,
+)
 
 
 @dataclass(frozen=True)
@@ -34,8 +44,10 @@ class Package:
     @property
     def summary(self) -> dict[str, object]:
         plan = self.plan
-        fetched = max(retrieve.lead for retrieve in plan.of_kind(Kind.RETRIEVE))
-        touched = (a.buffer for o in plan.operations for a in accesses(o, plan.micro_batches))
+        fetched = max(
+            fetch.lead for fetch in plan.of_kind(Kind.RETRIEVE) or plan.of_kind(Kind.INDEX)
+        )
+        touched = (a.buffer for o in plan.operations for a in accesses(o, plan))
         return {
             "lookahead": max(0, fetched - plan.of_kind(Kind.UPDATE)[0].lead - plan.staleness),
             "micro_batches": plan.micro_batches,
@@ -110,6 +122,11 @@ def _plan_from(path: Path, program: Program) -> Plan:
         raise PlanError(
             f"{path} has no `norm` operation, which the program's `clip_norm` needs\n"
             "help: add `norm[t]` after the last `gradients`, and before `allreduce[t]`"
+        )
+    if program.tables and plan.tables not in (needed := tables_of(program), Tables.BOTH):
+        raise PlanError(
+            f"{path} has `tables {plan.tables}`, but the program needs `tables {needed}`\n"
+            "help: a table with `store = device` is resident, and any other is cached"
         )
     # Only the program can give up exactness, so the plan is held to the program's bound.
     return replace(plan, name=program.name, staleness=program.schedule.staleness)

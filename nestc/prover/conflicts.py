@@ -59,7 +59,7 @@ def uses_by_buffer(plan: Plan) -> dict[Buffer, list[Use]]:
     uses = [
         Use(operation, access, issue.time(operation, -access.batch))
         for operation in plan.operations
-        for access in accesses(operation, plan.micro_batches)
+        for access in accesses(operation, plan)
     ]
     by_buffer = defaultdict(list)
     for use in sorted(uses, key=lambda use: -use.time):

@@ -42,6 +42,8 @@ def find_invariant(plan: Plan) -> tuple[Claim, ...]:
     operations = row_operations(plan)
     horizon = max(operation.lead for operation in operations)
     queue = deque(_first_goals(plan, operations))
+    if not plan.tables.cached:
+        return ()  # a resident row has one place, so it is fresh if its reads follow its updates
     seen: dict[tuple[int, Claim], None] = {}
     while queue:
         goal = queue.popleft()

@@ -66,7 +66,7 @@ def _harm(conflict: Conflict) -> str:
         return "two ranks can issue their collectives in different orders"
     if conflict.reuses_slot:
         return f"a slot of `{buffer}` can be reused too soon"
-    if buffer in (Buffer.TABLE, Buffer.CACHE, Buffer.ROWS) and reads:
+    if buffer in (Buffer.TABLE, Buffer.RESIDENT, Buffer.CACHE, Buffer.ROWS) and reads:
         return "batch t can read a stale row"
     if reads:
         return f"`{buffer}` can be read before it is ready"

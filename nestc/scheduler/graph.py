@@ -25,9 +25,10 @@ def dependency_graph(settings: Settings, program: Program | None = None) -> Grap
     """
     graph: Graph = nx.MultiDiGraph()
     operations = stages(settings)
+    plan = Plan(settings.name, settings.micro_batches, operations, tables=settings.tables)
     graph.add_nodes_from(operations)
     for operation in operations:
-        for access in accesses(operation, settings.micro_batches):
+        for access in accesses(operation, plan):
             ends = (operation, access.buffer) if access.changes else (access.buffer, operation)
             graph.add_edge(*ends, batch=access.batch)
     for first, second, behind in _dependences(operations, settings):
@@ -43,7 +44,7 @@ def _dependences(
     """The conflicts of a plain loop with a slot for every batch. Any pipeline must keep them."""
     # Operations of one kind stay in order, so the last conflict with each kind covers the rest.
     stage_of = {replace(o, lead=0, stream=f"{o.kind}{o.lead}"): o for o in operations}
-    plain = Plan(settings.name, settings.micro_batches, tuple(stage_of))
+    plain = Plan(settings.name, settings.micro_batches, tuple(stage_of), tables=settings.tables)
     for stream in plain.streams:
         alike = (stage for operation, stage in stage_of.items() if operation.stream == stream)
         yield from ((first, second, 0) for first, second in pairwise(alike))
@@ -51,7 +52,9 @@ def _dependences(
         if conflict.reuses_slot or conflict.buffer is Buffer.NETWORK:
             continue  # these constrain whichever order is chosen, not the choice
         first, second = stage_of[conflict.first.operation], stage_of[conflict.second.operation]
-        if not (second.kind is Kind.RETRIEVE and 0 < conflict.behind <= settings.staleness):
+        if settings.staleness and (conflict.buffer, second.kind) == (Buffer.RESIDENT, Kind.ROWS):
+            yield second, first, -settings.staleness  # exactly as stale as a cached row
+        elif not (second.kind is Kind.RETRIEVE and 0 < conflict.behind <= settings.staleness):
             yield first, second, conflict.behind
 
 

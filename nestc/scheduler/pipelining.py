@@ -19,6 +19,7 @@ def schedule(graph: Graph, settings: Settings) -> Plan:
         _issue_order(graph),
         cluster=settings.cluster,
         staleness=settings.staleness,
+        tables=settings.tables,
     )
     return with_waits(replace(plan, slots=_slots(graph, plan)))
 
@@ -71,7 +72,7 @@ def _slots(graph: Graph, plan: Plan) -> dict[Buffer, int]:
     """As many as there are batches between a buffer's first use and its last."""
     issue = IssueOrder(plan)
     slots = {}
-    for buffer in (buffer for buffer in Buffer if buffer.is_ring):
+    for buffer in (buffer for buffer in Buffer if buffer.is_ring and buffer in graph):
         edges = [*graph.in_edges(buffer, data="batch"), *graph.out_edges(buffer, data="batch")]
         times = [
             issue.time(stage, -batch)

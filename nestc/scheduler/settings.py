@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from nestc.cluster import DEFAULT_CLUSTER, Cluster
 from nestc_dsl.program import Index, Node, Program, Vector
+from nestc_runtime.plan import Tables
 
 # Each micro-batch adds two exchanges and a pass through autograd. Below this much traffic each,
 # that costs more than the overlap saves; beyond four, so does the shrinking of the matrices.
@@ -19,6 +20,7 @@ class Settings:
     cluster: bool = False
     staleness: int = 0
     clips: bool = False
+    tables: Tables = Tables.CACHED
 
 
 def settings_for(program: Program, cluster: Cluster = DEFAULT_CLUSTER) -> Settings:
@@ -30,7 +32,15 @@ def settings_for(program: Program, cluster: Cluster = DEFAULT_CLUSTER) -> Settin
         cluster=asked.cluster == "keys",
         staleness=asked.staleness,
         clips=program.train.clip_norm is not None,
+        tables=tables_of(program),
     )
+
+
+def tables_of(program: Program) -> Tables:
+    resident = [table.store == "device" for table in program.tables]
+    if not any(resident):
+        return Tables.CACHED
+    return Tables.RESIDENT if all(resident) else Tables.BOTH
 
 
 def _choose_micro_batches(program: Program) -> int:

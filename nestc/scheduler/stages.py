@@ -23,6 +23,7 @@ def stages(settings: Settings) -> tuple[Operation, ...]:
     return tuple(
         replace(operation, stream=_stream(operation.kind, settings))
         for operation in (*_dual_buffer(settings), *_frozen_window(settings), *_finish(settings))
+        if settings.tables.cached or not operation.kind.copies_rows
     )
 
 

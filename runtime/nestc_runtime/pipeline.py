@@ -100,6 +100,7 @@ class Pipeline:
         lasting = {
             Buffer.SOURCE: feed,
             Buffer.TABLE: self.shard,
+            Buffer.RESIDENT: {group: self.shard.rows[group] for group in setup.resident},
             Buffer.WEIGHTS: self.model,
             Buffer.NETWORK: self.network,
         }

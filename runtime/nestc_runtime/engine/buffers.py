@@ -38,6 +38,10 @@ class Memory:
         self._device.recycle(tensor)
         return tensor
 
+    def upload(self, value: Value, name: str = "") -> Value:
+        """The value with every tensor in it on the device. Its numpy arrays stay on the host."""
+        return value
+
 
 class _Slot:
     def __init__(self, device: Device) -> None:
@@ -67,13 +71,18 @@ class Lease(Generic[Value]):
 
     def open(self, make: Callable[[Memory], Value]) -> Value:
         """The value for this batch, which the first of its writers to arrive makes."""
-        if not any(access.batch == 0 and access.changes for access in self._declared):
-            raise SlotError(f"{self._name(0)} is not declared as written")
-        slot = self._slot(0)
+        memory, slot = self.memory, self._slot(0)
         with slot.lock:
             if slot.batch < self._batch:
-                slot.value, slot.batch = make(slot.memory), self._batch
+                slot.value, slot.batch = make(memory), self._batch
         return self.get()
+
+    @property
+    def memory(self) -> Memory:
+        """That of this batch's slot, for its writers."""
+        if not any(access.batch == 0 and access.changes for access in self._declared):
+            raise SlotError(f"{self._name(0)} is not declared as written")
+        return self._slot(0).memory
 
     def put(self, value: Value) -> None:
         self.open(lambda _: value)
@@ -95,7 +104,7 @@ class Buffers:
         self._declared: dict[Operation, dict[Buffer, list[Access]]] = {}
         for operation in plan.operations:
             declared = self._declared[operation] = defaultdict(list)
-            for access in accesses(operation, plan.micro_batches):
+            for access in accesses(operation, plan):
                 declared[access.buffer].append(access)
 
     def vacate(self) -> None:

@@ -1,7 +1,17 @@
 """The `Plan`: one loop body that the prover checks, a package carries and the executor runs."""
 
 from nestc_runtime.plan.effects import Access, Mode, accesses
-from nestc_runtime.plan.model import HOST, Buffer, Keys, Kind, Operation, Plan, Wait, batch_name
+from nestc_runtime.plan.model import (
+    HOST,
+    Buffer,
+    Keys,
+    Kind,
+    Operation,
+    Plan,
+    Tables,
+    Wait,
+    batch_name,
+)
 from nestc_runtime.plan.parser import PlanSyntaxError, parse_plan, read_plan
 from nestc_runtime.plan.printer import format_plan, format_wait, plan_digest
 
@@ -15,6 +25,7 @@ __all__ = [
     "Operation",
     "Plan",
     "PlanSyntaxError",
+    "Tables",
     "Wait",
     "accesses",
     "batch_name",

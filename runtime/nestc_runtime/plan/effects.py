@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
-from nestc_runtime.plan.model import Buffer, Keys, Kind, Operation
+from nestc_runtime.plan.model import Buffer, Keys, Kind, Operation, Plan
 
 
 class Mode(StrEnum):
@@ -37,12 +37,12 @@ class Access:
         return self.parts.start < other.parts.stop and other.parts.start < self.parts.stop
 
 
-def accesses(operation: Operation, micro_batches: int) -> tuple[Access, ...]:
+def accesses(operation: Operation, plan: Plan) -> tuple[Access, ...]:
     """Everything that the operation may read or change."""
     if operation.kind.copies_rows or operation.kind is Kind.UPDATE:
-        return tuple(_row_accesses(operation))
+        return tuple(_row_accesses(operation, plan))
     if operation.kind.per_micro_batch:
-        return tuple(_micro_batch_accesses(operation, micro_batches))
+        return tuple(_micro_batch_accesses(operation, plan))
     return _WHOLE_BATCH[operation.kind]
 
 
@@ -70,7 +70,15 @@ _WHOLE_BATCH = {
 }
 
 
-def _row_accesses(operation: Operation) -> Iterator[Access]:
+def _working_rows(mode: Mode, operation: Operation, plan: Plan) -> Iterator[Access]:
+    """Where the owner holds a batch's rows during its window."""
+    if plan.tables.cached:
+        yield Access(mode, Buffer.CACHE, keys=operation.keys)
+    if plan.tables.resident:
+        yield Access(mode, Buffer.RESIDENT, keys=operation.keys)
+
+
+def _row_accesses(operation: Operation, plan: Plan) -> Iterator[Access]:
     keys = operation.keys
     for batch in sorted(keys.batches):
         yield Access(Mode.READ, Buffer.OWNED, batch)
@@ -84,10 +92,11 @@ def _row_accesses(operation: Operation) -> Iterator[Access]:
         case Kind.WRITEBACK:
             yield from (cache, replace(table, mode=Mode.WRITE))
         case _:
-            yield from (*_reads(Buffer.INBOX, Buffer.TOTALS), replace(cache, mode=Mode.MODIFY))
+            yield from _reads(Buffer.INBOX, Buffer.TOTALS)
+            yield from _working_rows(Mode.MODIFY, operation, plan)
 
 
-def _micro_batch_accesses(operation: Operation, micro_batches: int) -> Iterator[Access]:
+def _micro_batch_accesses(operation: Operation, plan: Plan) -> Iterator[Access]:
     """Each row travels once in each direction.
 
     Part i of `rows` holds the keys that micro-batch i is the first to use, and part i of `grads`
@@ -99,12 +108,12 @@ def _micro_batch_accesses(operation: Operation, micro_batches: int) -> Iterator[
     match operation.kind:
         case Kind.ROWS:
             yield from _reads(Buffer.BATCH, Buffer.OWNED)
-            yield Access(Mode.READ, Buffer.CACHE, keys=operation.keys)
+            yield from _working_rows(Mode.READ, operation, plan)
             yield from (_writes(Buffer.OUTBOX, own), _writes(Buffer.ROWS, own), _COLLECTIVE)
         case Kind.DENSE:
             yield from _reads(Buffer.BATCH, Buffer.REQUESTS, Buffer.WEIGHTS)
             yield Access(Mode.READ, Buffer.ROWS, parts=range(number + 1))
-            yield Access(Mode.MODIFY, Buffer.GRADS, parts=range(number, micro_batches))
+            yield Access(Mode.MODIFY, Buffer.GRADS, parts=range(number, plan.micro_batches))
             yield _ADDS_TO_PARTIALS
         case _:
             yield from _reads(Buffer.BATCH, Buffer.OWNED)

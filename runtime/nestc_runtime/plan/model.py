@@ -56,13 +56,33 @@ class Buffer(StrEnum):
     TOTALS = "totals"  # the same, summed over ranks
 
     SOURCE = "source"  # the user's iterator
-    TABLE = "table"  # this rank's shard of every table
+    TABLE = "table"  # this rank's shard of the tables whose rows pass through the cache
+    RESIDENT = "resident"  # its shard of those that stay on the device, and are used in place
     WEIGHTS = "weights"  # the dense model and its optimizer
     NETWORK = "network"  # the process group
 
     @property
     def is_ring(self) -> bool:
-        return self not in (Buffer.SOURCE, Buffer.TABLE, Buffer.WEIGHTS, Buffer.NETWORK)
+        return self not in _LASTING
+
+
+_LASTING = (Buffer.SOURCE, Buffer.TABLE, Buffer.RESIDENT, Buffer.WEIGHTS, Buffer.NETWORK)
+
+
+class Tables(StrEnum):
+    """The tables that a plan can train. Those with `store = device` are resident."""
+
+    CACHED = "cached"
+    RESIDENT = "resident"
+    BOTH = "both"
+
+    @property
+    def cached(self) -> bool:
+        return self is not Tables.RESIDENT
+
+    @property
+    def resident(self) -> bool:
+        return self is not Tables.CACHED
 
 
 @dataclass(frozen=True)
@@ -147,6 +167,7 @@ class Plan:
     waits: tuple[Wait, ...] = ()
     cluster: bool = False
     staleness: int = 0
+    tables: Tables = Tables.CACHED
 
     @property
     def streams(self) -> tuple[str, ...]:

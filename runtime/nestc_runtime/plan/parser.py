@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from nestc_runtime.errors import PlanError
-from nestc_runtime.plan.model import HOST, Buffer, Keys, Kind, Operation, Plan, Wait
+from nestc_runtime.plan.model import HOST, Buffer, Keys, Kind, Operation, Plan, Tables, Wait
 from nestc_runtime.plan.printer import FORMAT
 
 MAX_CHARACTERS = 1_000_000
@@ -100,6 +100,7 @@ class _Reader:
 
     name: str = "plan"
     cluster: bool = False
+    tables: Tables = Tables.CACHED
     numbers: dict[str, int] = field(default_factory=lambda: {"micro_batches": 1, "staleness": 0})
     slots: dict[Buffer, int] = field(default_factory=dict)
     operations: dict[str, Operation] = field(default_factory=dict)
@@ -107,7 +108,7 @@ class _Reader:
     first_lines: dict[str, int] = field(default_factory=dict)
 
     def read(self, lines: list[_Line]) -> Plan:
-        settings = ("plan", "cluster", "slots", *_NUMBER_SETTINGS)
+        settings = ("plan", "cluster", "tables", "slots", *_NUMBER_SETTINGS)
         for line in lines:
             line.word("a setting, an operation or `wait`", (*settings, *_KINDS, "wait"))
             line.taken = 0
@@ -126,6 +127,7 @@ class _Reader:
             tuple(sorted(self.waits, key=lambda wait: order[wait.waiter])),
             self.cluster,
             self.numbers["staleness"],
+            self.tables,
         )
 
     def _once(self, what: str, line: _Line, help: str = "") -> None:
@@ -139,6 +141,8 @@ class _Reader:
             self.name = line.word("the plan's name")
         elif word == "cluster":
             self.cluster = line.word("a way to cluster", ("keys", "none")) == "keys"
+        elif word == "tables":
+            self.tables = Tables(line.word("a kind of tables", [kind.value for kind in Tables]))
         elif word == "slots":
             buffer = Buffer(line.word("a ring buffer", _RINGS))
             self.slots[buffer] = line.integer("slots", range(1, MAX_REACH + 1))
@@ -167,6 +171,9 @@ class _Reader:
     def _operation(self, line: _Line) -> None:
         head = self._instance(line)
         self._once(head.name, line, f"to run it twice, call this one `{head.name}'`")
+        if head.kind.copies_rows and not self.tables.cached:
+            cause = f"resident tables are used in place, so they have no `{head.kind}`"
+            raise line.error(cause, 0, "remove it, or write `tables both`")
         line.expect("on")
         stream = line.word("a stream's name")
         if head.kind in (Kind.READ, Kind.YIELD) and stream != HOST:

@@ -16,6 +16,8 @@ def format_plan(plan: Plan) -> str:
         f"cluster {'keys' if plan.cluster else 'none'}",
         f"staleness {plan.staleness}",
     ]
+    if plan.tables.resident:
+        settings.append(f"tables {plan.tables}")
     rings = [f"slots {buffer} {plan.slots[buffer]}" for buffer in Buffer if buffer in plan.slots]
     body = ["# Iteration t issues these lines in order.", *_loop_body(plan)]
     return "\n\n".join("\n".join(lines) for lines in (settings, rings, body) if lines) + "\n"

@@ -11,7 +11,7 @@ from nestc_runtime.engine.buffers import Lease, Memory
 from nestc_runtime.stages.values import Cache, Partials, Task, Totals
 from nestc_runtime.tables.kernels import Rows
 from nestc_runtime.tables.keys import ABSENT
-from nestc_runtime.tables.owned import Owned
+from nestc_runtime.tables.owned import Owned, OwnedGroup
 from nestc_runtime.tables.rows import DTYPES
 from nestc_runtime.tables.shard import Shard
 
@@ -48,14 +48,19 @@ def update(
     owned: Lease[Owned],
     inbox: Lease[Tensor],
     totals: Lease[Totals],
-    cache: Lease[Cache],
+    cache: Lease[Cache] | None = None,
+    resident: Cache | None = None,
 ) -> None:
-    scale = totals.get().scale
+    held, scale, step = working_rows(cache, resident), totals.get().scale, task.step + 1
     for group, wanted in owned.get().groups.items():
         lr = task.setup.spec.groups[group].optimizer.options["lr"] * task.lr_factor
-        rows, kernels = cache.get()[group], task.setup.kernels[group]
-        every_row = torch.arange(len(rows.weights), device=rows.weights.device)
-        kernels.update(rows, every_row, inbox.get(), wanted.arrivals, scale, lr, task.step + 1)
+        kernels = task.setup.kernels[group]
+        kernels.update(held[group], wanted.places, inbox.get(), wanted.arrivals, scale, lr, step)
+
+
+def working_rows(cache: Lease[Cache] | None, resident: Cache | None) -> Cache:
+    """By group, the rows that `OwnedGroup.places` index. A plan has either kind, or both."""
+    return {**(cache.get() if cache else {}), **(resident or {})}
 
 
 def _open(task: Task, owned: Lease[Owned], cache: Lease[Cache]) -> Cache:
@@ -66,14 +71,19 @@ def _open(task: Task, owned: Lease[Owned], cache: Lease[Cache]) -> Cache:
             memory.floats(count, shape.state_width, name=f"state {group}"),
         )
 
-    counts = {group: len(wanted.rows.keys) for group, wanted in owned.get().groups.items()}
+    counts = {group: len(wanted.rows.keys) for group, wanted in _cached(task, owned)}
     return cache.open(lambda memory: {g: rows(memory, g, count) for g, count in counts.items()})
+
+
+def _cached(task: Task, owned: Lease[Owned]) -> Iterator[tuple[int, OwnedGroup]]:
+    resident = task.setup.resident
+    return (item for item in owned.get().groups.items() if item[0] not in resident)
 
 
 def _selected(task: Task, owned: Lease[Owned]) -> Iterator[tuple[int, Ints, Ints]]:
     """By group, the keys that meet the operation's condition: in the cache, and in the shard."""
     keys = task.operation.keys
-    for group, wanted in owned.get().groups.items():
+    for group, wanted in _cached(task, owned):
         places, rows = np.arange(len(wanted.rows.keys)), wanted.rows.keys
         for batches, is_used in ((keys.used - {0}, True), (keys.unused, False)):
             for batch in batches:

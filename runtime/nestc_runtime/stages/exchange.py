@@ -11,6 +11,7 @@ from nestc_runtime.engine.buffers import Lease
 from nestc_runtime.engine.executor import EndOfRun
 from nestc_runtime.errors import StepError
 from nestc_runtime.network import Network
+from nestc_runtime.stages.cache import working_rows
 from nestc_runtime.stages.faults import end_with_fault
 from nestc_runtime.stages.values import Cache, Partials, Task, Totals
 from nestc_runtime.tables.owned import Owned
@@ -22,17 +23,19 @@ def send_rows(
     task: Task,
     batch: Lease[Staged],
     owned: Lease[Owned],
-    cache: Lease[Cache],
     outbox: Lease[Tensor],
     rows: Lease[Tensor],
     network: Network,
+    cache: Lease[Cache] | None = None,
+    resident: Cache | None = None,
 ) -> None:
     part, sending, receiving = task.micro_batch, owned.get().outbox, batch.get().rows
     outgoing = outbox.open(lambda memory: memory.floats(sending.size))
     incoming = rows.open(lambda memory: memory.floats(receiving.size))
+    held = working_rows(cache, resident)
     for group, wanted in owned.get().groups.items():
         places, offsets = wanted.sends[part]
-        task.setup.kernels[group].gather(cache.get()[group].weights, places, outgoing, offsets)
+        task.setup.kernels[group].gather(held[group].weights, places, outgoing, offsets)
     network.exchange(*sending.pieces(outgoing, part), *receiving.pieces(incoming, part))
 
 

@@ -38,8 +38,7 @@ def prefetch(task: Task, raw: Lease[Item], staged: Lease[Share]) -> None:
 
 
 def h2d(task: Task, staged: Lease[Share], batch: Lease[Staged]) -> None:
-    """Where the device's memory is the host's, there is nothing to copy."""
-    batch.put(staged.get().staged)
+    batch.open(lambda memory: memory.upload(staged.get().staged))
 
 
 def route(task: Task, staged: Lease[Share], requests: Lease[Routed], network: Network) -> None:
@@ -68,8 +67,9 @@ def route(task: Task, staged: Lease[Share], requests: Lease[Routed], network: Ne
 
 
 def index(task: Task, requests: Lease[Routed], owned: Lease[Owned]) -> None:
-    setup = task.setup
-    owned.put(Owned.of(requests.get().requests, setup.placement, setup.plan.micro_batches))
+    setup, asked = task.setup, requests.get().requests
+    wanted = Owned.of(asked, setup.placement, setup.plan.micro_batches, setup.resident)
+    owned.open(lambda memory: memory.upload(wanted))
 
 
 def _exchange(lines: Ints, counts: Ints, incoming: Ints, network: Network) -> Ints:

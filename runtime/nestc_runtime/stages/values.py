@@ -17,7 +17,7 @@ from nestc_runtime.tables.placement import Placement
 from nestc_runtime.tables.requests import Requests
 
 Cache = Mapping[int, Rows]
-"""By group: a row for each of `OwnedGroup.rows`."""
+"""By group: the rows that `OwnedGroup.places` index."""
 
 
 class Purpose(StrEnum):
@@ -41,6 +41,11 @@ class Setup:
     @property
     def training(self) -> bool:
         return self.purpose is Purpose.TRAIN
+
+    @property
+    def resident(self) -> list[int]:
+        """The groups that stay on the device, and so need no cache."""
+        return [number for number, group in enumerate(self.spec.groups) if group.store == "device"]
 
     @property
     def needs(self) -> Pass:

@@ -1,6 +1,6 @@
 """One batch as the owner of its rows sees it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Self
@@ -18,10 +18,11 @@ from nestc_runtime.tables.requests import Layout, Requests
 
 @dataclass(frozen=True)
 class OwnedGroup:
-    """The distinct rows that any rank wants of one group. The cache holds them in this order."""
+    """The distinct rows that any rank wants of one group. A cache holds them in this order."""
 
     rows: KeySet
-    sends: Sequence[tuple[Tensor, Tensor]]  # by micro-batch: cache rows, and offsets in `outbox`
+    places: Tensor  # where each lies during the window: in the cache, or in a resident table
+    sends: Sequence[tuple[Tensor, Tensor]]  # by micro-batch: places, and offsets in `outbox`
     arrivals: Segments  # each row's gradients in `inbox`, in rank order
 
 
@@ -32,7 +33,9 @@ class Owned:
     inbox: Layout
 
     @classmethod
-    def of(cls, requests: Requests, placement: Placement, micro_batches: int) -> Self:
+    def of(
+        cls, requests: Requests, placement: Placement, micro_batches: int, resident: Container[int]
+    ) -> Self:
         outbox, inbox = requests.layouts(placement, micro_batches)
         everything = np.arange(len(requests.rows))
         groups = {}
@@ -42,9 +45,14 @@ class Owned:
             if len(members):
                 rows, places = deduplicate(requests.rows[members])
                 parts = _pieces(requests.first[members], np.arange(len(members)), micro_batches)
-                sends = [_tensors(places[part], outbox.offsets[members[part]]) for part in parts]
+                held = rows.keys if group in resident else np.arange(len(rows.keys))
+                sends = [
+                    _tensors(held[places[part]], outbox.offsets[members[part]]) for part in parts
+                ]
                 arrivals = collect(places, inbox.offsets[members], len(rows.keys))
-                groups[group] = OwnedGroup(rows, sends, Segments(*_tensors(*arrivals)))
+                groups[group] = OwnedGroup(
+                    rows, torch.from_numpy(held), sends, Segments(*_tensors(*arrivals))
+                )
         return cls(groups, outbox, inbox)
 
 

@@ -1,0 +1,75 @@
+"""Tables with `store = device`: used in place, so their plan has no cache."""
+
+from dataclasses import replace
+
+import pytest
+
+from nestc.compiler import compile_program, plan_for
+from nestc.prover import Refuted, prove
+from nestc_dsl import parse
+from nestc_runtime.devices import VirtualDevice
+from nestc_runtime.errors import PlanError
+from nestc_runtime.plan import Buffer, Kind, Tables, format_plan, parse_plan
+from tests.support import reference
+from tests.support.ranks import build, on_ranks
+
+CACHED = reference.program()
+BOTH = CACHED.replace("dim = 6,", "dim = 6, store = device,")
+RESIDENT = BOTH.replace("dim = 4,", "dim = 4, store = device,")
+
+
+def planned(text, **settings):
+    return plan_for(parse(text, overrides={key: str(value) for key, value in settings.items()}))
+
+
+def test_a_plan_of_resident_tables_copies_no_rows():
+    plan = planned(RESIDENT, lookahead=2)
+    assert plan.tables is Tables.RESIDENT
+    assert not plan.of_kind(Kind.RETRIEVE, Kind.SYNC, Kind.WRITEBACK)
+    assert Buffer.CACHE not in plan.slots
+    assert parse_plan(format_plan(plan)) == plan
+    assert "resident" in str(prove(plan))
+
+
+@pytest.mark.parametrize("text", [RESIDENT, BOTH], ids=["resident", "both"])
+@pytest.mark.parametrize("staleness", [0, 1])
+def test_every_wait_is_needed(text, staleness):
+    plan = planned(text, micro_batches=2, staleness=staleness)
+    for wait in plan.waits:
+        with pytest.raises(Refuted):
+            prove(replace(plan, waits=tuple(other for other in plan.waits if other != wait)))
+
+
+def test_reading_resident_rows_before_their_update_is_refuted():
+    with pytest.raises(Refuted, match="can read a stale row"):
+        prove(replace(planned(RESIDENT, staleness=1), staleness=0))
+
+
+def test_a_resident_plan_cannot_retrieve():
+    with pytest.raises(PlanError, match="used in place, so they have no `retrieve`"):
+        parse_plan(format_plan(planned(BOTH)).replace("tables both", "tables resident"))
+
+
+@pytest.mark.parametrize(("made_for", "text"), [(CACHED, BOTH), (RESIDENT, CACHED)], ids=["a", "b"])
+def test_a_given_plan_must_suit_the_stores(tmp_path, made_for, text):
+    (path := tmp_path / "given.plan").write_text(format_plan(planned(made_for)))
+    with pytest.raises(PlanError, match="but the program needs `tables"):
+        compile_program(parse(text), path)
+
+
+@pytest.mark.parametrize("text", [RESIDENT, BOTH], ids=["resident", "both"])
+@pytest.mark.parametrize(("lookahead", "staleness"), [(0, 0), (1, 0), (0, 1), (2, 2)])
+def test_resident_tables_train_as_the_plain_loop(text, lookahead, staleness):
+    package = build(text, lookahead=lookahead, staleness=staleness, micro_batches=2)
+    batches = reference.global_batches(8)
+    shares = reference.shares(batches, 2)
+
+    def train(trainer):
+        first = trainer.state_dict()
+        list(trainer.train(shares[trainer.rank]))
+        return first, reference.state_of(trainer)
+
+    (first, last), _ = on_ranks(package, 2, train, device=lambda: VirtualDevice(3, "host"))
+    plain = reference.Reference(first, staleness=staleness)
+    plain.train(batches)
+    reference.assert_same_state(last, plain.state())
