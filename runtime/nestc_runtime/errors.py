@@ -29,5 +29,9 @@ class PlanError(NestError):
     """A plan cannot be read or run."""
 
 
+class RankError(NestError):
+    """The ranks differ in something that they must share."""
+
+
 class StepError(NestError):
     """A step was abandoned, on every rank, because of a fault on some rank."""

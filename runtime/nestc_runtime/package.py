@@ -1,5 +1,6 @@
 """Loads a generated package, and refuses one whose plan is not the one that was proved."""
 
+import hashlib
 import json
 import os
 from collections.abc import Callable, Sequence
@@ -22,6 +23,7 @@ class LoadedPackage:
     dense: Callable[[int], DenseGraph]
     host_kernels: Sequence[GroupKernels]
     kernels: Sequence[GroupKernels]  # the device's
+    digest: str  # the same exactly for packages of one program and plan
 
     @classmethod
     def named(cls, package: str, kernels: KernelSet) -> Self:
@@ -31,7 +33,14 @@ class LoadedPackage:
             import_module(f"{package}.dense").Dense,
             _kernels(package, "host"),
             _kernels(package, kernels),
+            _digest(package),
         )
+
+
+def _digest(package: str) -> str:
+    files = (resources.files(package) / name for name in ("spec.py", "dense.py", "schedule.plan"))
+    text = "".join(file.read_text(encoding="utf-8-sig") for file in files)
+    return hashlib.sha256(text.encode()).hexdigest()[:12]
 
 
 def _proved_plan(package: str) -> Plan:

@@ -1,6 +1,7 @@
 """One rank's model and buffers, and the run of the plan that is in flight on them."""
 
 from collections.abc import Generator, Iterable, Iterator
+from contextlib import contextmanager
 
 from nestc_runtime.batches.feed import Feed, Feeds
 from nestc_runtime.dense.model import DenseModel, SumsShape
@@ -23,7 +24,8 @@ class Pipeline:
     def __init__(self, package: LoadedPackage, device: Device, network: Network, seed: int) -> None:
         spec = package.spec
         self.package, self.device, self.network = package, device, network
-        self.model = DenseModel(package.dense(seed), spec.dense_optimizer)
+        self.seed = seed
+        self.model = self._dense_model()
         placement = Placement(spec.groups, network.size)
         self.shard = Shard(spec.groups, package.host_kernels, placement, network.rank, seed)
         self.steps = 0
@@ -52,6 +54,23 @@ class Pipeline:
                 self._break(error)
                 raise
 
+    def resume(self, steps: int, seed: int) -> None:
+        """Goes on as the run with that seed would after that many steps, once given its weights."""
+        self.steps = steps
+        if seed != self.seed:
+            self.seed = self.shard.seed = seed
+            self.model = self._dense_model()
+        self.settle()
+
+    @contextmanager
+    def changing(self, half_done: str) -> Iterator[None]:
+        """If the change fails, the model is neither the old nor the new, and may not be used."""
+        try:
+            yield
+        except BaseException:
+            self._unusable = half_done
+            raise
+
     def close(self) -> None:
         try:
             if self._unusable is None:
@@ -61,6 +80,9 @@ class Pipeline:
             if not self._may_be_stuck:
                 self.device.close()
                 self.network.close()
+
+    def _dense_model(self) -> DenseModel:
+        return DenseModel(self.package.dense(self.seed), self.package.spec.dense_optimizer)
 
     def _until_settled(self, purpose: Purpose, feed: Feed) -> Generator[Totals, None, bool]:
         """Returns whether the run was cut short with batches still to come."""

@@ -1,11 +1,12 @@
 """The model as whole tensors on every rank, under the program's names."""
 
 import difflib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import torch
 from torch import Tensor
 
+from nestc_runtime.batches.torchrec import table_weight_name
 from nestc_runtime.errors import StateError
 from nestc_runtime.pipeline import Pipeline
 from nestc_runtime.spec import Table
@@ -42,6 +43,7 @@ def load_weights(pipeline: Pipeline, weights: Mapping[str, Tensor], strict: bool
     tables = {f"{table.name}.weight": table for table in shard.tables}
     dense = {model.public_name(key): value for key, value in model.graph.state_dict().items()}
     shapes = {name: (t.rows, shard.columns(t)["weight"].shape[1]) for name, t in tables.items()}
+    weights = _renamed(weights, tables.keys() | dense.keys())
     _check(weights, shapes | {name: tuple(value.shape) for name, value in dense.items()}, strict)
     with torch.no_grad():
         for name, value in weights.items():
@@ -49,6 +51,14 @@ def load_weights(pipeline: Pipeline, weights: Mapping[str, Tensor], strict: bool
                 shard.restore(tables[name], torch.arange(len(value)), {"weight": value})
             else:
                 dense[name].copy_(value)
+
+
+def _renamed(weights: Mapping[str, Tensor], own: Collection[str]) -> dict[str, Tensor]:
+    given: dict[str, str] = {}
+    for key in weights:
+        if (first := given.setdefault(name := table_weight_name(key, own), key)) != key:
+            raise StateError(f"`{first}` and `{key}` would both be `{name}`")
+    return {name: weights[key] for name, key in given.items()}
 
 
 def _check(

@@ -1,14 +1,19 @@
 """The class that every generated package's `Trainer` extends."""
 
+import os
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import ClassVar, Self
+from pathlib import Path
+from typing import Any, ClassVar, Self
 
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from nestc_runtime import state
+from nestc_runtime.agreement import require_same
+from nestc_runtime.batches.collate import Collate
+from nestc_runtime.checkpoints import loading, saving
 from nestc_runtime.dense.graph import Output
 from nestc_runtime.devices import Device, open_device
 from nestc_runtime.metrics import METRICS
@@ -45,9 +50,13 @@ class Trainer:
         opened = device if isinstance(device, Device) else open_device(str(device), seed)
         package = LoadedPackage.named(self.package, opened.kernels)
         network = Network.join() if group is None else Network(group)
+        program = f"`{package.spec.name}` ({package.digest})"
+        require_same(network, {"program and settings": program, "seed": str(seed)})
         self._pipeline = Pipeline(package, opened, network, seed)
         self._close = weakref.finalize(self, self._pipeline.close)
         self.spec = package.spec
+        self.collate = Collate(package.spec.inputs)
+        """The `collate_fn` for a DataLoader whose samples are dicts by input name."""
         self.rank, self.world_size = network.rank, network.size
 
     @property
@@ -88,6 +97,20 @@ class Trainer:
     def load_state_dict(self, weights: Mapping[str, Tensor], strict: bool = True) -> None:
         """Replaces the weights, or without `strict` those given. Optimizer state is kept."""
         state.load_weights(self._settled(), weights, strict)
+
+    def save(self, folder: str | os.PathLike[str], position: object = None) -> None:
+        """Writes a sharded checkpoint. One that is there stays whole until this one is.
+
+        `position` says where you are in your data: anything that fits in JSON. Rank 0's is kept.
+        """
+        saving.save(self._settled(), Path(folder).expanduser(), position)
+
+    def load(self, folder: str | os.PathLike[str], *, weights_only: bool = False) -> Any:
+        """Takes a checkpoint's weights, optimizer state, step count and seed; gives its `position`.
+
+        It may come from any number of ranks and any schedule. If it is refused, nothing changes.
+        """
+        return loading.load(self._settled(), Path(folder).expanduser(), weights_only)
 
     def close(self) -> None:
         """Finishes the steps yielded, and releases the threads and the process group."""

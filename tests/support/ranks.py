@@ -21,7 +21,6 @@ from nestc.compiler import compile_program
 from nestc_dsl import parse
 
 TIMEOUT = timedelta(seconds=60)
-_importing = threading.Lock()  # dense layers are seeded through torch's global generator
 
 
 @functools.cache
@@ -61,9 +60,7 @@ def outcomes_on_ranks(package, ranks, body, seed=0, device=lambda: "cpu"):
     def run(rank):
         group = dist.ProcessGroupGloo(store, rank, ranks, TIMEOUT) if ranks > 1 else None
         try:
-            with _importing:
-                trainer = package.Trainer(seed, device(), group=group)
-            with trainer:
+            with package.Trainer(seed, device(), group=group) as trainer:
                 result = body(trainer)
             outcomes[rank].set_result(result)
         except BaseException as error:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from nestc_runtime.arrays import Floats, Ints
 from nestc_runtime.batches.lists import Lists
+from nestc_runtime.batches.torchrec import unpacked
 from nestc_runtime.data.hashing import bucket
 from nestc_runtime.errors import BatchError
 from nestc_runtime.spec import Ids, Input, Pass, Spec
@@ -49,6 +50,7 @@ class Columns:
 
 def snapshot(batch: object, inputs: Collection[str]) -> Snapshot:
     """Copies, because a loader may refill its tensors while the batch is still in the pipeline."""
+    batch = unpacked(batch, inputs)
     if not isinstance(batch, Mapping):
         raise BatchError(f"a batch is a dict from input name to tensor, not {type(batch).__name__}")
     return {str(k): _copied(k, value) if k in inputs else None for k, value in batch.items()}
@@ -124,7 +126,7 @@ def _floats(declared: Input, value: _Array | tuple[_Array, ...]) -> Floats:
 def _lists(declared: Input, value: _Array | tuple[_Array, ...]) -> Lists:
     name = declared.name
     if declared.kind == "id":
-        values = _integers(name, value)
+        values = _integers(name, _single_ids(name, value))
         lengths = np.ones(len(values), np.int64)
     elif isinstance(value, tuple) and len(value) == 2:
         values, lengths = _integers(name, value[0]), _integers(name, value[1])
@@ -138,6 +140,16 @@ def _lists(declared: Input, value: _Array | tuple[_Array, ...]) -> Lists:
         raise BatchError(f"input `{name}` is a list of ids, so it must be (values, lengths)")
     hashed = values if declared.hash is None else bucket(values, declared.hash)
     return Lists(hashed, lengths).last(declared.size)
+
+
+def _single_ids(name: str, value: _Array | tuple[_Array, ...]) -> _Array | tuple[_Array, ...]:
+    """TorchRec gives even these as lists."""
+    if not (isinstance(value, tuple) and len(value) == 2):
+        return value
+    values, lengths = value
+    if values.size != lengths.size or (lengths != 1).any():
+        raise BatchError(f"input `{name}` is one id a sample; to give lists, declare it `ids`")
+    return values
 
 
 def _integers(name: str, value: _Array | tuple[_Array, ...]) -> Ints:

@@ -2,11 +2,14 @@
 
 import hashlib
 import random
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import torch
+
+_generators = threading.RLock()  # they are global, and trainers may be built on several threads
 
 
 def derive(*parts: int | str) -> int:
@@ -22,7 +25,7 @@ def seeded(seed: int, name: str) -> Iterator[None]:
     A user's module may draw from any of the three global generators. All are left as they were.
     """
     derived = derive("weights", seed, name)
-    with ExitStack() as stack:
+    with _generators, ExitStack() as stack:
         stack.enter_context(torch.device("cpu"))
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         stack.callback(torch.set_rng_state, torch.get_rng_state())

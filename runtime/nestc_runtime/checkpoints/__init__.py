@@ -1,0 +1,1 @@
+"""Sharded checkpoints. `manifest`, `files` and `series` may be imported without loading torch."""

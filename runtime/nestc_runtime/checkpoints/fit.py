@@ -1,0 +1,81 @@
+"""Whether a checkpoint fits a program. Rates, schedules, sharding and storage may differ."""
+
+from collections.abc import Collection, Iterator, Mapping
+
+from torch import Tensor
+
+from nestc_runtime.checkpoints.manifest import Array, Model, SavedTable
+from nestc_runtime.errors import StateError
+from nestc_runtime.pipeline import Pipeline
+from nestc_runtime.spec import Call
+
+_WEIGHTS_ONLY = "; `load(folder, weights_only=True)` takes the weights alone"
+
+
+def describe(pipeline: Pipeline) -> Model:
+    spec, model = pipeline.package.spec, pipeline.model
+    tables = {
+        table.name: SavedTable(
+            "dynamic" if table.rows is None else table.rows,
+            _optimizer(group.optimizer),
+            {name: _array(column, 1) for name, column in pipeline.shard.columns(table).items()},
+        )
+        for group in spec.groups
+        for table in group.tables
+    }
+    dense = {model.public_name(key): _array(x) for key, x in model.graph.state_dict().items()}
+    hashes = {each.name: each.hash for each in spec.inputs if each.kind in ("id", "ids")}
+    return Model(tables, dense, _optimizer(spec.dense_optimizer), hashes)
+
+
+def check_fit(saved: Model, own: Model, weights_only: bool) -> None:
+    for difference in _in_weights(saved, own):
+        raise StateError(difference)
+    for difference in () if weights_only else _in_optimizers(saved, own):
+        raise StateError(difference + _WEIGHTS_ONLY)
+
+
+def _in_weights(saved: Model, own: Model) -> Iterator[str]:
+    yield from _in_names("table", saved.tables, own.tables)
+    for name, table in own.tables.items():
+        theirs = saved.tables[name]
+        yield from _between(f"table `{name}` has rows =", theirs.rows, table.rows)
+        weights = theirs.columns["weight"], table.columns["weight"]
+        yield from _between(f"a row of table `{name}` is", *weights)
+    yield from _in_arrays("weight", saved.dense, own.dense)
+    for name, buckets in own.hashes.items():
+        theirs_and_ours = saved.hashes.get(name, buckets) or "none", buckets or "none"
+        yield from _between(f"input `{name}` has hash =", *theirs_and_ours)
+
+
+def _in_optimizers(saved: Model, own: Model) -> Iterator[str]:
+    for name, table in own.tables.items():
+        theirs = saved.tables[name]
+        yield from _between(f"the optimizer of `{name}` is", theirs.optimizer, table.optimizer)
+        yield from _in_arrays(f"`{name}` column", theirs.columns, table.columns)
+    yield from _between("the dense optimizer is", saved.dense_optimizer, own.dense_optimizer)
+
+
+def _in_arrays(noun: str, saved: Mapping[str, Array], own: Mapping[str, Array]) -> Iterator[str]:
+    yield from _in_names(noun, saved, own)
+    for name, array in own.items():
+        yield from _between(f"{noun} `{name}` is", saved[name], array)
+
+
+def _in_names(noun: str, saved: Collection[str], own: Collection[str]) -> Iterator[str]:
+    yield from (f"it lacks the program's {noun} `{name}`" for name in own if name not in saved)
+    yield from (f"the program lacks its {noun} `{name}`" for name in saved if name not in own)
+
+
+def _between(subject: str, saved: object, own: object) -> Iterator[str]:
+    if saved != own:
+        yield f"{subject} {saved} in the checkpoint, but {own} in the program"
+
+
+def _optimizer(call: Call) -> str:
+    """Its name, with the one option that needs state which a run without it has not kept."""
+    return f"{call.name} with amsgrad" if call.options.get("amsgrad") else call.name
+
+
+def _array(tensor: Tensor, first_dimension: int = 0) -> Array:
+    return Array(str(tensor.dtype).removeprefix("torch."), list(tensor.shape[first_dimension:]))
