@@ -1,6 +1,7 @@
 """From a checked program to the `Spec` that the runtime reads."""
 
 from collections.abc import Iterable
+from typing import cast
 
 from nestc_codegen.kernels import state_of
 from nestc_codegen.passes import lower_ids, slices
@@ -19,7 +20,7 @@ def lower(program: ir.Program) -> Spec:
         evaluate=evaluate.needs,
         predict=predict.needs,
         losses=tuple(map(_loss, program.losses)),
-        metrics=tuple(Metric(metric.name, metric.node.op) for metric in program.metrics),
+        metrics=tuple(map(_metric, program.metrics)),
         outputs=tuple(map(_prediction, program.outputs)),
         batch=program.train.batch,
         dense_optimizer=_call(program.train.dense),
@@ -44,6 +45,12 @@ def _call(call: ir.Call) -> Call:
 def _loss(loss: ir.Loss) -> Loss:
     tokens = loss.node.type.tokens
     return Loss(loss.weight, lower_ids(tokens) if tokens else None)
+
+
+def _metric(metric: ir.Metric) -> Metric:
+    node = metric.node
+    table, k = cast(str | None, node.options.get("table")), cast(int, node.options.get("k", 0))
+    return Metric(metric.name, node.op, table, k)
 
 
 def _prediction(output: ir.Output) -> Prediction:

@@ -1,12 +1,12 @@
 """What each of training, evaluation and prediction computes, and what it is given."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import cast
 
 from nestc_dsl import program as ir
 from nestc_dsl.program import Node, Program
-from nestc_runtime.spec import Ids, Lookup, Pass, Target
+from nestc_runtime.spec import Draw, Ids, Lookup, Pass, Target
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ def _slice(program: Program, found: Iterable[Node]) -> Slice:
             computed.update(argument for argument in node.args if argument.op != "ids")
     nodes = tuple(node for node in reached if node in computed)
     lookups = {node: lookup for node in nodes if (lookup := _lookup(node))}
-    targets = {node: target for node in nodes if (target := _target(node))}
+    targets = {key: target for node in nodes for key, target in _targets(node)}
     inputs = {_input(node) for node in reached}
     pairs = ((lower_ids(a), lower_ids(b)) for node in reached for a, b in node.aligned)
     needs = Pass(
@@ -53,11 +53,14 @@ def _slice(program: Program, found: Iterable[Node]) -> Slice:
         lookups=tuple(dict.fromkeys(lookups.values())),
         targets=tuple(dict.fromkeys(targets.values())),
         aligned=tuple(dict.fromkeys(pairs)),
+        draws=tuple(_draw(program, node) for node in nodes if node.op == "negatives"),
     )
     return Slice(roots, nodes, {**lookups, **targets}, needs)
 
 
 def _ids(node: Node) -> Ids:
+    if node.op == "negatives":
+        return Ids(str(node.options["name"]))
     return lower_ids(cast(ir.Index, node.type).ids)
 
 
@@ -69,6 +72,8 @@ def _input(node: Node) -> str | None:
 
 def _lookup(node: Node) -> Lookup | None:
     """A sum or mean straight over a lookup is pooled, so that its tokens are never gathered."""
+    if node.op == "negatives":
+        return Lookup(str(node.options["table"]), _ids(node))
     pooled = node.op in ("sum", "mean")
     rows = node.args[0] if pooled else node
     if rows.op != "lookup":
@@ -77,8 +82,16 @@ def _lookup(node: Node) -> Lookup | None:
     return Lookup(str(rows.options["table"]), ids, pooled or ids.last)
 
 
-def _target(node: Node) -> Target | None:
-    if node.op != "cross_entropy":
-        return None
-    logits, classes = node.args
-    return Target(_ids(classes), classes=width(logits))
+def _targets(node: Node) -> Iterator[tuple[Node, Target]]:
+    """The ids that a node reads as numbers, each with the node that it is supplied for."""
+    if node.op == "cross_entropy":
+        yield node, Target(_ids(node.args[1]), classes=width(node.args[0]))
+    elif node.op != "lookup":
+        for argument in node.args:
+            if argument.op in ("ids", "negatives"):
+                yield argument if argument.op == "ids" else node, Target(_ids(argument))
+
+
+def _draw(program: Program, node: Node) -> Draw:
+    rows = next(table.rows for table in program.tables if table.name == node.options["table"])
+    return Draw(_ids(node).input, cast(int, rows), cast(int | None, node.options["count"]))

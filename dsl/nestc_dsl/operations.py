@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from nestc_dsl import limits, shapes
+from nestc_dsl import limits, sequence_shapes, shapes
 from nestc_dsl.options import (
     BELOW_ONE,
     FRACTION,
@@ -14,6 +14,7 @@ from nestc_dsl.options import (
     Option,
     choice,
     list_of,
+    or_unset,
     whole,
 )
 
@@ -30,10 +31,13 @@ class Operation:
     options: tuple[Option, ...] = ()
     role: Role = "function"
     leading: tuple[Option, ...] = ()
+    optional: tuple[str, ...] = ()  # operands that may be left out, written after the options
     variadic: bool = False  # any number of operands may follow those named
     broadcasts: bool = True  # if any operand is for each token, the others are made so
     open_keywords: bool = False  # other keywords become options["keywords"]: (name, value) pairs
     fills_target: bool = False  # a number as the last operand becomes a `full_like` of the first
+    scores_table: bool = False  # the second operand is a table, and the third its target ids
+    has_positions: bool = False  # options["longest"] is the `max` of the first operand's list
     has_parameters: bool = False
     is_random: bool = False
     mixes_samples: bool = False  # then it has the option `group`
@@ -48,12 +52,17 @@ _PATH = Kind(
 _WIDTH = whole(1, limits.WIDTH)
 _EPS = Option("eps", POSITIVE, 1e-5)
 _WEIGHT = Option("weight", NON_NEGATIVE, 1.0)
-_GROUP = Option(
-    "group",
-    whole(2, limits.BATCH),
-    help="it mixes samples, so its result would depend on how a batch is split over ranks and "
-    "micro-batches; `group = n` makes it work on runs of n consecutive samples, never split",
+MIXES = (
+    "it mixes samples, so its result would depend on how a batch is split over ranks and "
+    "micro-batches; `group = n` makes it work on runs of n consecutive samples, never split"
 )
+_GROUP = Option("group", whole(2, limits.BATCH), help=MIXES)
+_BLOCK = (
+    Option("layers", whole(1, limits.LAYERS), 1),
+    Option("heads", _WIDTH, 1),
+    Option("dropout", BELOW_ONE, 0.0),
+)
+_HIDDEN = Option("hidden", _WIDTH, None)
 _X, _AB = ("x",), ("a", "b")
 
 _ALL = (
@@ -64,6 +73,8 @@ _ALL = (
     Operation("lookup", ("ids",), role="implicit"),  # rows of the table options["table"]
     Operation("broadcast", _X, role="implicit"),  # each sample's vector, over `type.tokens`
     Operation("full_like", _X, role="implicit"),  # options["value"], in the shape of x
+    # The rows of options["table"] that a step draws: options["count"] of them, or with None all.
+    Operation("negatives", role="implicit"),
     # An operand of width 1 spreads over the other's width. At most one is a number.
     *(
         Operation(op, _AB, shapes.arithmetic, role="operator")
@@ -101,6 +112,19 @@ _ALL = (
     Operation(
         "cross", _X, options=(Option("layers", whole(1, limits.LAYERS), 1),), has_parameters=True
     ),
+    *(
+        Operation(
+            op,
+            _X,
+            sequence_shapes.block,
+            _BLOCK if op == "hstu" else (*_BLOCK, _HIDDEN),
+            optional=("times",),
+            has_positions=True,
+            has_parameters=True,
+            is_random=True,
+        )
+        for op in ("transformer", "hstu", "fuxi")
+    ),
     # Operands arrive as they are. With `per = token` the result follows the first list among them.
     Operation(
         "module",
@@ -119,10 +143,41 @@ _ALL = (
         for op, x in (("bce", "logits"), ("mse", "prediction"))
     ),
     Operation("cross_entropy", ("logits", "target"), shapes.cross_entropy, (_WEIGHT,), "loss"),
+    # Their nodes have options["table"], and the targets' rows after the targets.
+    Operation(
+        "sampled_softmax",
+        ("state", "table", "targets"),
+        sequence_shapes.sampled_softmax,
+        (
+            Option("negatives", _WIDTH, 128),
+            Option("temperature", POSITIVE, 0.05),
+            _WEIGHT,
+            Option("per", choice("step", "sample", "token"), "step"),
+            Option("pool", or_unset(_WIDTH, "auto"), None),
+            Option("dtype", choice("fp32", "fp16"), "fp32"),
+            Option("group", or_unset(_GROUP.kind, "none"), None),
+            Option("share", choice("targets", "logits"), None),
+        ),
+        "loss",
+        scores_table=True,
+        is_random=True,
+        mixes_samples=True,
+    ),
+    *(
+        Operation(
+            op,
+            ("query", "table", "target"),
+            sequence_shapes.ranking,
+            (Option("k", whole(1, limits.ROWS), 10),),
+            "metric",
+            optional=("exclude",),
+            broadcasts=False,
+            scores_table=True,
+        )
+        for op in ("hit_rate", "ndcg")
+    ),
     Operation("auc", ("logit", "label"), shapes.binary_metric, role="metric"),
     Operation("logloss", ("logit", "label"), shapes.binary_metric, role="metric"),
 )
 
 OPERATIONS = {operation.name: operation for operation in _ALL}
-
-UNSUPPORTED = frozenset({"transformer", "hstu", "fuxi", "sampled_softmax", "hit_rate", "ndcg"})

@@ -1,7 +1,7 @@
 """Metrics over all ranks' samples. Each is NaN where it is undefined."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
 import torch
@@ -9,6 +9,13 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from nestc_runtime.network import Network
+from nestc_runtime.pipeline import Pipeline
+from nestc_runtime.sequences.queries import Queries
+from nestc_runtime.sequences.ranking import gather_queries, rows_ahead
+from nestc_runtime.spec import Metric
+from nestc_runtime.stages.values import Totals
+
+QUERIES_AT_ONCE = 1 << 14  # each pass over a table ranks about this many samples
 
 
 class Accumulator(Protocol):
@@ -53,4 +60,70 @@ class Auc:
         return int(below + not_above) / (2 * pairs)
 
 
-METRICS: Mapping[str, Callable[[], Accumulator]] = {"auc": Auc, "logloss": LogLoss}
+_ACCUMULATORS: Mapping[str, Callable[[], Accumulator]] = {"auc": Auc, "logloss": LogLoss}
+
+_GAINS: Mapping[str, Callable[[Tensor], Tensor]] = {
+    "hit_rate": torch.ones_like,
+    "ndcg": lambda ahead: 1 / torch.log2(ahead + 2),
+}
+"""What a target among the first k is worth, given how many rows are ahead of it."""
+
+
+class Rankings:
+    """`hit_rate` and `ndcg`. Samples wait here until there are enough for a pass over a table."""
+
+    def __init__(self, metrics: Sequence[Metric]) -> None:
+        self.waiting: dict[Metric, list[Sequence[Tensor]]] = {metric: [] for metric in metrics}
+        self._sums = {metric: torch.zeros(2, dtype=torch.float64) for metric in metrics}
+
+    def rank(self, pipeline: Pipeline) -> None:
+        """A collective. It first stops the run in flight, whose own must not mix with these."""
+        pipeline.settle()
+        done: list[tuple[str | None, Queries, Tensor]] = []
+        for metric, waiting in self.waiting.items():
+            shard, network = pipeline.shard, pipeline.network
+            table = next(table for table in shard.tables if table.name == metric.table)
+            queries = gather_queries(waiting, shard.columns(table)["weight"].shape[1], network)
+            waiting.clear()
+            known = (x for name, other, x in done if name == table.name and queries.same_as(other))
+            if (ahead := next(known, None)) is None:
+                pieces = ((ids, columns["weight"]) for ids, columns in shard.dump(table))
+                network.all_reduce(ahead := rows_ahead(queries, pieces))
+                done.append((table.name, queries, ahead))
+            gains = _GAINS[metric.kind](ahead) * (metric.k - ahead).clamp(0, 1)
+            self._sums[metric] += gains.new_tensor([gains.sum(), len(gains)])
+
+    def totals(self) -> dict[str, float]:
+        return {metric.name: float(sums[0] / sums[1]) for metric, sums in self._sums.items()}
+
+
+class Evaluation:
+    """All of a program's metrics, over one run. Every rank gives it every batch's totals."""
+
+    def __init__(self, metrics: Sequence[Metric], pipeline: Pipeline) -> None:
+        self._metrics, self._pipeline = metrics, pipeline
+        self._accumulators = {m.name: _ACCUMULATORS[m.kind]() for m in metrics if not m.table}
+        self._rankings = Rankings([metric for metric in metrics if metric.table])
+        self._unranked = 0  # of all ranks' samples, so that all decide alike
+
+    def add(self, totals: Totals) -> None:
+        for result in totals.results:
+            for name, accumulator in self._accumulators.items():
+                accumulator.add(*result.values[name])
+            for metric, waiting in self._rankings.waiting.items():
+                waiting.append(tuple(result.values[metric.name]))
+        self._unranked += totals.routed.samples
+        if self._unranked >= QUERIES_AT_ONCE:
+            self._rank()
+
+    def results(self) -> dict[str, float]:
+        self._rank()
+        network = self._pipeline.network
+        found = {name: each.total(network) for name, each in self._accumulators.items()}
+        found |= self._rankings.totals()
+        return {metric.name: found[metric.name] for metric in self._metrics}
+
+    def _rank(self) -> None:
+        if self._unranked and self._rankings.waiting:
+            self._rankings.rank(self._pipeline)
+        self._unranked = 0

@@ -118,6 +118,7 @@ class Pipeline:
             self.model.sums_shape if training else SumsShape(),
             purpose,
             first_step=self.steps,
+            seed=self.seed,
         )
         lasting = {
             Buffer.SOURCE: feed,

@@ -84,10 +84,19 @@ class Lookup:
 
 @dataclass(frozen=True)
 class Target:
-    """Ids that the dense graph reads as class numbers."""
+    """Ids that the dense graph reads as numbers: classes, or with no bound, such as timestamps."""
 
     ids: Ids
-    classes: int
+    classes: int | None = None
+
+
+@dataclass(frozen=True)
+class Draw:
+    """A step's negatives. `Ids` may name them as if an input, and every micro-batch gets all."""
+
+    name: str
+    rows: int
+    count: int | None = None  # None is each row once
 
 
 @dataclass(frozen=True)
@@ -98,6 +107,7 @@ class Pass:
     lookups: tuple[Lookup, ...] = ()
     targets: tuple[Target, ...] = ()
     aligned: tuple[tuple[Ids, Ids], ...] = ()  # lists combined token by token: equal in length
+    draws: tuple[Draw, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -112,6 +122,8 @@ class Loss:
 class Metric:
     name: str
     kind: str
+    table: str | None = None  # whose rows it ranks
+    k: int = 0
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from nestc_runtime.batches.collate import Collate
 from nestc_runtime.checkpoints import loading, saving
 from nestc_runtime.dense.graph import Output
 from nestc_runtime.devices import Device, open_device
-from nestc_runtime.metrics import METRICS
+from nestc_runtime.metrics import Evaluation
 from nestc_runtime.network import Network
 from nestc_runtime.package import LoadedPackage
 from nestc_runtime.pipeline import Pipeline
@@ -71,12 +71,10 @@ class Trainer:
 
     def evaluate(self, batches: Iterable[Batch]) -> dict[str, float]:
         """The program's metrics over all ranks' samples."""
-        metrics = {metric.name: METRICS[metric.kind]() for metric in self.spec.metrics}
+        evaluation = Evaluation(self.spec.metrics, self._pipeline)
         for totals in self._pipeline.results(Purpose.EVALUATE, batches):
-            for result in totals.results:
-                for name, metric in metrics.items():
-                    metric.add(*result.values[name])
-        return {name: metric.total(self._pipeline.network) for name, metric in metrics.items()}
+            evaluation.add(totals)
+        return evaluation.results()
 
     def predict(self, batches: Iterable[Batch]) -> Iterator[dict[str, Output]]:
         """The program's outputs for each of this rank's batches. Every rank must finish it."""

@@ -129,13 +129,30 @@ CASES = {
         *block("train", "lr_schedule = cosine(10, warmup = 10)"),
         *block("schedule", "cluster = key", "micro_batches = 0"),
     ],
-    "unsupported": [
-        *graph(
-            *(f"{name}(items[history], layers = 2)" for name in ("transformer", "hstu", "fuxi"))
+    "sequences": [
+        *graph("hstu(items[user])", "fuxi(items[history], heads = 3)"),
+        *graph("hstu(items[history], times = label)", "hstu(items[history], hidden = 8)"),
+        *graph("transformer(items[drop_last(history)], times = history)"),
+        "input when : ids(max = 8, hash = 9)\ngraph { y = hstu(items[history], times = when) }",
+        *(
+            f"loss sampled_softmax({arguments})"
+            for arguments in (
+                "items[history], items[tags], tags",
+                "items[history], itmes, tags",
+                "items[history], items, user",
+                "items[user], items, label",
+                "counts, items, user",
+                "items[user], items, user, share = targets",
+                "items[user], items, user, group = 4, share = logits",
+                "items[user], items, user, pool = 64",
+            )
         ),
-        "loss sampled_softmax(items[history], items, history, negatives = 8)",
-        "metric m = hit_rate(items[user], items, user, k = 10)",
-        "metric m = ndcg(items[user], items, user, k = 10)",
+        "table t (rows = dynamic, dim = 4)\nloss sampled_softmax(items[user], t, user)",
+        "metric m = hit_rate(items[history], items, user)",
+        "metric m = ndcg(items[user], items, history)",
+        "metric m = ndcg(items[user], items, user, exclude = user)",
+    ],
+    "unsupported": [
         *table("dtype = fp8"),
         *table("shard = table", "send = sums"),
         *block("schedule", "early_rows = true", "balance = tokens", "groups = 2"),

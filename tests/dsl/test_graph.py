@@ -27,6 +27,9 @@ TYPES = {
     "linear(items[history], 14 / 2)": Vector(7, HISTORY),
     "mlp(counts, [8, 2])": Vector(2),
     "cross(counts, layers = 2)": Vector(3),
+    "hstu(items[history], layers = 2, heads = 2)": Vector(4, HISTORY),
+    "fuxi(items[history], times = tags)": Vector(4, HISTORY),
+    "transformer(items[drop_last(history)], hidden = 9)": Vector(4, Ids("history", drop_last=1)),
     "module('a:B', items[history], counts, out = 5)": Vector(5),
     "module('a:B', counts, items[history], out = 5, per = token)": Vector(5, HISTORY),
 }

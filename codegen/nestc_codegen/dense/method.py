@@ -156,10 +156,10 @@ def _apply(symbol: str, operands: Sequence[Expression]) -> Expression:
 
 def _describe(supply: Lookup | Target) -> str:
     ids = supply.ids
+    part = "_last" if ids.last else "_next" if ids.drop_first > ids.drop_last else ""
     if isinstance(supply, Target):
-        return f"{ids.input}_classes"
-    suffix = "_last" if ids.last else "_sum" if supply.pooled else ""
-    return f"{supply.table}_{ids.input}{suffix}"
+        return f"{ids.input}_classes" if supply.classes else f"{ids.input}{part}_ids"
+    return f"{supply.table}_{ids.input}{'_sum' if supply.pooled and not ids.last else part}"
 
 
 def _unpacking(targets: Sequence[Expression], field: str) -> list[str]:

@@ -160,10 +160,57 @@ def _call_module(node: Node, scope: Scope) -> Expression:
 
 
 def _cross_entropy(node: Node, scope: Scope) -> Expression:
-    ids = cast(Index, node.args[1].type).ids
-    absent = {"absent": attribute(scope.lists(ids), "empty")} if ids.last else {}
     function = runtime("losses", "cross_entropy")
-    return call(function, *scope.arguments(node), scope.supplied(node), **absent)
+    return call(function, *scope.arguments(node), scope.supplied(node), **_absent(node, scope))
+
+
+def _absent(node: Node, scope: Scope) -> dict[str, object]:
+    """Says which samples have no target, where that is the last of a list."""
+    ids = cast(Index, node.args[1].type).ids
+    return {"absent": attribute(scope.lists(ids), "empty")} if ids.last else {}
+
+
+def _sequences(module: str, name: str) -> Expression:
+    return imported(f"nestc_runtime.sequences.{module}", name)
+
+
+def _given(node: Node, *names: str) -> dict[str, object]:
+    return {name: node.options[name] for name in names if node.options.get(name) is not None}
+
+
+def _block(kind: str) -> Torch:
+    def constructor(node: Node, name: str) -> Expression:
+        options = _given(node, "longest", "layers", "heads", "dropout", "hidden")
+        timed = {"timed": True} if len(node.args) > 1 else {}
+        return call(_sequences("blocks", kind), width(node), SEED, name, **options, **timed)
+
+    def write(node: Node, scope: Scope) -> Expression:
+        lists, times = scope.lists(node.type.tokens), map(scope.supplied, node.args[1:])
+        return call(scope.layer(node), *scope.arguments(node), BATCH, lists, *times)
+
+    return Torch(write, constructor, seeded=True)
+
+
+def _build_softmax(node: Node, name: str) -> Expression:
+    options = _given(node, "negatives", "temperature", "per", "dtype", "group", "share")
+    return call(_sequences("softmax", "SampledSoftmax"), SEED, name, **options)
+
+
+def _call_softmax(node: Node, scope: Scope) -> Expression:
+    state, rows, drawn = scope.arguments(node)
+    lists = [scope.lists(node.type.tokens)] if node.type.tokens else []
+    candidates = (rows, scope.supplied(node.args[1])), (drawn, scope.supplied(node))
+    return call(scope.layer(node), state, *candidates, BATCH, *lists, **_absent(node, scope))
+
+
+def _queries(node: Node, scope: Scope) -> Expression:
+    query, rows = scope.arguments(node)
+    keywords = _absent(node, scope)
+    for excluded in node.args[3:]:
+        lengths = attribute(scope.lists(excluded.type.tokens), "lengths")
+        keywords["exclude"] = scope.supplied(excluded), lengths
+    maker = attribute(_sequences("queries", "Queries"), "of")
+    return call(maker, query, (rows, scope.supplied(node.args[1])), **keywords)
 
 
 _METRIC = Torch(lambda node, scope: literal(tuple(scope.arguments(node))))
@@ -171,7 +218,7 @@ _METRIC = Torch(lambda node, scope: literal(tuple(scope.arguments(node))))
 TORCH = {
     "input": Torch(_input),
     "number": Torch(_number),
-    "lookup": Torch(lambda node, scope: scope.supplied(node)),
+    **dict.fromkeys(("lookup", "negatives"), Torch(lambda node, scope: scope.supplied(node))),
     "broadcast": Torch(_broadcast),
     "full_like": Torch(_full_like),
     "add": _operator("+"),
@@ -196,8 +243,11 @@ TORCH = {
     "linear": _layer(_linear),
     "mlp": _layer(_built(runtime("layers", "MLP"), "widths")),
     "cross": _layer(_built(runtime("layers", "Cross"), "layers")),
+    **{kind.lower(): _block(kind) for kind in ("Transformer", "HSTU", "FuXi")},
     "module": Torch(_call_module, _load_module),
     **{op: _function(runtime("losses", op)) for op in ("bce", "mse")},
     "cross_entropy": Torch(_cross_entropy),
+    "sampled_softmax": Torch(_call_softmax, _build_softmax),
     **dict.fromkeys(("auc", "logloss"), _METRIC),
+    **dict.fromkeys(("hit_rate", "ndcg"), Torch(_queries)),
 }

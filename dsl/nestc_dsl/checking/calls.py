@@ -8,7 +8,7 @@ from nestc_dsl.checking.arguments import (
 )
 from nestc_dsl.checking.constants import Constants
 from nestc_dsl.errors import ProgramError, expected, nearest
-from nestc_dsl.operations import OPERATIONS, UNSUPPORTED, Operation, Role
+from nestc_dsl.operations import OPERATIONS, Operation, Role
 from nestc_dsl.parsing.syntax import Call, Expression, Name
 from nestc_dsl.program import Constant, Options
 
@@ -24,8 +24,6 @@ def find_operation(name: Name, role: Role) -> Operation:
     operation = OPERATIONS.get(name.text)
     if operation and operation.role == role:
         return operation
-    if name.text in UNSUPPORTED:
-        raise ProgramError(f"`{name.text}` is not supported", name.span)
     known = [other.name for other in OPERATIONS.values() if other.role == role]
     if operation and operation.role in _PLACES:
         cause = f"`{name.text}` is {_PLACES[operation.role]}, not {_PLACES[role]}"
@@ -39,10 +37,11 @@ def bind(
 ) -> tuple[list[Expression], Options]:
     if operation.variadic:
         return _bind_variadic(operation, call, constants)
-    given = match_arguments(call, [*operation.operands, *(o.name for o in operation.options)])
+    options = [option.name for option in operation.options]
+    given = match_arguments(call, [*operation.operands, *options, *operation.optional])
     if any(name not in given for name in operation.operands):
         raise _too_few(operation, call)
-    operands = [given[name] for name in operation.operands]
+    operands = [given[name] for name in (*operation.operands, *operation.optional) if name in given]
     return operands, read_options(operation.options, given, constants, call.function)
 
 

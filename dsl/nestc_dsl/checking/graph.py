@@ -7,6 +7,7 @@ from nestc_dsl.checking.calls import bind, find_operation
 from nestc_dsl.checking.constants import Constants
 from nestc_dsl.checking.nodes import Nodes, Operand
 from nestc_dsl.checking.ranges import nothing_to_repeat
+from nestc_dsl.checking.sequences import drawn_rows, with_longest, with_target_rows
 from nestc_dsl.errors import ProgramError, nearest, quote
 from nestc_dsl.operations import OPERATIONS, Role
 from nestc_dsl.parsing import syntax
@@ -104,7 +105,9 @@ class Graph:
         known = [*self.values, *self._inputs, *self._constants]
         raise ProgramError(f"unknown name `{text}`", name.span, nearest(text, known))
 
-    def _table(self, name: Name) -> Table:
+    def _table(self, name: Expression) -> Table:
+        if not isinstance(name, Name):
+            raise ProgramError(f"{quote(name.span)} is not the name of a table", name.span)
         if name.bounds:
             raise nothing_to_repeat(name)
         if name.text in self._tables:
@@ -137,7 +140,15 @@ class Graph:
             raise ProgramError(f"`{call.function.text}` is a table", call.function.span, help)
         operation = find_operation(call.function, role)
         written, options = bind(operation, call, self._constants)
+        table = self._table(written.pop(1)) if operation.scores_table else None
         operands = [self._operand(operand) for operand in written]
+        if table:
+            operands = with_target_rows(self.nodes, table, operands)
+            options = {**options, "table": table.name}
+            if "negatives" in options:
+                operands.append(drawn_rows(self.nodes, table, options, call.span))
+        if operation.has_positions:
+            options = with_longest(operands, options, self._inputs)
         if operation.has_parameters:
             self._claim_parameters(call.function)
         return self.nodes.apply(operation, operation.name, operands, options, call.span)

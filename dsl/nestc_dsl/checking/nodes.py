@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 from nestc_dsl import limits
 from nestc_dsl.errors import ProgramError
@@ -47,6 +48,13 @@ class Nodes:
         result = Vector(table.dim, found.tokens)
         return self._shared("lookup", (ids.node,), {"table": table.name}, result, span)
 
+    def negatives(self, table: Table, count: int | None, span: Span) -> Node:
+        """Each is a draw of its own, under a name that no input can have."""
+        number = sum(node.op == "negatives" for node in self.all)
+        name = f"#negatives_{number + 1}" if number else "#negatives"
+        options = {"name": name, "table": table.name, "count": count}
+        return self._shared("negatives", (), options, Vector(table.dim), span)
+
     def apply(
         self,
         operation: Operation,
@@ -71,7 +79,11 @@ class Nodes:
             raise ProgramError(f"`{shown}` {error}", blamed, error.help) from None
         if isinstance(result, Index):
             return self._shared("ids", (), {}, result, span)
-        self._check_sizes(result, args, operands, span)
+        self._check_width(result, span)
+        if operation.name == "cross_entropy":
+            classes = cast(Vector, args[0].type).width
+            room = f"there are {classes} classes"
+            self._check_fit(cast(Index, args[1].type), classes, room, operands[1].span)
         node = Node(operation.name, tuple(args), options, result, self.statement, aligned, span)
         self.all.append(node)
         return node
@@ -87,21 +99,14 @@ class Nodes:
         return self._implicit[key]
 
     def _over_tokens(self, node: Node, tokens: Ids, span: Span) -> Node:
-        if not isinstance(node.type, Vector) or node.type.tokens:
+        if not isinstance(node.type, Vector) or node.type.tokens or node.op == "negatives":
             return node
         return self._shared("broadcast", (node,), {}, Vector(node.type.width, tokens), span)
 
-    def _check_sizes(
-        self, result: Type, args: Sequence[Node], operands: Sequence[Operand], span: Span
-    ) -> None:
+    def _check_width(self, result: Type, span: Span) -> None:
         if isinstance(result, Vector) and result.width > limits.WIDTH:
             cause = f"this has width {result.width:,}, but the limit is {limits.WIDTH:,}"
             raise ProgramError(cause, span)
-        # Ids among an operation's operands number the first operand's columns.
-        for arg, operand in zip(args, operands, strict=True):
-            if isinstance(arg.type, Index) and isinstance(first := args[0].type, Vector):
-                room = f"there are {first.width} classes"
-                self._check_fit(arg.type, first.width, room, operand.span)
 
     def _check_fit(self, index: Index, count: int, room: str, span: Span) -> None:
         """Refuses an input that is declared to hold ids of `count` or more."""

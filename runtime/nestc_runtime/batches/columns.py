@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
@@ -28,8 +28,13 @@ class Columns:
     samples: int
     floats: Mapping[str, Floats]
     lists: Mapping[str, Lists]
+    drawn: Mapping[str, Ints] = field(default_factory=dict)  # the step's negatives
 
     def view(self, ids: Ids) -> Lists:
+        if ids.input in self.drawn:  # all the samples share them, so they go with the first
+            values = self.drawn[ids.input]
+            lengths = np.where(np.arange(self.samples), 0, len(values))
+            return Lists(values[: lengths.sum()], lengths)
         lists = self.lists[ids.input].trimmed(ids.drop_first, ids.drop_last)
         return lists.last(1) if ids.last else lists
 
@@ -40,12 +45,12 @@ class Columns:
     def take(self, samples: Ints) -> Self:
         floats = {name: column[samples] for name, column in self.floats.items()}
         lists = {name: column.take(samples) for name, column in self.lists.items()}
-        return type(self)(len(samples), floats, lists)
+        return type(self)(len(samples), floats, lists, self.drawn)
 
     def between(self, first: int, stop: int) -> Self:
         floats = {name: column[first:stop] for name, column in self.floats.items()}
         lists = {name: column.between(first, stop) for name, column in self.lists.items()}
-        return type(self)(stop - first, floats, lists)
+        return type(self)(stop - first, floats, lists, self.drawn)
 
 
 def snapshot(batch: object, inputs: Collection[str]) -> Snapshot:
@@ -173,8 +178,10 @@ def _check_ids(columns: Columns, spec: Spec, needs: Pass) -> None:
     bounds = [(x.ids, rows[x.table], f"table `{x.table}` has rows") for x in needs.lookups]
     bounds += [(x.ids, x.classes, "the classes are") for x in needs.targets]
     for ids, count, what in bounds:
+        if count is None or ids.input not in columns.lists:
+            continue
         values = columns.view(ids).values
-        if count is not None and values.size and values.view(np.uint64).max() >= count:
+        if values.size and values.view(np.uint64).max() >= count:
             wrong = values[(values < 0) | (values >= count)][0]
             raise BatchError(f"input `{ids.input}` has id {wrong}, but {what} 0 to {count - 1}")
     for left, right in needs.aligned:

@@ -98,7 +98,12 @@ def _id_limits(spec: Spec) -> Mapping[str, int]:
             for p in (spec.train, spec.evaluate)
             for use in p.lookups
         ),
-        *((use.ids.input, use.classes) for p in (spec.train, spec.evaluate) for use in p.targets),
+        *(
+            (use.ids.input, use.classes)
+            for p in (spec.train, spec.evaluate)
+            for use in p.targets
+            if use.classes
+        ),
     ]
     return {
         each.name: min((limit for name, limit in uses if name == each.name), default=_ANY_ID)

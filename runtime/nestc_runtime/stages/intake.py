@@ -11,6 +11,7 @@ from nestc_runtime.engine.buffers import Lease
 from nestc_runtime.engine.executor import EndOfRun
 from nestc_runtime.errors import BatchError
 from nestc_runtime.network import Network
+from nestc_runtime.sequences.negatives import with_negatives
 from nestc_runtime.stages.faults import end_with_fault
 from nestc_runtime.stages.values import Routed, Share, Task
 from nestc_runtime.tables.owned import Owned
@@ -32,6 +33,7 @@ def prefetch(task: Task, raw: Lease[Item], staged: Lease[Share]) -> None:
         except BatchError as error:
             failure = error
     columns = columns or no_samples(setup.spec, setup.needs)
+    columns = with_negatives(columns, setup.needs, setup.seed, task.step)
     cut = stage(columns, setup.spec, setup.needs, setup.placement, setup.plan)
     loss_items = [columns.count(loss.tokens) for loss in setup.spec.losses if setup.training]
     staged.put(Share(cut, item is not None, failure, columns.samples, loss_items))

@@ -37,6 +37,7 @@ class Setup:
     sums_shape: SumsShape
     purpose: Purpose
     first_step: int
+    seed: int
 
     @property
     def training(self) -> bool:

@@ -1,0 +1,54 @@
+"""Shape rules of the sequence blocks, sampled softmax and the ranking metrics."""
+
+from collections.abc import Sequence
+from typing import cast
+
+from nestc_dsl.program import Index, Options, Type, Vector
+from nestc_dsl.shapes import ShapeError, describe, vector
+
+
+def block(operands: Sequence[Type], options: Options) -> Type:
+    tokens = vector(operands)
+    if tokens.tokens is None:
+        raise ShapeError(f"needs a list of tokens, but this is {describe(tokens)}")
+    if tokens.width % cast(int, options["heads"]):
+        raise ShapeError(f"cannot split a width of {tokens.width} over {options['heads']} heads")
+    if len(operands) > 1:
+        help = "declare `input NAME : ids(max = n)`: a float32 cannot hold epoch seconds"
+        _list_of_ids(operands, 1, "timestamps", help)
+    return tokens
+
+
+def sampled_softmax(operands: Sequence[Type], options: Options) -> Type:
+    """Of a state, the targets' ids, their rows, and the rows drawn."""
+    state = _query(operands)
+    if state.tokens and not operands[1].tokens:
+        help = "use `last(state)`, or a list of targets such as `drop_first(history)`"
+        raise ShapeError("has a state for each token, but one target for each sample", 1, help)
+    return Vector(1, state.tokens)
+
+
+def ranking(operands: Sequence[Type], options: Options) -> Type:
+    """Of a query, the target's id, its row, and perhaps the ids to exclude."""
+    _query(operands)
+    for place, noun in enumerate(("query", "target")):
+        if operands[place].tokens:
+            message = f"needs one {noun} a sample, but this is {describe(operands[place])}"
+            raise ShapeError(message, place, "take the list's `last(...)`")
+    if len(operands) > 3:
+        _list_of_ids(operands, 3, "ids to `exclude`")
+    return Vector(1)
+
+
+def _query(operands: Sequence[Type]) -> Vector:
+    query, rows = vector(operands), vector(operands, 2)
+    if query.width != rows.width:
+        message = f"compares this, of width {query.width}, with rows of width {rows.width}"
+        raise ShapeError(message, 0, f"project it with `linear(x, {rows.width})`")
+    return query
+
+
+def _list_of_ids(operands: Sequence[Type], place: int, noun: str, help: str | None = None) -> None:
+    if not isinstance(operands[place], Index) or not operands[place].tokens:
+        message = f"needs a list of {noun}, but this is {describe(operands[place])}"
+        raise ShapeError(message, place, help)

@@ -1,0 +1,112 @@
+"""Causal attention with relative biases, on jagged lists, in plain PyTorch."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from nestc_runtime.dense.lists import Lists
+from nestc_runtime.sequences.tiles import Tile, Tiling, bundles, rows_at
+
+Kind = Literal["hstu", "fuxi", "softmax"]
+
+GAP_BUCKETS = 128
+_HIDDEN = -1e30  # a score whose SiLU, softmax weight and gradients are all exactly zero
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """Where and when each token is."""
+
+    lists: Lists
+    longest: int  # the declared maximum length
+    times: Tensor | None = None  # [tokens] of int64
+
+
+def attend(
+    kind: Kind,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    timeline: Timeline,
+    by_distance: Tensor | None,
+    by_gap: Tensor | None,
+) -> Tensor:
+    """`[tokens, channels * heads * dim]`, from `q`, `k` and `v` of `[tokens, heads, dim]`.
+
+    Token i meets each token j <= i of its list. With n the declared maximum length,
+    P = by_distance[i - j] and T = by_gap[gap_buckets(times[i] - times[j])], each head gives:
+
+        hstu      silu(q k' + P + T) v / n
+        fuxi      silu(q k') v / n,   P v,   T v      as channels, side by side
+        softmax   softmax(q k' / sqrt(dim) + P + T) v
+
+    A bias that is None is left out, and so is its channel.
+    """
+    _, heads, dim = q.shape
+    biases = [bias for bias in (by_distance, by_gap) if bias is not None]
+    channels = 1 + len(biases) if kind == "fuxi" else 1
+    groups = bundles(timeline.lists, lambda rows, length: heads * rows * length)
+    tiles = [tile for bundle in groups for tile in bundle.tiles()]
+    compute = partial(_attend_tile, kind, timeline, by_distance is not None, by_gap is not None)
+    return Tiling(lambda: tiles, compute, channels * heads * dim)(q, [k, v], biases)
+
+
+def gap_buckets(gaps: Tensor) -> Tensor:
+    """Two buckets for each doubling of 1 + |gap|: 1, 1.5, 2, 3, 4, 6, 8 and so on begin them.
+
+    They are read from the bits of a float32. A logarithm would round differently on each device.
+    """
+    bits = gaps.float().abs_().add_(1).view(torch.int32)
+    return bits.bitwise_right_shift_(22).sub_(2 * 127)
+
+
+def _attend_tile(
+    kind: Kind,
+    timeline: Timeline,
+    has_distance: bool,
+    has_gap: bool,
+    tile: Tile,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *biases: Tensor,
+) -> Tensor:
+    """The tile's queries are the last of its keys."""
+    rows, columns = q.shape[1], k.shape[1]
+    nothing = q.new_zeros(columns)
+    by_distance = biases[0] if has_distance else nothing
+    gaps = [_by_gap(biases[-1], timeline, tile)] if has_gap else []
+    if kind == "softmax":
+        q = q * q.shape[-1] ** -0.5
+    scores = q.transpose(1, 2) @ k.permute(0, 2, 3, 1)
+    if kind == "fuxi":
+        scores += _by_distance(nothing, rows, columns, _HIDDEN)
+        matrices = [_by_distance(by_distance, rows, columns, 0)] if has_distance else []
+        matrices += [matrix.tril(columns - rows) for matrix in gaps]
+        others = [matrix @ v.flatten(2) for matrix in matrices]
+        return torch.cat([_mix(functional.silu(scores), v) / timeline.longest, *others], dim=2)
+    scores += sum(gaps, _by_distance(by_distance, rows, columns, _HIDDEN)).unsqueeze(-3)
+    if kind == "softmax":
+        return _mix(scores.softmax(-1), v)
+    return _mix(functional.silu(scores), v) / timeline.longest
+
+
+def _mix(weights: Tensor, v: Tensor) -> Tensor:
+    return (weights @ v.transpose(1, 2)).transpose(1, 2).flatten(2)
+
+
+def _by_distance(bias: Tensor, rows: int, columns: int, future: float) -> Tensor:
+    """`[rows, columns]`. Each row is a window on one vector, so no index is needed."""
+    line = functional.pad(bias[:columns].flip(0), (0, rows - 1), value=future)
+    return line.unfold(0, columns, 1).flip(0)
+
+
+def _by_gap(bias: Tensor, timeline: Timeline, tile: Tile) -> Tensor:
+    """`[lists, rows, columns]`."""
+    assert timeline.times is not None
+    now, then = rows_at(timeline.times, tile.queries), rows_at(timeline.times, tile.keys)
+    return rows_at(bias, gap_buckets(now.unsqueeze(2) - then.unsqueeze(1)))

@@ -1,0 +1,174 @@
+"""Sampled softmax over cosine similarities, summed over the samples or tokens."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from nestc_runtime.dense.graph import MicroBatch
+from nestc_runtime.dense.lists import Lists
+from nestc_runtime.dense.randomness import random_words, streams
+from nestc_runtime.dense.seeds import derive
+from nestc_runtime.sequences.tiles import FLOATS, Tile, Tiling, bundles, rows_at
+
+_EPS = 1e-6
+_MASKED = -1e30  # finite, so that a query whose every negative is masked has no NaN gradient
+
+Candidates = tuple[Tensor, Tensor]
+"""Rows of a table, and their ids."""
+
+
+@dataclass(frozen=True)
+class _Queries:
+    vectors: Tensor  # of length 1 / temperature, so that a dot product is a logit
+    targets: Tensor
+    absent: Tensor
+    lists: Lists
+    batch: MicroBatch
+
+
+class SampledSoftmax(nn.Module):
+    """Each of the step, a sample or a token has `negatives` of its own, as `per` says.
+
+    With a `group`, a query also meets what its run's other samples `share`: their targets, or
+    the logits that their tokens at the same position gave their own negatives.
+    """
+
+    def __init__(
+        self,
+        seed: int,
+        name: str,
+        *,
+        negatives: int,
+        temperature: float,
+        per: Literal["step", "sample", "token"] = "step",
+        dtype: Literal["fp32", "fp16"] = "fp32",
+        group: int | None = None,
+        share: Literal["targets", "logits"] = "targets",
+    ) -> None:
+        super().__init__()
+        self.key = derive("negatives", seed, name)
+        self.negatives, self.temperature, self.per = negatives, temperature, per
+        self.held = torch.float16 if dtype == "fp16" else None
+        self.group, self.share = group, share
+
+    def forward(
+        self,
+        state: Tensor,
+        targets: Candidates,
+        drawn: Candidates,
+        batch: MicroBatch,
+        lists: Lists | None = None,
+        absent: Tensor | None = None,
+    ) -> Tensor:
+        """A sample whose target is `absent`, being the last of an empty list, takes no part."""
+        rows, ids = targets
+        absent = torch.zeros_like(ids, dtype=torch.bool) if absent is None else absent
+        lists = lists or Lists(torch.ones_like(batch.places), tokens=len(state))
+        queries = _Queries(_unit(state) / self.temperature, ids, absent, lists, batch)
+        rows = _unit(rows)
+        positive = (queries.vectors * rows).sum(1)
+        negative = self._against_drawn(queries, drawn)
+        if self.group and self.share == "logits":
+            negative = _shared_by_position(
+                negative.masked_fill(absent, _MASKED), queries, self.group
+            )
+        elif self.group:
+            negative = negative.logaddexp(_against_run(queries, rows, self.group))
+        return functional.softplus(negative - positive).masked_fill(absent, 0).sum()
+
+    def picks(self, keys: Tensor, pool: int) -> Tensor:
+        """`[keys, negatives]`: places in the pool, for the streams of some samples or tokens."""
+        return (random_words(keys, self.negatives).long() + 2**31).mul_(pool) >> 32
+
+    def _against_drawn(self, queries: _Queries, drawn: Candidates) -> Tensor:
+        rows, ids = drawn
+
+        def masked(tile: Tile) -> Tensor:
+            return _equal(queries.targets, ids, tile)
+
+        def tiles() -> Iterator[Tile]:
+            return self._tiles(queries, *rows.shape)
+
+        return _log_sums(queries.vectors, _unit(rows), tiles, masked, self.held)
+
+    def _tiles(self, queries: _Queries, pool: int, width: int) -> Iterator[Tile]:
+        """Picks are made again for the backward pass, so nothing holds tokens x negatives."""
+        lists, count, device = queries.lists, self.negatives, queries.vectors.device
+        everyone = torch.arange(lists.tokens, device=device)
+        if self.per == "step":
+            for some in _segments(everyone, count):
+                yield Tile(some[None], some[None], torch.arange(pool, device=device)[None])
+        elif self.per == "sample":
+            keys = streams(self.key, queries.batch)
+            for bundle in bundles(lists, lambda rows, _: count * (rows + width)):
+                yield from bundle.tiles(self.picks(keys[bundle.lists], pool))
+        else:
+            keys = streams(self.key, queries.batch, lists)
+            for some in _segments(everyone, count * width):
+                yield Tile(some[:, None], some[:, None], self.picks(keys[some], pool))
+
+
+def _segments(tokens: Tensor, floats_each: int) -> Iterable[Tensor]:
+    return tokens.split(max(1, FLOATS // floats_each)) if len(tokens) else ()
+
+
+def _against_run(queries: _Queries, targets: Tensor, group: int) -> Tensor:
+    """Each query against the targets of its run's other samples."""
+    places = queries.batch.places[queries.lists.owners]
+    order, runs = _gather_alike(places // group)
+    places, ids, absent = places[order], queries.targets[order], queries.absent[order]
+    groups = bundles(runs, lambda rows, length: length * (rows + targets.shape[1]))
+    tiles = [tile for bundle in groups for tile in bundle.tiles(bundle.tokens)]
+
+    def masked(tile: Tile) -> Tensor:
+        padding = functional.pad(tile.keys.diff() == 0, (1, 0)) | rows_at(absent, tile.keys)
+        return _equal(ids, ids, tile) | _equal(places, places, tile) | padding.unsqueeze(1)
+
+    sums = _log_sums(queries.vectors[order], targets[order], lambda: tiles, masked)
+    return sums[order.argsort()]
+
+
+def _shared_by_position(log_sums: Tensor, queries: _Queries, group: int) -> Tensor:
+    """TurboGR's logit sharing: up to `group` times the negatives, for no more products."""
+    lists = queries.lists
+    runs = queries.batch.places[lists.owners] // group
+    order, peers = _gather_alike(runs << 32 | lists.positions)
+    own = log_sums[order, None]
+    peaks = own.new_full((len(peers.lengths), 1), _MASKED)
+    peaks.scatter_reduce_(0, peers.owners[:, None], own.detach(), "amax")
+    shared = peers.sum((own - peers.spread(peaks)).exp()).log() + peaks
+    return peers.spread(shared)[order.argsort(), 0]
+
+
+def _gather_alike(labels: Tensor) -> tuple[Tensor, Lists]:
+    """An order that puts equal labels together, and the lists that they then make."""
+    labels, order = labels.sort(stable=True)
+    return order, Lists(labels.unique_consecutive(return_counts=True)[1], tokens=len(order))
+
+
+def _log_sums(
+    queries: Tensor,
+    keys: Tensor,
+    tiles: Callable[[], Iterable[Tile]],
+    masked: Callable[[Tile], Tensor],
+    held: torch.dtype | None = None,
+) -> Tensor:
+    """For each query, the log of the sum of exp(logit) over the keys that it meets."""
+
+    def compute(tile: Tile, some: Tensor, met: Tensor) -> Tensor:
+        logits = (some @ met.mT).masked_fill_(masked(tile), _MASKED)
+        return logits.logsumexp(2, keepdim=True)
+
+    return Tiling(tiles, compute, 1, held)(queries, [keys]).squeeze(1)
+
+
+def _equal(of_queries: Tensor, of_keys: Tensor, tile: Tile) -> Tensor:
+    return rows_at(of_queries, tile.queries)[:, :, None] == rows_at(of_keys, tile.keys)[:, None]
+
+
+def _unit(vectors: Tensor) -> Tensor:
+    return functional.normalize(vectors, dim=1, eps=_EPS)
