@@ -11,9 +11,8 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from nestc_runtime.devices import CpuDevice, VirtualDevice
 from tests.support import reference
-from tests.support.ranks import build, on_ranks
+from tests.support.ranks import build, hostile, on_ranks
 from tests.support.reference import DENSE, SPARSE, Reference, assert_same_state, state_of
 
 # Every setting that must leave the result alone. A new one needs only a line here.
@@ -36,7 +35,7 @@ class Run:
     seed: int = 0
 
     def device(self):
-        return VirtualDevice(self.seed, kernels="host") if self.hostile else CpuDevice()
+        return hostile(self.seed)() if self.hostile else "cpu"
 
 
 def random_run(random):

@@ -19,6 +19,7 @@ import torch.distributed as dist
 
 from nestc.compiler import compile_program
 from nestc_dsl import parse
+from nestc_runtime.devices import VirtualDevice
 
 TIMEOUT = timedelta(seconds=60)
 
@@ -48,17 +49,28 @@ def build(text, plan=None, **settings):
         sys.path.remove(str(folder))
 
 
+def hostile(seed=0):
+    """A `device` for `on_ranks`: the virtual device's streams, without the slow interpreter."""
+    return lambda: VirtualDevice(seed, kernels="host")
+
+
+def gloo_groups(ranks, kind=dist.ProcessGroupGloo):
+    """A function that gives each rank its end of one new group. All must call it at once."""
+    store = dist.HashStore()
+    return lambda rank: kind(store, rank, ranks, TIMEOUT) if ranks > 1 else None
+
+
 def on_ranks(package, ranks, body, seed=0, device=lambda: "cpu"):
     """Calls `body(trainer)` on each rank. Returns the results, or raises the first error."""
     return [outcome.result() for outcome in outcomes_on_ranks(package, ranks, body, seed, device)]
 
 
-def outcomes_on_ranks(package, ranks, body, seed=0, device=lambda: "cpu"):
+def outcomes_on_ranks(package, ranks, body, seed=0, device=lambda: "cpu", join=None):
     """The same, as one finished `Future` for each rank."""
-    store, outcomes = dist.HashStore(), [Future() for _ in range(ranks)]
+    join, outcomes = join or gloo_groups(ranks), [Future() for _ in range(ranks)]
 
     def run(rank):
-        group = dist.ProcessGroupGloo(store, rank, ranks, TIMEOUT) if ranks > 1 else None
+        group = join(rank)
         try:
             with package.Trainer(seed, device(), group=group) as trainer:
                 result = body(trainer)

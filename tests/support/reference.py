@@ -118,7 +118,8 @@ class Model(nn.Module):
 
 
 def _sums(tokens, lengths):
-    return torch.stack([rows.sum(0) for rows in tokens.split(lengths.tolist())])
+    samples = torch.arange(len(lengths)).repeat_interleave(lengths)
+    return tokens.new_zeros(len(lengths), tokens.shape[1]).index_add(0, samples, tokens)
 
 
 class Reference:
@@ -147,6 +148,21 @@ class Reference:
     def train(self, batches):
         """Returns each step's loss."""
         return [self._step(batch) for batch in batches]
+
+    @torch.no_grad()
+    def outputs(self, batch):
+        logits, guesses = self.model(batch)
+        return {"click": logits.sigmoid(), "guesses": (guesses, batch["history"][1])}
+
+    @torch.no_grad()
+    def metrics(self, batches):
+        logits = torch.cat([self.model(batch)[0][:, 0] for batch in batches])
+        labels = torch.cat([batch["label"] for batch in batches])
+        margins = logits[labels == 1, None] - logits[labels == 0]
+        return {
+            "auc": (margins.sign().mean().item() + 1) / 2,
+            "logloss": functional.binary_cross_entropy_with_logits(logits, labels).item(),
+        }
 
     def state(self):
         """Weights and optimizer state, named as `state_of` names a trainer's."""
@@ -195,6 +211,13 @@ def assert_same_state(found, expected):
     """Compares two dicts of tensors: the same names, and every value within 1e-5."""
     assert sorted(found) == sorted(expected)
     torch.testing.assert_close(found, expected, rtol=0, atol=1e-5)
+
+
+def after(weights, batches, **options):
+    """The plain loop's state once it has trained on these global batches."""
+    plain = Reference(weights, **options)
+    plain.train(batches)
+    return plain.state()
 
 
 def global_batches(steps, samples=12, seed=0):
