@@ -92,12 +92,18 @@ class Package:
 def compile_program(
     program: Program, plan_path: Path | None = None, cluster: Cluster = DEFAULT_CLUSTER
 ) -> Package:
-    """Schedules the program, or takes a hand-written plan. Raises `Refuted` unless it is proved."""
-    plan = plan_for(program, cluster) if plan_path is None else _plan_from(plan_path, program)
-    proof = with_separability(prove(plan), program)
+    plan, proof = proved_plan(program, plan_path, cluster)
     text = format_plan(plan)
     certificate = json.dumps(proof.to_json() | {"plan_sha256": plan_digest(text)}, indent=2)
     return Package(plan, proof, render(program, text, certificate + "\n"))
+
+
+def proved_plan(
+    program: Program, plan_path: Path | None = None, cluster: Cluster = DEFAULT_CLUSTER
+) -> tuple[Plan, Proof]:
+    """Schedules the program, or takes a hand-written plan. Raises `Refuted` unless it is proved."""
+    plan = plan_for(program, cluster) if plan_path is None else _plan_from(plan_path, program)
+    return plan, with_separability(prove(plan), program)
 
 
 def prove_file(path: Path, overrides: Mapping[str, str]) -> Proof:

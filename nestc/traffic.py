@@ -46,6 +46,19 @@ def zipf(rows: int, skew: float) -> Popularity:
     return Popularity.of_weights(list(_zipf_bands(rows, skew)))
 
 
+@lru_cache(maxsize=1024)
+def observed(frequencies: tuple[tuple[int, int], ...], rows: int) -> Popularity:
+    """From a sample of ids: pairs of a count, and how many keys were seen that many times.
+
+    Keys seen once stand for those never seen too. Chao's estimate says how many those are.
+    """
+    keys_seen = dict(frequencies)
+    once, twice = keys_seen.pop(1, 0), keys_seen.get(2, 0)
+    never = min(once * (once - 1) / (2 * twice + 2), max(rows - once - sum(keys_seen.values()), 0))
+    rare = [(once + never, once / (once + never))] if once else []
+    return Popularity.of_weights([*rare, *((keys, count) for count, keys in keys_seen.items())])
+
+
 def _zipf_bands(rows: int, skew: float) -> Iterator[tuple[float, float]]:
     first = 1
     while first <= rows:

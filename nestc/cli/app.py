@@ -12,6 +12,7 @@ import typer
 from nestc.cli.compile import compile_
 from nestc.cli.output import show_error
 from nestc.cli.prove import prove
+from nestc.cli.simulate import simulate
 from nestc.cli.train import train
 from nestc_runtime.errors import NestError
 
@@ -21,6 +22,7 @@ app = typer.Typer(add_completion=False, context_settings={"help_option_names": [
 app.command("compile")(compile_)
 app.command("prove")(prove)
 app.command("train")(train)
+app.command("simulate")(simulate)
 
 
 def _show_version(asked: bool) -> None:

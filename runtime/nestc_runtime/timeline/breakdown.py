@@ -6,7 +6,7 @@ from enum import StrEnum
 from itertools import pairwise
 
 from nestc_runtime.plan import Kind, Operation
-from nestc_runtime.timeline.model import Span, Timeline, is_collective
+from nestc_runtime.timeline.model import Span, Timeline
 
 
 class Share(StrEnum):
@@ -78,8 +78,8 @@ def exposures(timeline: Timeline) -> Iterator[Exposure]:
             yield from _holding_up(timeline, span, previous.end)
 
 
-def share_of(operation: Operation) -> Share:
-    otherwise = Share.EXCHANGE if is_collective(operation) else Share.UPDATE
+def share_of(timeline: Timeline, operation: Operation) -> Share:
+    otherwise = Share.EXCHANGE if operation in timeline.collectives else Share.UPDATE
     return _SHARES.get(operation.kind, otherwise)
 
 
@@ -109,14 +109,14 @@ def _holding_up(timeline: Timeline, dense: Span, since: float) -> Iterator[Expos
         start, end = max(span.start, since), min(until, span.end)
         joined = min(max(start, _last_arrival(timeline, span)), end)
         if joined < end:
-            yield Exposure(span, joined, end, share_of(span.operation))
+            yield Exposure(span, joined, end, share_of(timeline, span.operation))
         if start < joined:
             yield Exposure(span, start, joined, Share.WAITING)
         until, span = min(start, end), timeline.blocker(span)
 
 
 def _last_arrival(timeline: Timeline, span: Span) -> float:
-    if not is_collective(span.operation):
+    if span.operation not in timeline.collectives:
         return span.start
     everywhere = (timeline.find(rank, span.operation, span.batch) for rank in timeline.ranks)
     return max(other.start for other in everywhere if other)

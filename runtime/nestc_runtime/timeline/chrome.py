@@ -52,7 +52,9 @@ def _timeline(trace: Any, file: str) -> Timeline:
     def span(event: Any) -> Span:
         args, start = event["args"], event["ts"] / _US
         end, operation = start + event["dur"] / _US, named[event["name"]]
-        return Span(int(event["pid"]), operation, int(args["batch"]), start, end, args.get("cpu_ms"))
+        return Span(
+            int(event["pid"]), operation, int(args["batch"]), start, end, args.get("cpu_ms")
+        )
 
     spans = tuple(span(event) for event in trace["traceEvents"] if event["ph"] == "X")
     return Timeline(plan, spans, bool(trace["otherData"]["measured"]))
@@ -77,7 +79,7 @@ def _slices(timeline: Timeline) -> Iterator[dict[str, object]]:
         yield _at(timeline, span, span.start) | {
             "ph": "X",
             "name": span.operation.name,
-            "cat": share_of(span.operation).name.lower(),
+            "cat": share_of(timeline, span.operation).name.lower(),
             "dur": span.ms * _US,
             "args": {key: value for key, value in args.items() if value is not None},
         }

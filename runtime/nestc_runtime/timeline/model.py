@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Self
 
 from nestc_runtime.plan import HOST, Buffer, Kind, Operation, Plan, accesses
@@ -49,6 +49,10 @@ class Timeline:
     @cached_property
     def batches(self) -> list[int]:
         return sorted({span.batch for span in self.spans})
+
+    @cached_property
+    def collectives(self) -> frozenset[Operation]:
+        return frozenset(o for o in self.plan.operations if is_collective(o, self.plan))
 
     def find(self, rank: int, operation: Operation, batch: int) -> Span | None:
         return self._spans.get((rank, operation, batch))
@@ -108,7 +112,5 @@ def predecessors(plan: Plan) -> dict[Operation, list[tuple[Operation, int]]]:
     return before
 
 
-@cache
-def is_collective(operation: Operation) -> bool:
-    micro_batches = (operation.number or 0) + 1
-    return any(access.buffer is Buffer.NETWORK for access in accesses(operation, micro_batches))
+def is_collective(operation: Operation, plan: Plan) -> bool:
+    return any(access.buffer is Buffer.NETWORK for access in accesses(operation, plan))

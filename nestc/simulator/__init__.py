@@ -1,0 +1,1 @@
+"""Predicts a step from the plan that the runtime would run, without running it."""

@@ -1,0 +1,85 @@
+"""A program, a cluster and perhaps some measurements in; a predicted step out."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from nestc.cluster import DEFAULT_CLUSTER, Cluster
+from nestc.compiler import proved_plan
+from nestc.simulator.costs import Costs, work_from
+from nestc.simulator.dense import dense_size
+from nestc.simulator.events import Resource, Work, run
+from nestc.simulator.memory import Memory, memory_of
+from nestc.simulator.stages import Stages
+from nestc.simulator.workload import Workload
+from nestc_codegen.lower import lower
+from nestc_dsl.program import Program
+from nestc_runtime.job.findings import Survey
+from nestc_runtime.plan import Plan
+from nestc_runtime.timeline import Breakdown, Timeline, breakdown
+
+
+@dataclass(frozen=True)
+class Prediction:
+    timeline: Timeline
+    steady: range  # the timeline's batches once the pipeline has settled
+    busy: Mapping[Resource, float]  # milliseconds of each step
+    memory: Memory | None = None
+
+    @cached_property
+    def breakdown(self) -> Breakdown:
+        return breakdown(self.timeline, self.steady)
+
+    @property
+    def step_ms(self) -> float:
+        return self.breakdown.step_ms
+
+    @property
+    def limit(self) -> Resource | None:
+        """The busiest resource: no schedule can make a step shorter than its time."""
+        return max(self.busy, key=self.busy.__getitem__, default=None)
+
+    def to_json(self) -> dict[str, object]:
+        memory = {"memory": self.memory.to_json()} if self.memory else {}
+        return {**self.breakdown.to_json(), "limit": self.limit, "busy_ms": self.busy, **memory}
+
+
+@dataclass(frozen=True)
+class Simulator:
+    """What is known of the machines and the data."""
+
+    cluster: Cluster = DEFAULT_CLUSTER
+    survey: Survey | None = None
+
+    def predict(self, program: Program, plan_path: Path | None = None) -> Prediction:
+        """Raises `Refuted` unless the plan is proved, and `DoesNotFit` unless it fits."""
+        stages = self.stages(program, plan_path)
+        memory = memory_of(stages)
+        memory.check(self.cluster)
+        launch_us = self.cluster.launch_us
+        work = {operation: cost.phases(launch_us) for operation, cost in stages.costs().items()}
+        return replace(predict(stages.plan, work), memory=memory)
+
+    def from_costs(
+        self, program: Program, costs: Costs, plan_path: Path | None = None
+    ) -> Prediction:
+        stages = self.stages(program, plan_path)
+        return predict(stages.plan, work_from(costs, stages.plan, stages.workload.tables))
+
+    def stages(self, program: Program, plan_path: Path | None = None) -> Stages:
+        plan, _ = proved_plan(program, plan_path, self.cluster)
+        samples = -(-program.train.batch // self.cluster.workers)
+        workload = Workload(lower(program), self.cluster, samples, self.survey)
+        return Stages(plan, workload, dense_size(program, workload.length))
+
+
+def predict(plan: Plan, work: Work) -> Prediction:
+    busy: dict[Resource, float] = defaultdict(float)
+    for phases in work.values():
+        for phase in phases:
+            for resource, ms in phase.items():
+                busy[resource] += ms
+    timed = run(plan, work)
+    return Prediction(timed.timeline, timed.steady, {r: ms for r, ms in busy.items() if ms})

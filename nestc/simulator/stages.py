@@ -1,0 +1,206 @@
+"""What each kind of operation costs on a cluster. docs/simulation.md lists the formulas."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from nestc.simulator.dense import DenseSize
+from nestc.simulator.events import Phase, Resource
+from nestc.simulator.network import Peers, Transfer, all_reduce, all_to_all, moving
+from nestc.simulator.workload import FLOAT, KEY, TableLoad, Workload
+from nestc_runtime.plan import Keys, Kind, Operation, Plan
+from nestc_runtime.timeline import is_collective
+
+_PASSES = 3  # backward costs twice what forward does
+_HEADER = 64  # bytes of the sizes and flags that go ahead of a worker's keys
+
+
+@dataclass(frozen=True)
+class Cost:
+    """An operation starts its kernels, does its local work, and then communicates."""
+
+    launches: float = 1
+    local: Mapping[Resource, float] = field(default_factory=dict)  # milliseconds, taken in turn
+    transfer: Transfer = field(default_factory=Transfer)
+
+    def phases(self, launch_us: float) -> list[Phase]:
+        first = next(iter(self.local), Resource.CPU)
+        local = [(first, self.launches * launch_us / 1000), *self.local.items()]
+        return [{resource: ms} for resource, ms in [*local, (Resource.NETWORK, self.transfer.ms)]]
+
+
+class Stages:
+    def __init__(self, plan: Plan, workload: Workload, dense: DenseSize) -> None:
+        self.plan, self.workload, self.dense = plan, workload, dense
+        self._cluster = workload.cluster
+        self._tables = [load for load in workload.tables if load.bags]
+        self._trained = [load for load in self._tables if not load.group.frozen]
+        self._cached = [load for load in self._tables if load.group.store != "device"]
+        self._kernels = len({id(load.group) for load in self._tables})
+        self._ids = sum(load.ids for load in self._tables)
+
+    def costs(self) -> dict[Operation, Cost]:
+        return {o: _COSTS.get(o.kind, Stages._other)(self, o) for o in self.plan.operations}
+
+    @property
+    def batch_bytes(self) -> float:
+        """Floats, and for each id its place among the rows and its bag's among the gradients."""
+        floats = sum(each.size for each in self.workload.spec.inputs if "float" in each.kind)
+        return FLOAT * floats * self.workload.samples + 2 * KEY * self._ids
+
+    def _prefetch(self, operation: Operation) -> Cost:
+        passes = 2 if self.plan.cluster and self.plan.micro_batches > 1 else 1
+        lookups = len(self.workload.spec.train.lookups)
+        launches = 1 + lookups * (passes + self.plan.micro_batches)
+        return Cost(launches, self._keys(passes * self._ids))
+
+    def _h2d(self, operation: Operation) -> Cost:
+        return Cost(local={Resource.BUS: moving(self.batch_bytes, self._cluster.bus_gb_s)})
+
+    def _route(self, operation: Operation) -> Cost:
+        """Sizes go first, and then keys. Copies of a table also tell one another theirs."""
+        header = all_to_all(_HEADER * self._cluster.workers, self._everyone, self._cluster)
+        asked = self._all_to_all(self._tables, _keys_asked, lambda _: KEY)
+        shared = self._between_copies(self._tables, lambda load: KEY * load.owned(Keys()) / 2)
+        local = self._keys(sum(map(_keys_asked, self._tables)))
+        return Cost(local=local, transfer=header + asked + shared)
+
+    def _index(self, operation: Operation) -> Cost:
+        keys = sum(load.served(_keys_asked(load)) + load.owned(Keys()) for load in self._tables)
+        return Cost(self._kernels * (1 + self.plan.micro_batches), self._keys(keys))
+
+    def _move_rows(self, operation: Operation) -> Cost:
+        """Between the host's tables and the device's cache, in either direction."""
+        cluster, is_retrieve = self._cluster, operation.kind is Kind.RETRIEVE
+        tables = [load for load in self._cached if is_retrieve or not load.group.frozen]
+        size = _row_bytes(tables, operation)
+        sharing = min(cluster.workers, cluster.workers_per_host)
+        local = {
+            Resource.HOST_MEMORY: moving(size * sharing, cluster.host_memory_gb_s),
+            Resource.BUS: moving(size, cluster.bus_gb_s),
+        }
+        return Cost(self._kernels, local)
+
+    def _sync(self, operation: Operation) -> Cost:
+        return Cost(self._kernels, self._on_device(2 * _row_bytes(self._cached, operation)))
+
+    def _exchange(self, operation: Operation) -> Cost:
+        tables = self._tables if operation.kind is Kind.ROWS else self._trained
+        moved = {load.table.name: load.moved(operation, self.plan) for load in tables}
+        transfer = self._all_to_all(tables, lambda x: moved[x.table.name], lambda x: x.vector_bytes)
+        # The owner reads every row of a sum, but each gradient is only copied.
+        touched = sum(
+            load.served(moved[load.table.name])
+            * load.vector_bytes
+            * (1 + (_rows_a_vector(load) if operation.kind is Kind.ROWS else 0))
+            for load in tables
+        )
+        return Cost(self._kernels, self._on_device(touched), transfer)
+
+    def _dense(self, operation: Operation) -> Cost:
+        """Pools the rows, runs forward and backward, and sums each row's gradient."""
+        samples, dense = self.workload.samples / self.plan.micro_batches, self.dense
+        pooled = sum(_vectors_pooled(load) * load.vector_bytes for load in self._tables)
+        touched = (
+            2 * pooled / self.plan.micro_batches + 2 * _PASSES * FLOAT * samples * dense.floats
+        )
+        arithmetic = 2 * _PASSES * samples * dense.products / (self._cluster.compute_tflops * 1e9)
+        memory = moving(touched + 2 * FLOAT * dense.parameters, self._cluster.device_memory_gb_s)
+        launches = _PASSES * dense.launches + 2 * self._kernels
+        return Cost(launches, {Resource.COMPUTE: arithmetic + memory})
+
+    def _norm(self, operation: Operation) -> Cost:
+        return Cost(self._kernels, self._on_device(self._inbox_bytes(operation)))
+
+    def _allreduce(self, operation: Operation) -> Cost:
+        size = FLOAT * self.dense.parameters
+        transfer = all_reduce(size, self._everyone, self._cluster)
+        return Cost(local=self._on_device(2 * size), transfer=transfer)
+
+    def _update(self, operation: Operation) -> Cost:
+        size = self._inbox_bytes(operation) + 2 * _row_bytes(self._trained, operation)
+        return Cost(self._kernels, self._on_device(size))
+
+    def _step(self, operation: Operation) -> Cost:
+        return Cost(local=self._on_device(2 * _PASSES * FLOAT * self.dense.parameters))
+
+    def _read(self, operation: Operation) -> Cost:
+        copying = moving(self.batch_bytes, self._cluster.host_memory_gb_s)
+        return Cost(local={Resource.CPU: copying})
+
+    def _other(self, operation: Operation) -> Cost:
+        """One that has no formula is taken to carry little: as a collective, only a header."""
+        peers = self._everyone if is_collective(operation, self.plan) else Peers(1)
+        return Cost(transfer=all_to_all(_HEADER * peers.count, peers, self._cluster))
+
+    @property
+    def _everyone(self) -> Peers:
+        return Peers(self._cluster.workers)
+
+    def _keys(self, count: float) -> dict[Resource, float]:
+        return {Resource.CPU: count * self._cluster.key_ns / 1e6}
+
+    def _on_device(self, size: float) -> dict[Resource, float]:
+        return {Resource.DEVICE_MEMORY: moving(size, self._cluster.device_memory_gb_s)}
+
+    def _inbox_bytes(self, operation: Operation) -> float:
+        return sum(
+            load.served(load.asked(operation.keys)) * _rows_a_vector(load) * load.vector_bytes
+            for load in self._trained
+        )
+
+    def _all_to_all(
+        self,
+        tables: Sequence[TableLoad],
+        count: Callable[[TableLoad], float],
+        size: Callable[[TableLoad], float],
+    ) -> Transfer:
+        """Inside a copy. It lasts as long as the busier direction of the busiest worker's link."""
+        sharded = [load for load in tables if load.span > 1]
+        asked = sum(count(load) * size(load) for load in sharded)
+        served = sum(load.served(count(load)) * size(load) for load in sharded)
+        span = max((load.span for load in sharded), default=1)
+        return all_to_all(max(asked, served), Peers(span), self._cluster)
+
+    def _between_copies(
+        self, tables: Iterable[TableLoad], size: Callable[[TableLoad], float]
+    ) -> Transfer:
+        sizes: dict[Peers, float] = defaultdict(float)
+        for load in tables:
+            sizes[Peers(load.copies, load.span)] += size(load)
+        return sum((all_reduce(n, peers, self._cluster) for peers, n in sizes.items()), Transfer())
+
+
+def _keys_asked(load: TableLoad) -> float:
+    return load.ids if load.sends_sums else load.asked(Keys())
+
+
+def _rows_a_vector(load: TableLoad) -> float:
+    return load.ids / max(load.asked(Keys()), 1) if load.sends_sums else 1
+
+
+def _vectors_pooled(load: TableLoad) -> float:
+    return load.asked(Keys()) if load.sends_sums else load.ids
+
+
+def _row_bytes(tables: Iterable[TableLoad], operation: Operation) -> float:
+    return sum(load.owned(operation.keys) * load.row_bytes for load in tables)
+
+
+_COSTS: Mapping[Kind, Callable[[Stages, Operation], Cost]] = {
+    Kind.READ: Stages._read,
+    Kind.PREFETCH: Stages._prefetch,
+    Kind.H2D: Stages._h2d,
+    Kind.ROUTE: Stages._route,
+    Kind.INDEX: Stages._index,
+    Kind.RETRIEVE: Stages._move_rows,
+    Kind.SYNC: Stages._sync,
+    Kind.ROWS: Stages._exchange,
+    Kind.DENSE: Stages._dense,
+    Kind.GRADIENTS: Stages._exchange,
+    Kind.NORM: Stages._norm,
+    Kind.ALLREDUCE: Stages._allreduce,
+    Kind.UPDATE: Stages._update,
+    Kind.STEP: Stages._step,
+    Kind.WRITEBACK: Stages._move_rows,
+}
