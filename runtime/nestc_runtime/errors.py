@@ -17,6 +17,10 @@ class StateError(NestError, ValueError):
     """Weights or a checkpoint do not fit the model."""
 
 
+class StorageError(NestError):
+    """There is no room for a table, in memory or on disk."""
+
+
 class ModuleError(NestError):
     """A user's `module(...)` cannot be loaded, or breaks what nestc assumes of it."""
 

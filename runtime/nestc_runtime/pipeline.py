@@ -14,7 +14,9 @@ from nestc_runtime.package import LoadedPackage
 from nestc_runtime.plan import Buffer, Operation
 from nestc_runtime.stages import STAGES, TRAINING_ONLY
 from nestc_runtime.stages.values import Purpose, Setup, Task, Totals
+from nestc_runtime.tables.memory import refuse_too_large
 from nestc_runtime.tables.placement import Placement
+from nestc_runtime.tables.rows import HOST
 from nestc_runtime.tables.shard import Shard
 
 
@@ -27,6 +29,7 @@ class Pipeline:
         self.seed = seed
         self.model = self._dense_model()
         placement = Placement(spec.groups, network.size)
+        refuse_too_large(spec.groups, placement.group_rows, network, HOST)
         self.shard = Shard(spec.groups, package.host_kernels, placement, network.rank, seed)
         self.steps = 0
         self._buffers = Buffers(package.plan, device)
@@ -47,6 +50,7 @@ class Pipeline:
         if self._unusable is not None:
             raise StepError(f"this trainer cannot be used: {self._unusable}")
         run, self._run = self._run, None
+        self.shard.steps = self.steps
         if run is not None:
             try:
                 run.close()
@@ -79,6 +83,7 @@ class Pipeline:
             self._unusable = self._unusable or "it is closed"
             if not self._may_be_stuck:
                 self.device.close()
+                self.shard.close()
                 self.network.close()
 
     def _dense_model(self) -> DenseModel:

@@ -10,13 +10,17 @@ from nestc_runtime.batches.torchrec import table_weight_name
 from nestc_runtime.errors import StateError
 from nestc_runtime.pipeline import Pipeline
 from nestc_runtime.spec import Table
+from nestc_runtime.tables.rows import checked_ids
+from nestc_runtime.tables.shard import LAST_USED
 
 
 def gather_weights(pipeline: Pipeline) -> dict[str, Tensor]:
     model = pipeline.model
-    tables = {
-        f"{table.name}.weight": _whole(pipeline, table, "weight") for table in pipeline.shard.tables
-    }
+    tables = {}
+    for table in pipeline.shard.tables:
+        ids, tables[f"{table.name}.weight"] = _whole(pipeline, table, "weight")
+        if table.rows is None:
+            tables[f"{table.name}.ids"] = ids
     dense = model.graph.state_dict().items()
     return tables | {model.public_name(key): value.to("cpu", copy=True) for key, value in dense}
 
@@ -24,10 +28,10 @@ def gather_weights(pipeline: Pipeline) -> dict[str, Tensor]:
 def gather_optimizer_state(pipeline: Pipeline) -> dict[str, Tensor]:
     model = pipeline.model
     state = {
-        f"{table.name}.weight.{name}": _whole(pipeline, table, name)
+        f"{table.name}.weight.{name}": _whole(pipeline, table, name)[1]
         for table in pipeline.shard.tables
         for name in pipeline.shard.columns(table)
-        if name != "weight"
+        if name not in ("weight", LAST_USED)
     }
     for key, parameter in model.graph.named_parameters():
         kept = model.optimizer.state.get(parameter, {}) if model.optimizer else {}
@@ -42,15 +46,31 @@ def load_weights(pipeline: Pipeline, weights: Mapping[str, Tensor], strict: bool
     shard, model = pipeline.shard, pipeline.model
     tables = {f"{table.name}.weight": table for table in shard.tables}
     dense = {model.public_name(key): value for key, value in model.graph.state_dict().items()}
-    shapes = {name: (t.rows, shard.columns(t)["weight"].shape[1]) for name, t in tables.items()}
     weights = _renamed(weights, tables.keys() | dense.keys())
-    _check(weights, shapes | {name: tuple(value.shape) for name, value in dense.items()}, strict)
+    shapes = {name: tuple(value.shape) for name, value in dense.items()}
+    ids = {}
+    for name, table in tables.items():
+        if table.rows is None:
+            ids[name] = _ids_in(weights, table)
+            shapes[f"{table.name}.ids"] = (len(ids[name]),)
+        shapes[name] = (table.rows or len(ids[name]), shard.columns(table)["weight"].shape[1])
+    _check(weights, shapes, strict)
     with torch.no_grad():
         for name, value in weights.items():
             if name in tables:
-                shard.restore(tables[name], torch.arange(len(value)), {"weight": value})
-            else:
+                given = ids[name] if name in ids else torch.arange(len(value))
+                shard.clear(tables[name], but=given)
+                shard.restore(tables[name], given, {"weight": value})
+            elif name in dense:
                 dense[name].copy_(value)
+
+
+def _ids_in(weights: Mapping[str, Tensor], table: Table) -> Tensor:
+    """Those of a dynamic table's rows. They come with its weights, or not at all."""
+    ids, weight = f"{table.name}.ids", f"{table.name}.weight"
+    if (ids in weights) != (weight in weights):
+        raise StateError(f"table `{table.name}` is dynamic: give both `{ids}` and `{weight}`")
+    return checked_ids(ids, weights.get(ids, torch.empty(0, dtype=torch.int64)))
 
 
 def _renamed(weights: Mapping[str, Tensor], own: Collection[str]) -> dict[str, Tensor]:
@@ -81,12 +101,13 @@ def _check(
         )
 
 
-def _whole(pipeline: Pipeline, table: Table, name: str) -> Tensor:
-    """One column of every rank's rows, in the order of their ids."""
+def _whole(pipeline: Pipeline, table: Table, name: str) -> tuple[Tensor, Tensor]:
+    """The ids of every rank's rows, in order, and one column of those rows."""
     shard, network = pipeline.shard, pipeline.network
     pieces = [(torch.empty(0, dtype=torch.int64), shard.columns(table)[name])]
     pieces += [(ids, columns[name]) for ids, columns in shard.dump(table)]
     ids, values = (
         torch.cat(list(network.all_gather(torch.cat(own)))) for own in zip(*pieces, strict=True)
     )
-    return values[ids.argsort()]
+    ids, order = ids.sort()
+    return ids, values[order]

@@ -132,6 +132,8 @@ class _TextCells:
 
 
 def _way(declared: Input) -> int:
+    if abs(declared.missing or 0) > 2**53:  # the scan takes it as a float
+        return scan.UNREAD
     if declared.kind == "id":
         return scan.AS_ID if declared.hash is None else scan.AS_KEY
     return scan.AS_FLOAT if declared.kind == "float" else scan.UNREAD

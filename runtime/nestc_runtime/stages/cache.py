@@ -9,6 +9,7 @@ from torch import Tensor
 from nestc_runtime.arrays import Ints
 from nestc_runtime.engine.buffers import Lease, Memory
 from nestc_runtime.stages.values import Cache, Partials, Task, Totals
+from nestc_runtime.tables.initial import initial_rows
 from nestc_runtime.tables.kernels import Rows
 from nestc_runtime.tables.keys import ABSENT
 from nestc_runtime.tables.owned import Owned, OwnedGroup
@@ -18,26 +19,30 @@ from nestc_runtime.tables.shard import Shard
 
 def retrieve(task: Task, owned: Lease[Owned], table: Shard, cache: Lease[Cache]) -> None:
     target = _open(task, owned, cache)
+    step = task.step if task.setup.training else task.setup.first_step  # only training ages rows
     for group, places, rows in _selected(task, owned):
-        table.read(group, rows, target[group], places, task.step)
+        table.read(group, rows, target[group], places, step)
 
 
 def sync(task: Task, owned: Lease[Owned], cache: Lease[Cache]) -> None:
     target, source = _open(task, owned, cache), task.operation.source
     for group, places, rows in _selected(task, owned):
-        kernels, earlier = task.setup.kernels[group], _places_in(owned, source, group, rows)
-        kernels.copy(cache.get(source)[group], _index(earlier), target[group], _index(places))
+        newest, earlier = cache.get(source)[group], _places_in(owned, source, group, rows)
+        if (anew := _after_eviction(task, group, rows, unused_since=source)) is not None:
+            newest, earlier = anew, np.arange(len(rows))
+        task.setup.kernels[group].copy(newest, _index(earlier), target[group], _index(places))
 
 
 def writeback(task: Task, owned: Lease[Owned], cache: Lease[Cache], table: Shard) -> None:
     for group, places, rows in _selected(task, owned):
-        table.write(group, rows, cache.get()[group], places, task.step)
+        if not task.setup.spec.groups[group].frozen:
+            table.write(group, rows, cache.get()[group], places, task.step)
 
 
 def norm(task: Task, owned: Lease[Owned], inbox: Lease[Tensor], partials: Lease[Partials]) -> None:
     if task.setup.spec.clip_norm is None:
         return
-    for group, wanted in owned.get().groups.items():
+    for group, wanted in _trained(task, owned):
         squares = inbox.get().new_empty(len(wanted.rows.keys))
         task.setup.kernels[group].squared_norms(inbox.get(), wanted.arrivals, squares)
         partials.get().sums.sparse_squares.add_(squares.sum())
@@ -52,7 +57,7 @@ def update(
     resident: Cache | None = None,
 ) -> None:
     held, scale, step = working_rows(cache, resident), totals.get().scale, task.step + 1
-    for group, wanted in owned.get().groups.items():
+    for group, wanted in _trained(task, owned):
         lr = task.setup.spec.groups[group].optimizer.options["lr"] * task.lr_factor
         kernels = task.setup.kernels[group]
         kernels.update(held[group], wanted.places, inbox.get(), wanted.arrivals, scale, lr, step)
@@ -73,6 +78,20 @@ def _open(task: Task, owned: Lease[Owned], cache: Lease[Cache]) -> Cache:
 
     counts = {group: len(wanted.rows.keys) for group, wanted in _cached(task, owned)}
     return cache.open(lambda memory: {g: rows(memory, g, count) for g, count in counts.items()})
+
+
+def _after_eviction(task: Task, group: int, ids: Ints, unused_since: int) -> Rows | None:
+    """New rows, if those that this earlier batch left have been evicted on their way here."""
+    setup, shape = task.setup, task.setup.spec.groups[group]
+    table = shape.tables[0]
+    if setup.training and table.evict_after is not None and -unused_since > table.evict_after:
+        return initial_rows(shape, table, ids, setup.seed)
+    return None
+
+
+def _trained(task: Task, owned: Lease[Owned]) -> Iterator[tuple[int, OwnedGroup]]:
+    groups = task.setup.spec.groups
+    return (item for item in owned.get().groups.items() if not groups[item[0]].frozen)
 
 
 def _cached(task: Task, owned: Lease[Owned]) -> Iterator[tuple[int, OwnedGroup]]:

@@ -61,9 +61,10 @@ def _look_up(task: Task, part: Part, rows: Tensor) -> dict[int, Tensor]:
     """One launch for all of a group's lookups."""
     pooled = {}
     for group, use in part.groups.items():
-        pooled[group] = rows.new_empty(sum(use.sizes), task.setup.spec.groups[group].dim)
+        shape = task.setup.spec.groups[group]
+        pooled[group] = rows.new_empty(sum(use.sizes), shape.dim)
         task.setup.kernels[group].pool(rows, use.bags, pooled[group])
-        pooled[group].requires_grad_(task.setup.training)
+        pooled[group].requires_grad_(task.setup.training and not shape.frozen)
     return pooled
 
 
@@ -97,6 +98,7 @@ def _backward(
     own.sums.loss.add_(loss.detach())
     if not loss.requires_grad:
         return {}
+    pooled = {group: rows for group, rows in pooled.items() if rows.requires_grad}
     gradients = torch.autograd.grad(
         loss, [*pooled.values(), *weights.parameters], allow_unused=True
     )

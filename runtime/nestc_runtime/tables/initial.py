@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from nestc_runtime.arrays import Floats, Ints
-from nestc_runtime.spec import Group, Table
+from nestc_runtime.spec import Call, Group, Table
 from nestc_runtime.tables.jit import host_kernel
 from nestc_runtime.tables.kernels import Rows
 from nestc_runtime.tables.keys import mix
 from nestc_runtime.tables.rows import DTYPES, empty_rows, named_columns
 
 _BITS = 24  # all that a float32 holds
+_BEYOND_THE_FILE = Call("normal", {"mean": 0.0, "std": 0.01})
 
 
 def initial_rows(group: Group, table: Table, ids: Ints, seed: int) -> Rows:
@@ -27,13 +28,16 @@ def initial_rows(group: Group, table: Table, ids: Ints, seed: int) -> Rows:
 
 
 def _initialize(weights: Tensor, ids: Ints, table: Table, seed: int) -> None:
-    options = table.init.options
-    if table.init.name == "constant":
+    init = table.init
+    if init.name == "file":  # it gives all of a fixed table's rows, but not every dynamic id
+        init = _BEYOND_THE_FILE if table.rows is None else Call("constant", {"value": 0.0})
+    options = init.options
+    if init.name == "constant":
         weights.fill_(options["value"])
         return
     digest = hashlib.sha256(f"{seed} table {table.name}".encode()).digest()
     _fill_uniform(weights.numpy(), ids, int.from_bytes(digest[:8], "little", signed=True))
-    if table.init.name == "uniform":
+    if init.name == "uniform":
         weights.mul_((options["high"] - options["low"]) / 2)
         weights.add_((options["high"] + options["low"]) / 2)
     else:

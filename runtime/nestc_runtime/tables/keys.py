@@ -23,10 +23,19 @@ class KeySet(NamedTuple):
 
 def deduplicate(keys: Ints) -> tuple[KeySet, Ints]:
     """The distinct keys, and each given key's place among them."""
-    cells = np.full(1 << (3 * len(keys) // 2).bit_length(), ABSENT, np.int64)
+    cells = empty_cells(len(keys))
     distinct, places = np.empty_like(keys), np.empty_like(keys)
-    count = _deduplicate(keys, cells, distinct, places)
+    count = insert(keys, cells, distinct, 0, places)
     return KeySet(distinct[:count], cells), places
+
+
+def cell_count(keys: int) -> int:
+    return 1 << (3 * keys // 2).bit_length()
+
+
+def empty_cells(keys: int) -> Ints:
+    """An index with room for that many keys."""
+    return np.full(cell_count(keys), ABSENT, np.int64)
 
 
 @host_kernel
@@ -49,8 +58,8 @@ def _cell_for(key: int, keys: Ints, cells: Ints) -> np.uint64:
 
 
 @host_kernel(allocates=False)
-def _deduplicate(keys: Ints, cells: Ints, distinct: Ints, places: Ints) -> int:
-    count = 0
+def insert(keys: Ints, cells: Ints, distinct: Ints, count: int, places: Ints) -> int:
+    """Adds the new keys after the first `count` of `distinct`, and returns how many it then has."""
     for use in range(len(keys)):
         cell = _cell_for(keys[use], distinct, cells)
         if cells[cell] == ABSENT:

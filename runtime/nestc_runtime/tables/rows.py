@@ -1,11 +1,12 @@
 """How a group's rows lie in tensors."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from nestc_runtime.spec import DType, Group
+from nestc_runtime.errors import StateError
+from nestc_runtime.spec import DType, Group, Table
 from nestc_runtime.tables.kernels import Rows
 
 DTYPES: Mapping[DType, torch.dtype] = {
@@ -36,3 +37,23 @@ def named_columns(group: Group, rows: Rows) -> dict[str, Tensor]:
 def pieces(group: Group, count: int) -> Iterator[slice]:
     at_once = max(1, FLOATS_AT_ONCE // (group.dim + group.state_width))
     return (slice(first, min(first + at_once, count)) for first in range(0, count, at_once))
+
+
+def row_bytes(group: Group) -> int:
+    return group.dim * DTYPES[group.dtype].itemsize + group.state_width * torch.float32.itemsize
+
+
+def checked_ids(name: str, ids: object) -> Tensor:
+    """The ids of a dynamic table's rows, as int64."""
+    if not isinstance(ids, Tensor) or ids.ndim != 1 or ids.is_floating_point():
+        raise StateError(f"`{name}` must be a tensor of integers, one for each row")
+    values = ids.to(HOST, torch.int64)
+    distinct, counts = values.unique(return_counts=True)
+    if len(distinct) != len(values):
+        raise StateError(f"`{name}` holds the id {int(distinct[counts > 1][0])} more than once")
+    return values
+
+
+def names_of(tables: Sequence[Table]) -> str:
+    others = f" and {len(tables) - 1} more" if len(tables) > 1 else ""
+    return f"table `{tables[0].name}`{others}"

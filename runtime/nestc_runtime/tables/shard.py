@@ -1,6 +1,7 @@
 """This rank's rows of every table."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import cast
 
 import numpy as np
 import torch
@@ -9,13 +10,22 @@ from torch import Tensor
 from nestc_runtime.arrays import Ints
 from nestc_runtime.errors import StateError
 from nestc_runtime.spec import Group, Table
+from nestc_runtime.tables.disk import DiskStore
+from nestc_runtime.tables.dynamic import DynamicStore
 from nestc_runtime.tables.initial import initial_rows
 from nestc_runtime.tables.kernels import GroupKernels, Rows
 from nestc_runtime.tables.placement import Placement
 from nestc_runtime.tables.rows import HOST, empty_rows, named_columns, pieces
+from nestc_runtime.tables.stores import Store, WholeStore, copy_rows
+from nestc_runtime.tables.weight_files import WeightFile
+
+LAST_USED = "last_used"
+"""The column in which each row of a dynamic table has the last step that used it."""
 
 
 class Shard:
+    """A row that its store does not hold has its initial values, which are made when it is read."""
+
     def __init__(
         self,
         groups: Sequence[Group],
@@ -26,60 +36,101 @@ class Shard:
         device: torch.device = HOST,
     ) -> None:
         """`kernels` are the host's. Groups with `store = device` are allocated on `device`."""
-        self.placement, self.rank = placement, rank
+        self.placement, self.rank, self.seed = placement, rank, seed
+        self.steps = 0
+        """How many steps the rows hold, for `dump` and `restore` to judge evictions by."""
         self.tables = [table for group in groups for table in group.tables]
+        self.rows: dict[int, Rows] = {}
+        """By group, those that are held whole: for kernels that work on a table in place."""
         self._groups, self._kernels = groups, kernels
-        self.rows = {
-            number: empty_rows(group, count, device if group.store == "device" else HOST)
-            for number, (group, count) in enumerate(zip(groups, placement.group_rows, strict=True))
-        }
-        """By group, for kernels that work on a table in place."""
-        for table in self.tables:
-            number, group = self._group_of(table)
-            for rows, ids in self._own(table):
-                made = initial_rows(group, table, ids, seed)
-                self.write(number, rows, made, np.arange(len(rows)), 0)
+        files = [(t, WeightFile(g, t)) for g in groups for t in g.tables if t.init.name == "file"]
+        self._stores = [self._open(number, device) for number in range(len(groups))]
+        for number in self.rows:
+            self._fill(number)
+        for table, file in files:
+            for ids, weights in file.pieces():
+                self.restore(table, ids, {"weight": weights})
 
     def read(self, group: int, rows: Ints, target: Rows, places: Ints, step: int) -> None:
         """Copies rows, as that step must see them, to those places in host memory."""
-        self._copy(group, self.rows[group], rows, target, places)
+        absent = self._stores[group].read(rows, target, places, step)
+        if len(absent):
+            self._make(group, rows[absent], target, places[absent])
 
     def write(self, group: int, rows: Ints, source: Rows, places: Ints, step: int) -> None:
         """Stores rows, as that step has left them, from those places in host memory."""
-        self._copy(group, source, places, self.rows[group], rows)
+        self._stores[group].write(rows, source, places, step)
 
     def columns(self, table: Table) -> dict[str, Tensor]:
         """What `dump` gives for each row, as tensors of no rows."""
         _, group = self._group_of(table)
-        return named_columns(group, empty_rows(group, 0))
+        ages = {LAST_USED: torch.empty(0, 1, dtype=torch.int64)} if table.rows is None else {}
+        return named_columns(group, empty_rows(group, 0)) | ages
 
     def dump(self, table: Table) -> Iterator[tuple[Tensor, dict[str, Tensor]]]:
         """Copies of this rank's rows, a few megabytes at a time: their ids, and their columns."""
-        number, group = self._group_of(table)
+        number, _ = self._group_of(table)
         for rows, ids in self._own(table):
-            columns = named_columns(group, self._copies(number, rows))
+            _, columns = self._copies(number, rows)
             yield torch.from_numpy(ids), {name: c.contiguous() for name, c in columns.items()}
 
     def restore(self, table: Table, ids: Tensor, columns: Mapping[str, Tensor]) -> None:
         """Takes any rows, and keeps those that this rank owns. A column not given is kept."""
         number, group = self._group_of(table)
-        given = np.ascontiguousarray(ids, np.int64)
+        given, store = np.ascontiguousarray(ids, np.int64), self._stores[number]
         self._check(table, given, columns)
         for piece in pieces(group, len(given)):
             owners, rows = self.placement.locate(self.placement.keys(table.name, given[piece]))
             own = np.flatnonzero(owners == self.rank)
-            copies = self._copies(number, rows[own])
-            for name, column in named_columns(group, copies).items():
-                if name in columns:
-                    column.copy_(columns[name].detach()[piece][torch.from_numpy(own)])
-            self.write(number, rows[own], copies, np.arange(len(own)), 0)
+            copies, views = self._copies(number, rows[own])
+            for name, column in columns.items():
+                views[name].copy_(column.detach()[piece][torch.from_numpy(own)])
+            if isinstance(store, DynamicStore):
+                store.put(rows[own], copies, np.arange(len(own)), views[LAST_USED].numpy()[:, 0])
+            else:
+                store.write(rows[own], copies, np.arange(len(own)), self.steps)
 
-    def clear(self, table: Table) -> None:
-        """Forgets a dynamic table's rows. Any other table always has all of its own."""
+    def clear(self, table: Table, but: Tensor | None = None) -> None:
+        """Forgets a dynamic table's rows, `but` for some ids. Any other table always has all."""
+        if isinstance(store := self._stores[self._group_of(table)[0]], DynamicStore):
+            store.keep_only(np.ascontiguousarray([] if but is None else but, np.int64))
+
+    def close(self) -> None:
+        """Gives back the memory and the disk, though the trainer may live on."""
+        self.rows.clear()
+        self._stores.clear()
+
+    def _open(self, number: int, device: torch.device) -> Store:
+        group, kernels = self._groups[number], self._kernels[number]
+        count = self.placement.group_rows[number]
+        if group.tables[0].rows is None:
+            return DynamicStore(group, kernels)
+        if group.store == "disk":
+            return DiskStore(group, count, kernels)
+        self.rows[number] = empty_rows(group, count, device if group.store == "device" else HOST)
+        return WholeStore(self.rows[number], kernels)
+
+    def _fill(self, number: int) -> None:
+        group = self._groups[number]
+        for table in group.tables:
+            for rows, ids in self._own(table):
+                made = initial_rows(group, table, ids, self.seed)
+                self.write(number, rows, made, np.arange(len(rows)), 0)
+
+    def _make(self, number: int, rows: Ints, target: Rows, places: Ints) -> None:
+        group = self._groups[number]
+        for table in group.tables:
+            ids, into = rows, places
+            if table.rows is not None:
+                span = self.placement.local_rows[table.name]
+                its = (span.start <= rows) & (rows < span.stop)
+                ids, into = self._ids(table, rows[its]), places[its]
+            made = initial_rows(group, table, ids, self.seed)
+            copy_rows(self._kernels[number], made, np.arange(len(ids)), target, into)
 
     def _check(self, table: Table, ids: Ints, columns: Mapping[str, Tensor]) -> None:
         """Kernels check no bounds."""
-        if ids.size and ids.view(np.uint64).max() >= table.rows:
+        if table.rows is not None and ids.size and ids.view(np.uint64).max() >= table.rows:
             raise StateError(f"table `{table.name}` has only the rows 0 to {table.rows - 1}")
         shapes = {name: [len(ids), *c.shape[1:]] for name, c in self.columns(table).items()}
         for name, column in columns.items():
@@ -96,21 +147,27 @@ class Shard:
 
     def _own(self, table: Table) -> Iterator[tuple[Ints, Ints]]:
         """This rank's rows of a table and their ids, in pieces."""
+        number, group = self._group_of(table)
+        if isinstance(store := self._stores[number], DynamicStore):
+            held = store.ids(self.steps)
+            yield from ((held[piece], held[piece]) for piece in pieces(group, len(held)))
+            return
         own = self.placement.local_rows[table.name]
-        for piece in pieces(self._group_of(table)[1], len(own)):
+        for piece in pieces(group, len(own)):
             rows = np.arange(own.start + piece.start, own.start + piece.stop)
-            ids = self.placement.ids(table.name, self.rank, rows)
-            yield rows[ids < table.rows], ids[ids < table.rows]
+            ids = self._ids(table, rows)
+            real = ids < cast(int, table.rows)
+            yield rows[real], ids[real]
 
-    def _copies(self, group: int, rows: Ints) -> Rows:
-        copies = empty_rows(self._groups[group], len(rows))
-        self.read(group, rows, copies, np.arange(len(rows)), 0)
-        return copies
+    def _ids(self, table: Table, rows: Ints) -> Ints:
+        return self.placement.ids(table.name, self.rank, rows)
 
-    def _copy(self, group: int, source: Rows, rows: Ints, target: Rows, places: Ints) -> None:
-        index, target_index = torch.from_numpy(rows), torch.from_numpy(places)
-        if source.weights.is_cpu and target.weights.is_cpu:
-            self._kernels[group].copy(source, index, target, target_index)
-        else:
-            for origin, destination in zip(source, target, strict=True):
-                destination[target_index] = origin[index].to(destination.device)
+    def _copies(self, number: int, rows: Ints) -> tuple[Rows, dict[str, Tensor]]:
+        """Copies of some rows, and their columns, which are views."""
+        group, store = self._groups[number], self._stores[number]
+        copies = empty_rows(group, len(rows))
+        self.read(number, rows, copies, np.arange(len(rows)), self.steps)
+        columns = named_columns(group, copies)
+        if isinstance(store, DynamicStore):
+            columns[LAST_USED] = torch.from_numpy(store.last_used(rows, self.steps))[:, None]
+        return copies, columns
