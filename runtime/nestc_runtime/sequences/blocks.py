@@ -35,7 +35,7 @@ class _Layer(nn.Module):
 
     def by_head(self, x: Tensor, count: int) -> tuple[Tensor, ...]:
         """Splits `[tokens, count * width]` into that many of `[tokens, heads, dim]`."""
-        return x.unflatten(1, (count, self.heads, -1)).unbind(1)
+        return torch.unflatten(x, 1, (count, self.heads, -1)).unbind(1)
 
 
 class _HSTULayer(_Layer):
@@ -48,8 +48,7 @@ class _HSTULayer(_Layer):
         u, v, q, k = self.by_head(functional.silu(self.uvqk(_layer_norm(x))), 4)
         mixed = attend("hstu", q, k, v, timeline, self.by_distance, self.by_gap)
         gated = _layer_norm(mixed) * u.flatten(1)
-        update: Tensor = self.out(self.dropout(gated, batch, timeline.lists))
-        return x + update
+        return x.add(self.out(self.dropout(gated, batch, timeline.lists)))
 
 
 class _FuXiLayer(_Layer):
@@ -69,11 +68,10 @@ class _FuXiLayer(_Layer):
         )
         v, q, k = self.by_head(vqk, 3)
         mixed = attend("fuxi", q, k, v, timeline, self.by_distance, self.by_gap)
-        x = x + self.out(self.dropout(_rms_norm(mixed) * u, batch, timeline.lists))
+        x = x.add(self.out(self.dropout(_rms_norm(mixed) * u, batch, timeline.lists)))
         normed = _rms_norm(x)
         fed = functional.silu(self.gate(normed)) * self.up(normed)
-        update: Tensor = self.down(self.feed_dropout(fed, batch, timeline.lists))
-        return x + update
+        return x.add(self.down(self.feed_dropout(fed, batch, timeline.lists)))
 
 
 class _TransformerLayer(_Layer):
@@ -89,10 +87,9 @@ class _TransformerLayer(_Layer):
     def forward(self, x: Tensor, batch: MicroBatch, timeline: Timeline) -> Tensor:
         q, k, v = self.by_head(self.qkv(self.norm(x)), 3)
         mixed = attend("softmax", q, k, v, timeline, self.by_distance, self.by_gap)
-        x = x + self.dropout(self.out(mixed), batch, timeline.lists)
+        x = x.add(self.dropout(self.out(mixed), batch, timeline.lists))
         fed = self.down(self.up(self.feed_norm(x)).relu_())
-        update: Tensor = self.feed_dropout(fed, batch, timeline.lists)
-        return x + update
+        return x.add(self.feed_dropout(fed, batch, timeline.lists))
 
 
 class _Stack(nn.Module):

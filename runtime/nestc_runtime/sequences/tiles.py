@@ -81,7 +81,8 @@ class Tiling:
     def __call__(
         self, queries: Tensor, keys: Sequence[Tensor], shared: Sequence[Tensor] = ()
     ) -> Tensor:
-        results: Tensor = _Tiled.apply(self, len(keys), queries, *keys, *shared)
+        inputs = queries, *keys, *shared
+        results: Tensor = _Tiled.apply(self, len(keys), *inputs)  # type: ignore[no-untyped-call]
         return results
 
 
@@ -116,7 +117,7 @@ class _Tiled(torch.autograd.Function):
 
 def rows_at(values: Tensor, index: Tensor) -> Tensor:
     """`values[index]`, several times faster on a CPU."""
-    return values.index_select(0, index.flatten()).unflatten(0, index.shape)
+    return values.index_select(0, index.flatten()).view(*index.shape, *values.shape[1:])
 
 
 def _gathered(tile: Tile, queries: Tensor, keys: Sequence[Tensor]) -> list[Tensor]:

@@ -1,0 +1,130 @@
+"""Whole programs, on several ranks, against each other and against the padded model."""
+
+import pytest
+import torch
+
+from nestc_runtime.data.generated import GeneratedData
+from nestc_runtime.data.shares import Share
+from nestc_runtime.errors import BatchError
+from nestc_runtime.sequences.negatives import drawn_ids
+from tests.support import padded
+from tests.support.ranks import build, on_ranks
+from tests.support.reference import shares, split
+
+ROWS, LONGEST, STEPS = 60, 9, 20
+PLAIN = {"lookahead": 0, "micro_batches": 1}
+NESTED = {"lookahead": 2, "micro_batches": 3, "cluster": "keys"}
+
+
+def program(kind, dropout=0.0, negatives="", timed=True):
+    times = ", times = drop_last(times)" if timed else ""
+    return f"""
+        pipeline next_item
+        input history : ids(max = {LONGEST})
+        input times   : ids(max = {LONGEST})
+        table items (rows = {ROWS}, dim = 8, init = normal(std = 0.3))
+        graph {{
+          past  = drop_last(history)
+          next  = drop_first(history)
+          state = {kind}(items[past], layers = 2, heads = 2, dropout = {dropout}{times})
+        }}
+        loss sampled_softmax(state, items, next, negatives = 16, temperature = 0.5{negatives})
+        metric hits = hit_rate(last(state), items, last(next), k = 5, exclude = past)
+        output user = last(state)
+        train {{ batch = 32, sparse = sgd(lr = 0.5), dense = sgd(lr = 0.05) }}
+    """
+
+
+def batch_of(lengths, seed=0):
+    random, lengths = torch.Generator().manual_seed(seed), torch.as_tensor(lengths)
+    ids, gaps = torch.randint(ROWS, (2, int(lengths.sum())), generator=random)
+    return {"history": (ids, lengths), "times": (1_700_000_000 + (gaps**2).cumsum(0), lengths)}
+
+
+def batches(longest=LONGEST):
+    lengths = torch.randint(longest + 1, (STEPS, 12), generator=torch.Generator().manual_seed(0))
+    return [batch_of(each, step) for step, each in enumerate(lengths)]
+
+
+def train(package, own):
+    """The first weights, each step's loss, and the last weights."""
+
+    def body(trainer):
+        first = trainer.state_dict()
+        losses = [float(step.loss) for step in trainer.train(own[trainer.rank])]
+        return first, losses, trainer.state_dict()
+
+    return on_ranks(package, len(own), body, seed=3)[0]
+
+
+def assert_same_training(found, losses, weights):
+    first, found_losses, last = found
+    assert found_losses == pytest.approx(losses, abs=1e-4)
+    torch.testing.assert_close(last, weights, rtol=0, atol=1e-4)
+    assert (last["items.weight"] - first["items.weight"]).abs().max() > 0.05
+
+
+@pytest.mark.parametrize(
+    ("kind", "timed"), [("hstu", False), ("hstu", True), ("fuxi", True), ("transformer", True)]
+)
+def test_training_is_that_of_the_padded_model(kind, timed):
+    package = build(program(kind, timed=timed), **NESTED)
+    found = train(package, shares(batches(), 2, seed=0))
+    weights = {name: value.clone().requires_grad_() for name, value in found[0].items()}
+    dense = [value for name, value in weights.items() if name != "items.weight"]
+    groups = [{"params": dense}, {"params": [weights["items.weight"]], "lr": 0.5}]
+    optimizer, losses = torch.optim.SGD(groups, lr=0.05), []
+    for step, batch in enumerate(batches()):
+        negatives = torch.from_numpy(drawn_ids(*package.spec.SPEC.train.draws, 3, step))
+        batch = batch if timed else {"history": batch["history"]}
+        optimizer.zero_grad()
+        (loss := padded.loss(kind, weights, batch, negatives, 2, 0.5)).backward()
+        optimizer.step()
+        losses.append(loss.item())
+    assert_same_training(found, losses, weights)
+
+
+@pytest.mark.parametrize(
+    ("kind", "negatives"),
+    [
+        ("hstu", ""),
+        ("fuxi", ", per = sample, pool = 32, group = 2"),
+        ("transformer", ", per = token, group = 2, share = logits"),
+    ],
+)
+def test_no_split_changes_dropout_or_negatives(kind, negatives):
+    text, data = program(kind, 0.3, negatives), batches(LONGEST + 3)
+    _, losses, weights = train(build(text, **PLAIN), [data])
+    sizes = ([4, 0, 8], [2, 10, 0], [4, 4, 4])
+    own = list(zip(*(split(batch, sizes[n % 3]) for n, batch in enumerate(data)), strict=True))
+    assert_same_training(train(build(text, **NESTED), own), losses, weights)
+
+
+@pytest.mark.parametrize(
+    ("kind", "negatives"),
+    [("hstu", ""), ("fuxi", ", per = sample"), ("transformer", ", per = token, dtype = fp16")],
+)
+def test_short_long_and_empty_lists_train(kind, negatives):
+    data = [batch_of(lengths) for lengths in ([0, 1, 1, 0], [0, 0], [1, 2, 40, 0], [1, 1])]
+    package = build(program(kind, 0.3, negatives), dense="adam", sparse="adam", **NESTED)
+    _, losses, weights = train(package, shares(data, 2))
+    assert [loss > 0 for loss in losses] == [False, False, True, False]
+    assert all(weight.isfinite().all() for weight in weights.values())
+
+
+def test_predictions_see_the_last_tokens_of_a_long_list_and_need_aligned_times():
+    whole = batch_of([LONGEST + 4, 1, 3])
+    cut = {name: (values[4:], torch.tensor([LONGEST, 1, 3])) for name, (values, _) in whole.items()}
+    with build(program("fuxi", 0.3), **NESTED).Trainer() as trainer:
+        first, second = (out["user"] for out in trainer.predict([whole, cut]))
+        assert torch.equal(first, second) and first.any(1).tolist() == [True, False, True]
+        with pytest.raises(BatchError, match="`history` and `times` are combined token by token"):
+            list(trainer.predict([whole | {"times": batch_of([3, 3, 3])["times"]}]))
+
+
+def test_generated_data_can_be_learnt():
+    with build(program("hstu"), dense="adam(lr = 0.01)", **PLAIN).Trainer() as trainer:
+        data, held_out = (GeneratedData(trainer.spec, Share(32, 0, 1), 0, x) for x in (False, True))
+        before = trainer.evaluate(held_out.batches())["hits"]
+        list(trainer.train(data.batches()))
+        assert trainer.evaluate(held_out.batches())["hits"] > before + 0.2
