@@ -1,7 +1,7 @@
 """One rank's model and buffers, and the run of the plan that is in flight on them."""
 
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from nestc_runtime.batches.feed import Feed, Feeds
 from nestc_runtime.dense.model import DenseModel, SumsShape
@@ -18,6 +18,7 @@ from nestc_runtime.tables.memory import refuse_too_large
 from nestc_runtime.tables.placement import Placement
 from nestc_runtime.tables.rows import HOST
 from nestc_runtime.tables.shard import Shard
+from nestc_runtime.tracing import Recorder
 
 
 class Pipeline:
@@ -32,6 +33,7 @@ class Pipeline:
         refuse_too_large(spec.groups, placement.group_rows, network, HOST)
         self.shard = Shard(spec.groups, package.host_kernels, placement, network.rank, seed)
         self.steps = 0
+        self.recorder: Recorder | None = None
         self._buffers = Buffers(package.plan, device)
         self._feeds = Feeds({declared.name for declared in spec.inputs})
         self._run: Generator[Totals, None, None] | None = None
@@ -137,7 +139,9 @@ class Pipeline:
             if operation.kind in TRAINING_ONLY and not training:
                 return None
             declared = buffers.lend(operation, batch, lasting)
-            return STAGES[operation.kind](Task(setup, operation, batch), **declared)
+            task, recorder = Task(setup, operation, batch), training and self.recorder
+            with recorder.span(operation, task.step) if recorder else nullcontext():
+                return STAGES[operation.kind](task, **declared)
 
         self.model.graph.train(training)
         buffers.vacate()

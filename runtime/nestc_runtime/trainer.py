@@ -3,6 +3,7 @@
 import os
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -22,6 +23,8 @@ from nestc_runtime.package import LoadedPackage
 from nestc_runtime.pipeline import Pipeline
 from nestc_runtime.predictions import in_order
 from nestc_runtime.stages.values import Purpose
+from nestc_runtime.timeline import Timeline, write_trace
+from nestc_runtime.tracing import Recorder, Trace
 
 Batch = Mapping[str, Tensor | tuple[Tensor, Tensor]]
 """By input: a tensor `[B]`, or `[B, n]` for `floats`; for `ids`, `(values, lengths)`."""
@@ -109,6 +112,21 @@ class Trainer:
         It may come from any number of ranks and any schedule. If it is refused, nothing changes.
         """
         return loading.load(self._settled(), Path(folder).expanduser(), weights_only)
+
+    @contextmanager
+    def trace(self, path: str | os.PathLike[str] | None = None) -> Iterator[Trace]:
+        """Times the steps trained inside the block. Rank 0 writes all ranks' as a Chrome trace."""
+        pipeline, plan = self._settled(), self._pipeline.package.plan
+        trace = Trace(Timeline(plan, (), measured=True))
+        pipeline.recorder = recorder = Recorder(plan, pipeline.device, self.steps)
+        try:
+            yield trace
+            pipeline.settle()
+        finally:
+            pipeline.recorder = None
+        trace.timeline = recorder.gather(pipeline.network, self.steps)
+        if path is not None and self.rank == 0:
+            write_trace(trace.timeline, Path(path).expanduser())
 
     def close(self) -> None:
         """Finishes the steps yielded, and releases the threads and the process group."""

@@ -1,5 +1,6 @@
 """What the executor and the stages need of a device."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Literal, Protocol
@@ -7,6 +8,7 @@ from typing import Literal, Protocol
 import torch
 
 Work = Callable[[], None]
+Mark = Callable[[], float]
 KernelSet = Literal["host", "triton"]
 
 
@@ -38,6 +40,11 @@ class Device(ABC):
     @abstractmethod
     def close(self) -> None:
         """Ends the streams, which must be idle."""
+
+    def mark(self) -> Mark:
+        """Later tells when the current stream got here, in seconds of `time.perf_counter`."""
+        now = time.perf_counter()
+        return lambda: now
 
     def empty(self, count: int) -> torch.Tensor:
         return torch.empty(count, dtype=torch.float32)
