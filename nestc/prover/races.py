@@ -5,11 +5,13 @@ other obligations need only consider that one order.
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from nestc.prover.conflicts import Conflict, Use, conflicts
 from nestc.prover.counterexample import Counterexample, Event, Obligation
 from nestc.prover.order import IssueOrder, RunOrder
-from nestc_runtime.plan import Buffer, Mode, Plan, batch_name, format_wait
+from nestc.prover.witness import ROW_BUFFERS, follow_row
+from nestc_runtime.plan import Buffer, Keys, Mode, Plan, batch_name, format_wait
 
 
 def early_waits(plan: Plan) -> Iterator[Counterexample]:
@@ -37,7 +39,7 @@ def races(plan: Plan) -> Iterator[Counterexample]:
     unordered = [conflict for conflict in conflicts(plan) if not _is_ordered(conflict, run)]
     unordered.sort(key=lambda conflict: (conflict.gap, not conflict.keys.used))
     for conflict in unordered:
-        yield _race(conflict) if conflict.gap > 0 else _short_ring(conflict, plan)
+        yield _race(conflict, plan, run) if conflict.gap > 0 else _short_ring(conflict, plan)
 
 
 def _is_ordered(conflict: Conflict, run: RunOrder) -> bool:
@@ -45,18 +47,29 @@ def _is_ordered(conflict: Conflict, run: RunOrder) -> bool:
     return run.precedes(wait.target, wait.waiter, wait.distance)
 
 
-def _race(conflict: Conflict) -> Counterexample:
-    late = _event(conflict.first, -conflict.behind, ", too late")
-    early = _event(conflict.second, 0, f"  <- nothing orders this after {late}")
-    buffer = conflict.buffer
-    return Counterexample(
-        Obligation.DEADLOCK if buffer is Buffer.NETWORK else Obligation.RACES,
+def _race(conflict: Conflict, plan: Plan, run: RunOrder) -> Counterexample:
+    early, late = _event(conflict.second, 0), _event(conflict.first, -conflict.behind)
+    summary, events, keys = follow_row(conflict, plan, run) or (
         _harm(conflict),
         (early, late),
+        _keys(conflict),
+    )
+    remarks = {str(early): f"  <- nothing orders this after {late}", str(late): ", too late"}
+    return Counterexample(
+        Obligation.DEADLOCK if conflict.buffer is Buffer.NETWORK else Obligation.RACES,
+        summary,
+        tuple(replace(event, does=event.does + remarks.get(str(event), "")) for event in events),
         f"make {early} wait for {late}: add the line `{format_wait(conflict.wait)}`",
-        conflict.keys,
+        keys,
         conflict.wait,
     )
+
+
+def _keys(conflict: Conflict) -> Keys:
+    """A slot that is reused harms any key that the earlier operation had left to handle."""
+    if conflict.reuses_slot:
+        return conflict.first.access.keys.shifted(-conflict.behind)
+    return conflict.keys
 
 
 def _harm(conflict: Conflict) -> str:
@@ -66,8 +79,12 @@ def _harm(conflict: Conflict) -> str:
         return "two ranks can issue their collectives in different orders"
     if conflict.reuses_slot:
         return f"a slot of `{buffer}` can be reused too soon"
-    if buffer in (Buffer.TABLE, Buffer.RESIDENT, Buffer.CACHE, Buffer.ROWS) and reads:
-        return "batch t can read a stale row"
+    if buffer in ROW_BUFFERS:
+        return "two operations can use one row at once"
+    if buffer is Buffer.WEIGHTS and reads:
+        return "batch t can read stale dense weights"
+    if buffer in (Buffer.GRADS, Buffer.INBOX, Buffer.PARTIALS) and reads:
+        return f"{conflict.second.operation.at(0)} can run before all the gradients are in"
     if reads:
         return f"`{buffer}` can be read before it is ready"
     return f"`{buffer}` can be changed while it is in use"
@@ -80,14 +97,15 @@ def _short_ring(conflict: Conflict, plan: Plan) -> Counterexample:
         Obligation.RACES,
         f"a slot of `{buffer}` is reused too soon",
         (
-            _event(conflict.second, 0, ""),
+            _event(conflict.second, 0),
             _event(conflict.first, -conflict.behind, ", which had the same slot"),
         ),
         f"give it more slots: `slots {buffer} {plan.ring_size(buffer) + missing}`",
+        _keys(conflict),
     )
 
 
-def _event(use: Use, batch: int, remark: str) -> Event:
+def _event(use: Use, batch: int, remark: str = "") -> Event:
     access = use.access
     if access.buffer is Buffer.NETWORK:
         does = "starts a collective"

@@ -39,7 +39,7 @@ def _dual_buffer(settings: Settings) -> Iterator[Operation]:
     """Rows are fetched `depth` batches ahead. One changed since then comes from a cache."""
     depth = settings.lookahead + settings.staleness
     for ahead, kind in ((4, Kind.READ), (3, Kind.PREFETCH), (2, Kind.H2D), (1, Kind.ROUTE)):
-        yield Operation(kind, lead=depth + ahead if settings.lookahead else depth)
+        yield Operation(kind, lead=depth + ahead if depth else 0)
     synced = range(settings.staleness + 1, depth + 1)
     yield Operation(Kind.INDEX, lead=depth)
     yield Operation(Kind.RETRIEVE, lead=depth, condition=_unless_in(synced))

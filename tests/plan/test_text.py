@@ -81,7 +81,9 @@ def test_a_comment_runs_to_the_end_of_its_line(mark):
 
 
 def test_the_digest_ignores_comments_and_spacing_and_nothing_else():
-    assert plan_digest(TEXT.replace(" on ", "\t on  ").replace("\n", " # é\r\n")) == plan_digest(TEXT)
+    assert plan_digest(TEXT.replace(" on ", "\t on  ").replace("\n", " # é\r\n")) == plan_digest(
+        TEXT
+    )
     lines = TEXT.splitlines()
     kept = [n for n, line in enumerate(lines) if line and not line.startswith("#")]
     shortened = ("\n".join(lines[:n] + lines[n + 1 :]) for n in kept)

@@ -1,4 +1,4 @@
-"""A small program whose keys a test can place at will, and the golden plans that are made for it."""
+"""A small program whose keys a test can place at will, and the golden plans made for it."""
 
 import functools
 from dataclasses import replace
@@ -22,6 +22,9 @@ FORMS = {
     "ahead1_micro2_clip": {"lookahead": 1, "micro_batches": 2, "clip_norm": 0.2},
     "stale1": {"lookahead": 0, "micro_batches": 1, "staleness": 1},
     "ahead1_micro2_stale2": {"lookahead": 1, "micro_batches": 2, "staleness": 2},
+    "resident": {"lookahead": 1, "micro_batches": 2, "a.store": "device", "b.store": "device"},
+    "both": {"lookahead": 2, "micro_batches": 1, "b.store": "device"},
+    "both_stale1": {"lookahead": 1, "micro_batches": 2, "staleness": 1, "b.store": "device"},
 }
 """Each golden plan's settings. A table's options are named like `b.store`."""
 

@@ -1,7 +1,7 @@
 """`.plan` text to a plan. This checks form only; whether the plan is right is for the prover."""
 
-import codecs
 import difflib
+import json
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -9,12 +9,13 @@ from pathlib import Path
 
 from nestc_runtime.errors import PlanError
 from nestc_runtime.plan.model import HOST, Buffer, Keys, Kind, Operation, Plan, Tables, Wait
-from nestc_runtime.plan.printer import FORMAT
+from nestc_runtime.plan.printer import FORMAT, lines_of
 
 MAX_CHARACTERS = 1_000_000
 MAX_OPERATIONS = 1_000
 MAX_WAITS = 5_000
 MAX_STREAMS = 32
+MAX_PRIMES = 64
 MAX_MICRO_BATCHES = 256
 MAX_REACH = 64  # how far from t a batch may be; also the most slots and staleness
 
@@ -163,6 +164,8 @@ class _Reader:
             number = line.integer("a sync's distance", range(1, MAX_REACH + 1))
         while line.accept("'"):
             primes += 1
+            if primes > MAX_PRIMES:
+                raise line.error(f"a name holds at most {MAX_PRIMES} primes", line.taken - 1)
         line.expect("[")
         lead = line.batch()
         line.expect("]")
@@ -226,7 +229,7 @@ class _Reader:
 def parse_plan(text: str, file: str = "<plan>") -> Plan:
     if len(text) > MAX_CHARACTERS:
         raise PlanSyntaxError(f"{file}: a plan holds at most {MAX_CHARACTERS:,} characters")
-    lines = (_Line(file, number, line) for number, line in enumerate(text.splitlines(), 1))
+    lines = (_Line(file, number, line) for number, line in enumerate(lines_of(text), 1))
     return _Reader().read([line for line in lines if line.tokens])
 
 
@@ -236,6 +239,5 @@ def read_plan(path: Path) -> Plan:
             data = file.read(4 * MAX_CHARACTERS + 4)
     except OSError as error:
         raise PlanError(f"cannot read {path}: {error.strerror}") from error
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    # Only comments may hold more than ASCII, so a byte of another encoding does no harm.
-    return parse_plan(data.decode("utf-16" if is_utf16 else "utf-8-sig", "replace"), str(path))
+    # Like JSON, a plan begins with ASCII. Only its comments may hold more, in whatever encoding.
+    return parse_plan(data.decode(json.detect_encoding(data), "replace"), str(path))

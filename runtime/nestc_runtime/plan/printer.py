@@ -1,6 +1,7 @@
 """A plan as `.plan` text."""
 
 import hashlib
+import re
 from collections.abc import Iterator
 
 from nestc_runtime.plan.model import Buffer, Operation, Plan, Wait, batch_name
@@ -27,9 +28,14 @@ def format_wait(wait: Wait) -> str:
     return f"wait {wait.waiter} for {wait.target.at(wait.target.lead - wait.distance)}"
 
 
+def lines_of(text: str) -> list[str]:
+    """As an editor counts them. `splitlines` would also end a comment at a form feed."""
+    return re.split(r"\r\n?|\n", text)
+
+
 def plan_digest(text: str) -> str:
     """Identifies a plan's text, whatever its comments and spacing."""
-    lines = (" ".join(line.partition("#")[0].split()) for line in text.splitlines())
+    lines = (" ".join(line.partition("#")[0].split()) for line in lines_of(text))
     return hashlib.sha256("\n".join(filter(None, lines)).encode()).hexdigest()
 
 
