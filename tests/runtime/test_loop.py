@@ -7,6 +7,7 @@ import threading
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils.data import DataLoader
 
 from nestc_runtime.errors import BatchError, StateError, StepError
 from tests.support.ranks import build, gloo_groups, hostile, on_ranks
@@ -94,11 +95,17 @@ def test_batches_read_ahead_stay_with_their_own_iterator(deep):
         assert_holds(trainer, first, [BATCHES[place] for place in (0, 3, 1, 4, 2, 5)])
 
 
-def test_after_a_break_a_list_starts_again(deep):
+@pytest.mark.parametrize(
+    "loader",
+    [list, lambda batches: DataLoader(batches, None, num_workers=1, persistent_workers=True)],
+    ids=["list", "persistent workers"],
+)
+def test_after_a_break_a_loader_starts_again(deep, loader):
+    batches = loader(BATCHES)
     with deep.Trainer() as trainer:
         first = trainer.state_dict()
         for _ in range(2):
-            next(trainer.train(BATCHES))
+            next(trainer.train(batches))
         assert_holds(trainer, first, [BATCHES[0]] * 2)
 
 

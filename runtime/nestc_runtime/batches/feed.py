@@ -4,6 +4,8 @@ import sys
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 
+from torch.utils.data import DataLoader
+
 from nestc_runtime.batches.columns import Snapshot, snapshot
 from nestc_runtime.errors import BatchError
 
@@ -59,6 +61,8 @@ class Feeds:
         if feed is None:
             feed = Feed(iterator, self._inputs)
             self._feeds.append(feed)
+        if isinstance(batches, DataLoader):
+            feed.ahead.clear()  # with persistent workers it has one iterator, now rewound
         feed.exhausted = False  # a loader may rewind one iterator for each epoch
         return feed
 
