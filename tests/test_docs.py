@@ -1,0 +1,108 @@
+"""Every shipped program, plan and snippet works. docs/development.md gives the conventions."""
+
+import json
+import re
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from nestc.cli import app, launch
+from nestc_runtime.data import generated
+from nestc_runtime.job.folder import JobFolder
+from nestc_runtime.job.training import run
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PROGRAMS = sorted([*ROOT.glob("examples/**/*.nest"), *ROOT.glob("benchmarks/programs/*.nest")])
+PLANS = sorted(ROOT.glob("examples/**/*.plan"))
+BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+
+
+def relative(path):
+    return path.relative_to(ROOT).as_posix()
+
+
+@pytest.fixture
+def workplace(tmp_path, monkeypatch):
+    """A folder with the examples, where `nestc train` takes three steps in this process."""
+
+    def run_here(arguments, settings):
+        folder = JobFolder(Path(arguments[1]))
+        folder.put_report(run(folder.job(), rank=0, world_size=1))
+        return 0
+
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(launch, "_run", run_here)
+    monkeypatch.setattr(generated, "TRAINING_STEPS", 3)
+    monkeypatch.setattr(generated, "HELD_OUT_STEPS", 1)
+    monkeypatch.setattr(sys, "path", [str(tmp_path), str(tmp_path / "build"), *sys.path])
+
+
+def forget_generated_packages():
+    """Several pages and tests have a package of one name."""
+    packages = {
+        name.removesuffix(".kernels_host") for name in sys.modules if name.endswith(".kernels_host")
+    }
+    for name in [name for name in sys.modules if name.partition(".")[0] in packages]:
+        del sys.modules[name]
+
+
+def nestc(*arguments):
+    forget_generated_packages()
+    return app.run([str(argument) for argument in arguments])
+
+
+@pytest.mark.parametrize("program", PROGRAMS, ids=relative)
+def test_a_program_trains(program, workplace, capfd):
+    assert nestc("train", program, "--set", "train.batch=32", "--json") == 0
+    report = json.loads(capfd.readouterr().out)
+    assert (report["steps"], report["samples"]) == (3, 96)
+    assert None not in (report["loss"], *report["metrics"].values())
+
+
+@pytest.mark.parametrize("plan", PLANS, ids=relative)
+def test_a_plan_is_proved_unless_it_says_that_it_is_wrong(plan, capfd):
+    nestc("prove", plan, "--json")
+    assert json.loads(capfd.readouterr().out)["proved"] != plan.read_text().startswith("# Wrong")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=relative)
+def test_a_page_s_blocks_run(page, workplace):
+    namespace = {"__name__": "__main__"}
+    for language, text in BLOCK.findall(page.read_text(encoding="utf-8")):
+        if named := re.match(r"# ([\w-]+\.\w+)\n", text):
+            Path(named[1]).write_text(text, encoding="utf-8")
+        elif language == "nest" and (named := re.search(r"^pipeline (\w+)", text, re.MULTILINE)):
+            Path(f"{named[1]}.nest").write_text(text, encoding="utf-8")
+            assert nestc("compile", f"{named[1]}.nest", "-o", "compiled") == 0
+        elif language == "sh":
+            for line in text.replace("\\\n", " ").splitlines():
+                run_line(shlex.split(line, comments=True))
+        elif language == "python":
+            exec(compile(text, f"a block of {page.name}", "exec"), namespace)
+
+
+def run_line(words):
+    match words:
+        case ["nestc", *arguments]:
+            assert nestc(*arguments) == 0, shlex.join(words)
+        case ["make", target, *_]:
+            assert f"\n{target}:" in (ROOT / "Makefile").read_text()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=relative)
+def test_a_page_s_links_lead_somewhere(page):
+    prose = re.sub(r"`[^`\n]*`", "", BLOCK.sub("", page.read_text(encoding="utf-8")))
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", BLOCK.sub("", page.read_text("utf-8")), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
