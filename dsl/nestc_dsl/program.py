@@ -150,6 +150,8 @@ class Schedule:
     micro_batches: int | None = None
     cluster: Literal["keys", "none"] | None = None
     staleness: int = 0
+    fuse: bool | None = None
+    merge_repeats: bool = True
     spans: Mapping[str, Span] = field(default_factory=dict, compare=False, repr=False)
 
 

@@ -190,6 +190,8 @@ SCHEDULE = (
     Option("lookahead", or_unset(whole(0, limits.LOOKAHEAD), "auto"), None),
     Option("micro_batches", or_unset(whole(1, limits.MICRO_BATCHES), "auto"), None),
     Option("cluster", or_unset(choice("keys", "none"), "auto"), None),
+    Option("fuse", or_unset(BOOLEAN, "auto"), None),
+    Option("merge_repeats", BOOLEAN, True),
     Option("staleness", whole(0, limits.STALENESS), 0),
     Option("early_rows", BOOLEAN, False, fixed=True),
     _only("balance", "none", "tokens"),

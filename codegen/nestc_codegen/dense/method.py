@@ -46,7 +46,7 @@ class Method:
         self._roots = set(part.roots)
         self._names = names
         self._namespace = names.namespace.copy()
-        self._uses = Counter([*part.roots, *(a for node in part.nodes for a in node.args)])
+        self._uses = Counter([*part.roots, *(a for n in part.nodes for a in self._reads(n))])
         self._preamble: list[str] = []
         self._body: list[str] = []
         self._values: dict[Node, Expression] = {}
@@ -95,8 +95,14 @@ class Method:
                 parts[place] = self._temporary(node, parts[place])
         return _apply(symbol, parts)
 
+    def _reads(self, node: Node) -> Sequence[Node]:
+        return node.args
+
+    def _expression(self, node: Node) -> Expression:
+        return TORCH[node.op].write(node, self)
+
     def _write(self, node: Node) -> Expression:
-        value = TORCH[node.op].write(node, self)
+        value = self._expression(node)
         if value.flat.isidentifier():
             return value
         if node in self._names.values:
@@ -127,13 +133,17 @@ class Method:
         }
         found: dict[Lookup | Target, Expression] = {}
         needs = self._part.needs
-        for field, supplies in (("lookups", needs.lookups), ("targets", needs.targets)):
+        for supplies in (needs.lookups, needs.targets):
             for supply in supplies:
                 name = own.get(supply) or self._namespace.claim(_describe(supply))
                 found[supply] = Expression(name)
-            if supplies:
-                self._preamble += _unpacking([found[supply] for supply in supplies], field)
+        self._unpack_lookups(found)
+        self._preamble += unpacking([found[x] for x in needs.targets], attribute(BATCH, "targets"))
         return found
+
+    def _unpack_lookups(self, names: dict[Lookup | Target, Expression]) -> None:
+        lookups = [names[lookup] for lookup in self._part.needs.lookups]
+        self._preamble += unpacking(lookups, attribute(BATCH, "lookups"))
 
     def _declare_lists(self, input: str, dropped: int) -> Expression:
         """Its count of tokens is the length of a tensor at hand, if there is one."""
@@ -162,8 +172,10 @@ def _describe(supply: Lookup | Target) -> str:
     return f"{supply.table}_{ids.input}{'_sum' if supply.pooled and not ids.last else part}"
 
 
-def _unpacking(targets: Sequence[Expression], field: str) -> list[str]:
-    tail = f" = {BATCH.flat}.{field}"
+def unpacking(targets: Sequence[Expression], source: Expression) -> list[str]:
+    if not targets:
+        return []
+    tail = f" = {source.flat}"
     bare = BODY + ", ".join(target.flat for target in targets) + tail
     if len(targets) > 1 and len(bare) <= LINE_LENGTH:
         return [bare]

@@ -45,7 +45,7 @@ def dense_source(program: Program) -> DenseSource:
 
 def _write(program: Program, hidden: Iterable[str]) -> DenseSource:
     layers = _layer_names(program)
-    names = _names(program, Namespace([*_TEMPLATE_NAMES, *hidden]), layers)
+    names = names_for(program, hidden)
     train, evaluate, predict = (Method(part, names) for part in slices(program))
     losses = train.returning([train.value(loss.node) for loss in program.losses])
     metrics = evaluate.returning({m.name: evaluate.value(m.node) for m in program.metrics})
@@ -83,7 +83,8 @@ def _layer_names(program: Program) -> dict[Node, str]:
     return names
 
 
-def _names(program: Program, namespace: Namespace, layers: Mapping[Node, str]) -> Names:
+def names_for(program: Program, hidden: Iterable[str]) -> Names:
+    namespace, layers = Namespace([*_TEMPLATE_NAMES, *hidden]), _layer_names(program)
     lists = [declared.name for declared in program.inputs if declared.kind == "ids"]
     values = {node: name for name, node in reversed(list(program.values.items()))}
     values |= {node: str(node.options["name"]) for node in program.nodes if node.op == "input"}

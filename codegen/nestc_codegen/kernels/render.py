@@ -3,16 +3,18 @@
 import ast
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import jinja2
 
 from nestc_codegen.kernels import tiles
+from nestc_codegen.kernels.formulas import Formula, Pairs
 from nestc_codegen.kernels.optimizers import Rule, rule_of
 from nestc_runtime.spec import DType, Group
 
 FILES = ("kernels_host.py", "kernels_triton.py")
+_VECTOR_FUNCTIONS = ("dot", "gate", "load", "prefetch", "sqrt", "store", "zeros")
 
 
 @dataclass(frozen=True)
@@ -30,20 +32,29 @@ class Update:
         return re.sub(r"(?<!\d)_", "", self.name.title())
 
 
-def render_kernels(groups: Sequence[Group]) -> dict[str, str]:
+def render_kernels(
+    groups: Sequence[Group], fused: Mapping[Formula | Pairs, str] | None = None
+) -> dict[str, str]:
     """The text of each kernel module, by file name. Their `KERNELS` follow `groups`."""
     updates: list[Update] = []
     of_groups = [_shared_update(group, updates) for group in groups]
     context = {
         "groups": of_groups,
         "updates": updates,
+        "fused": fused or {},
         "dims": sorted({update.dim for update in updates}),
         "layouts": sorted({(update.dim, update.rule.state_width) for update in updates}),
     }
     templates = _environment()
     texts = {name: templates.get_template(f"{name}.jinja").render(context) for name in FILES}
     # Python writes 1e+16 where formatters write 1e16.
-    return {name: re.sub(r"(?<=\de)\+", "", text) for name, text in texts.items()}
+    return {name: _tidied(re.sub(r"(?<=\de)\+", "", text)) for name, text in texts.items()}
+
+
+def _tidied(text: str) -> str:
+    """Imports just the vector functions that the kernels call."""
+    called = (name for name in _VECTOR_FUNCTIONS if re.search(rf"(?<![\w.]){name}\(", text))
+    return text.replace("VECTOR_FUNCTIONS", ", ".join(called))
 
 
 def _shared_update(group: Group, updates: list[Update]) -> Update:
@@ -69,6 +80,7 @@ def _environment() -> jinja2.Environment:
         keep_trailing_newline=True,
     )
     templates.globals["tiles"] = tiles
+    templates.tests["pairs"] = lambda kernel: isinstance(kernel, Pairs)
     templates.filters["in_triton"] = _in_triton
     return templates
 

@@ -9,6 +9,7 @@ HOST_PREFETCH = 512  # floats asked for ahead of their use, to cover the latency
 DEVICE_TILE = 1024  # floats in a Triton program: two 128-bit loads for each of its threads
 DEVICE_MIN_COLUMNS = {"fp32": 8, "fp16": 16, "bf16": 16}  # Ascend needs 32 bytes in a last axis
 DEVICE_MAX_ROWS = 64  # with their indices, more would not be sure to fit on Ascend's chip
+MOST_PAIRED_FLOATS = 4096  # of one sample, in a `dot_interaction`: a third of Ascend's chip or less
 
 
 class DeviceTile(NamedTuple):
@@ -26,3 +27,8 @@ def device_tile(dim: int, dtype: DType = "fp32") -> DeviceTile:
     power_of_two = 1 << (dim - 1).bit_length()
     columns = max(DEVICE_MIN_COLUMNS[dtype], min(power_of_two, MAX_COLUMNS))
     return DeviceTile(min(DEVICE_TILE // columns, DEVICE_MAX_ROWS), columns)
+
+
+def pairs_tile(vectors: int, dim: int) -> DeviceTile:
+    """Holds all of one sample's vectors."""
+    return DeviceTile(max(8, 1 << (vectors - 1).bit_length()), device_tile(dim).columns)

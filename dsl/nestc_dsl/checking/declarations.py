@@ -51,5 +51,7 @@ def read_schedule(given: Mapping[str, Expression], constants: Constants) -> Sche
         micro_batches=cast(int | None, options["micro_batches"]),
         cluster=cast(Literal["keys", "none"] | None, options["cluster"]),
         staleness=cast(int, options["staleness"]),
+        fuse=cast(bool | None, options["fuse"]),
+        merge_repeats=cast(bool, options["merge_repeats"]),
         spans={key: value.span for key, value in given.items()},
     )

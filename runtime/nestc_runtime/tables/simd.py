@@ -118,6 +118,19 @@ def dot(typing: Context, vector: types.Type, other: types.Type) -> Typed:
     return Vector(1)(vector, other), emit
 
 
+@_intrinsic
+def gate(typing: Context, test: types.Type, vector: types.Type) -> Typed:
+    """Zero where `test` is at most 0, and `vector` elsewhere: a ReLU, and its gradient."""
+    if not isinstance(vector, Vector) or test != vector:
+        return None
+
+    def emit(context: BaseContext, builder: ir.IRBuilder, _: Signature, args: ir.Value) -> ir.Value:
+        zero = ir.Constant(vector.llvm, None)
+        return builder.select(builder.fcmp_ordered("<=", args[0], zero), zero, args[1])
+
+    return vector(test, vector), emit
+
+
 def _holds_floats(array: types.Type) -> bool:
     contiguous = isinstance(array, types.Array) and array.layout == "C"
     return contiguous and array.dtype in (types.float32, _FP16, _BF16)
@@ -198,6 +211,12 @@ def _define_arithmetic(instruction: str, *operators: object) -> None:
             lower_builtin(symbol, *operands)(emit)
 
 
+@type_callable(operator.neg)  # type: ignore[untyped-decorator]
+def _type_negative(typing: Context) -> Callable[[types.Type], Vector | None]:
+    return lambda vector: vector if isinstance(vector, Vector) else None
+
+
+lower_builtin(operator.neg, Vector)(lambda context, builder, call, args: builder.fneg(args[0]))
 _define_arithmetic("fadd", operator.add, operator.iadd)
 _define_arithmetic("fsub", operator.sub, operator.isub)
 _define_arithmetic("fmul", operator.mul, operator.imul)

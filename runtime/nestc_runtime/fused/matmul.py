@@ -1,0 +1,31 @@
+"""Chooses among torch's float32 matrix products by shape alone, so that every run agrees.
+
+`torch.mm` goes to MKL, which uses only 256-bit vectors on AMD's processors. oneDNN uses the widest
+on all of them, but compiles for each new shape, and costs more for each call.
+"""
+
+from functools import cache
+
+import torch
+from torch import Tensor
+
+_WORTH_A_CALL = 2**20  # multiplications
+
+
+def product(x: Tensor, weight: Tensor, steady: bool) -> Tensor:
+    """`x @ weight.T`. It is `steady` if its shape will recur."""
+    if steady and x.is_cpu and len(x) * weight.numel() >= _WORTH_A_CALL and _has_wide_onednn():
+        result: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, weight, None, "none", [], "")
+        return result
+    return torch.nn.functional.linear(x, weight)
+
+
+def add_weight_gradient(total: Tensor, x: Tensor, gradient: Tensor) -> None:
+    """`total += gradient.T @ x`."""
+    total.addmm_(gradient.T, x)
+
+
+@cache
+def _has_wide_onednn() -> bool:
+    wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return wide and hasattr(torch.ops.mkldnn, "_linear_pointwise")
