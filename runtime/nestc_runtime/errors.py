@@ -29,6 +29,14 @@ class DeviceError(NestError):
     """The device that was asked for cannot be used."""
 
 
+class DeviceWarning(UserWarning):
+    """The virtual device has met something that a real one would refuse."""
+
+
+class NetworkError(NestError):
+    """The other ranks cannot be reached: one has ended, or has not answered in time."""
+
+
 class PlanError(NestError):
     """A plan cannot be read or run."""
 

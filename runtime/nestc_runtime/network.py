@@ -1,32 +1,57 @@
 """nestc's own process group, so that a user's collectives never meet its own."""
 
 import atexit
+import math
 import os
-from collections.abc import Sequence
-from typing import Self
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from nestc_runtime.devices import Accelerator, Device
+from nestc_runtime.errors import NetworkError
+from nestc_runtime.lost_ranks import explain_loss
+
+DEFAULT_TIMEOUT = 1800.0  # seconds; one rank may spend long in the user's loop while others wait
+_LONGEST_TIMEOUT = 1e6  # gloo's deadlines overflow not far beyond
+
 
 class Network:
     """Every method is a collective. Alone, a rank needs no process group."""
 
-    def __init__(self, group: dist.ProcessGroup | None = None, owned: bool = False) -> None:
+    def __init__(
+        self,
+        group: dist.ProcessGroup | None = None,
+        owned: bool = False,
+        timeout: float | None = None,
+    ) -> None:
         self._group, self._owned = group, owned
+        self._timeout = _timeout(timeout)
+        self._lost: NetworkError | None = None
         self.rank = 0 if group is None else group.rank()
         self.size = 1 if group is None else group.size()
 
-    @classmethod
-    def join(cls) -> Self:
-        """Joins the user's ranks, or torchrun's, or else runs alone."""
-        if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", "1")) > 1:
-            dist.init_process_group("gloo")
-            atexit.register(_leave_default_group)
-        if not dist.is_initialized() or dist.get_world_size() == 1:
-            return cls()
-        return cls(dist.new_group(backend="gloo"), owned=True)
+    @staticmethod
+    def join(
+        device: Device | None = None,
+        timeout: float | None = None,
+        group: dist.ProcessGroup | None = None,
+    ) -> "Network":
+        """Joins that group, or the user's ranks, or torchrun's, or else runs alone.
+
+        With no device, it is over gloo. `timeout` is in seconds, by default NESTC_TIMEOUT's.
+        """
+        owned, accelerator = group is None, device if isinstance(device, Accelerator) else None
+        if group is None:
+            group = _new_group(accelerator.backend if accelerator else "gloo", _timeout(timeout))
+        if accelerator is None or group is None:
+            return Network(group, owned, timeout)
+        network = DeviceNetwork(accelerator, group, owned, timeout)
+        network.test()
+        return network
 
     def exchange(
         self, send: Tensor, send_sizes: Sequence[int], receive: Tensor, receive_sizes: Sequence[int]
@@ -36,15 +61,19 @@ class Network:
 
     def all_reduce(self, tensor: Tensor) -> None:
         if self._group is not None:
-            dist.all_reduce(tensor, group=self._group)
+            options = dist.AllreduceOptions()
+            options.timeout = self._timeout
+            with self._talking_to(None):
+                self._group.allreduce([tensor], options).wait()
 
     def all_gather(self, tensor: Tensor) -> Sequence[Tensor]:
         """Every rank's tensor. They may differ in their first dimension."""
         counts = torch.empty(self.size, dtype=torch.int64)
-        self._swap([torch.tensor([len(tensor)])] * self.size, counts.split(1))
-        gathered = [tensor.new_empty(count, *tensor.shape[1:]) for count in counts.tolist()]
-        self._swap([tensor.contiguous()] * self.size, gathered)
-        return gathered
+        self._share(torch.tensor([len(tensor)]), counts, [1] * self.size)
+        sizes = counts.tolist()
+        gathered = tensor.new_empty(sum(sizes), *tensor.shape[1:])
+        self._share(tensor.contiguous(), gathered, sizes)
+        return gathered.split(sizes)
 
     def all_gather_text(self, text: str) -> list[str]:
         encoded = torch.tensor(list(text.encode(errors="replace")), dtype=torch.uint8)
@@ -55,25 +84,132 @@ class Network:
             dist.destroy_process_group(self._group)
         self._group = None
 
+    def _share(self, tensor: Tensor, gathered: Tensor, sizes: list[int]) -> None:
+        self._swap([tensor] * self.size, gathered.split(sizes))
+
     def _swap(self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor]) -> None:
         """On a slow link this takes the wire's time, where gloo's all-to-all takes twice that."""
-        peers = [(self.rank + turn) % self.size for turn in range(1, self.size)]
-        group = self._group
-        transfers = [
-            *(
-                dist.irecv(incoming[p], group=group, group_src=p)
-                for p in peers
-                if incoming[p].numel()
-            ),
-            *(
-                dist.isend(outgoing[p], group=group, group_dst=p)
-                for p in peers
-                if outgoing[p].numel()
-            ),
-        ]
+        transfers = []
+        if (group := self._group) is not None:
+            peers = [(self.rank + turn) % self.size for turn in range(1, self.size)]
+            for post, pieces in ((group.recv, incoming), (group.send, outgoing)):
+                for peer in (peer for peer in peers if pieces[peer].numel()):
+                    with self._talking_to(peer):
+                        transfers.append((peer, post([pieces[peer]], peer, 0)))
         incoming[self.rank].copy_(outgoing[self.rank])
-        for transfer in filter(None, transfers):
-            transfer.wait()
+        for peer, transfer in transfers:
+            with self._talking_to(peer):
+                transfer.wait(self._timeout)
+
+    @contextmanager
+    def _talking_to(self, peer: int | None) -> Iterator[None]:
+        """Once a collective has failed, the ranks are out of step for good."""
+        assert self._group is not None
+        if self._lost is not None:
+            raise self._lost
+        try:
+            yield
+        except RuntimeError as error:
+            self._lost = explain_loss(self._group, peer, error, self._timeout)
+            raise self._lost from error
+
+
+class DeviceNetwork(Network):
+    """One communicator, whose collectives the current stream waits for, and the host does not.
+
+    Tensors of the host go by way of the device, and those the host does wait for.
+    """
+
+    def __init__(
+        self, device: Accelerator, group: dist.ProcessGroup, owned: bool, timeout: float | None
+    ) -> None:
+        super().__init__(group, owned, timeout)
+        self._device = device
+
+    def exchange(
+        self, send: Tensor, send_sizes: Sequence[int], receive: Tensor, receive_sizes: Sequence[int]
+    ) -> None:
+        assert self._group is not None
+        if send.is_cpu:
+            with self._device.blocking():
+                arrived = torch.empty_like(receive, device=self._device.location)
+                self._all_to_all(send.to(self._device.location), send_sizes, arrived, receive_sizes)
+                receive.copy_(arrived)
+        else:
+            self._all_to_all(send, send_sizes, receive, receive_sizes)
+
+    def all_reduce(self, tensor: Tensor) -> None:
+        if not tensor.is_cpu:
+            super().all_reduce(tensor)
+        elif tensor.dtype == torch.float32:
+            with self._device.blocking():
+                super().all_reduce(summed := tensor.to(self._device.location))
+                tensor.copy_(summed)
+        else:  # Ascend has no float64
+            tensor.copy_(torch.stack([*self.all_gather(tensor[None])]).sum(0)[0])
+
+    def test(self) -> None:
+        """A misconfigured library can return zeros and no error. This also loads its kernels."""
+        peers = torch.arange(self.size)
+        sizes = 1 + (peers + self.rank) % 2
+        marker = -1 << 40
+        sent = (marker + self.rank * self.size + peers).repeat_interleave(sizes)
+        expected = (marker + peers * self.size + self.rank).repeat_interleave(sizes)
+        received, total = torch.zeros_like(sent), torch.tensor([1.0, self.rank % 8])
+        self.exchange(sent, sizes.tolist(), received, sizes.tolist())
+        self.all_reduce(total)
+        for collective, is_right in (
+            ("all-to-all", received.equal(expected)),
+            ("all-reduce", total.tolist() == [self.size, int((peers % 8).sum())]),
+        ):
+            if not is_right:
+                raise NetworkError(
+                    f"{self._device.backend}'s {collective} gave rank {self.rank} wrong values "
+                    "in a test; check its version and its network settings on every machine"
+                )
+
+    def _share(self, tensor: Tensor, gathered: Tensor, sizes: list[int]) -> None:
+        self.exchange(torch.cat([tensor] * self.size), [len(tensor)] * self.size, gathered, sizes)
+
+    def _all_to_all(
+        self, send: Tensor, send_sizes: Sequence[int], receive: Tensor, receive_sizes: Sequence[int]
+    ) -> None:
+        """Values travel as float32 where their bits allow: HCCL promises no other type."""
+        assert self._group is not None
+        carrier = torch.uint8 if send.itemsize % 4 else torch.float32
+        each = math.prod(send.shape[1:]) * send.itemsize // carrier.itemsize
+        flat = [tensor.view(-1).view(carrier) for tensor in (receive, send)]
+        sizes = [[size * each for size in sizes] for sizes in (receive_sizes, send_sizes)]
+        options = dist.AllToAllOptions()
+        options.timeout = self._timeout
+        with self._talking_to(None):
+            self._group.alltoall_base(*flat, *sizes, options).wait()
+
+
+def _timeout(seconds: float | None) -> timedelta:
+    name, given = "timeout", str(seconds)
+    if seconds is None:
+        name, given = "NESTC_TIMEOUT", os.environ.get("NESTC_TIMEOUT") or str(DEFAULT_TIMEOUT)
+    try:
+        if float(given) > 0:
+            return timedelta(seconds=min(max(float(given), 0.001), _LONGEST_TIMEOUT))
+    except ValueError:
+        pass
+    raise NetworkError(f"{name} must be a positive number of seconds, not `{given}`")
+
+
+def _new_group(backend: str, timeout: timedelta) -> dist.ProcessGroup | None:
+    try:
+        if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", "1")) > 1:
+            # With no backend named, the user's own collectives work on any kind of tensor.
+            dist.init_process_group("gloo" if backend == "gloo" else None, timeout=timeout)
+            atexit.register(_leave_default_group)
+        if not dist.is_initialized() or dist.get_world_size() == 1:
+            return None
+        group: dist.ProcessGroup = dist.new_group(backend=backend, timeout=timeout)
+    except (RuntimeError, ValueError) as error:
+        raise NetworkError(f"cannot join the other ranks over {backend}: {error}") from error
+    return group
 
 
 def _leave_default_group() -> None:

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib import import_module, resources
@@ -58,8 +57,6 @@ def _proved_plan(package: str) -> Plan:
 
 
 def _kernels(package: str, kernel_set: KernelSet) -> Sequence[GroupKernels]:
-    if kernel_set == "triton":
-        os.environ["TRITON_INTERPRET"] = "1"
     try:
         kernels: Sequence[GroupKernels] = import_module(f"{package}.kernels_{kernel_set}").KERNELS
     except ModuleNotFoundError as error:

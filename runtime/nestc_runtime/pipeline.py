@@ -6,6 +6,7 @@ from contextlib import contextmanager, nullcontext
 from nestc_runtime.batches.feed import Feed, Feeds
 from nestc_runtime.dense.model import DenseModel, SumsShape
 from nestc_runtime.devices import Device
+from nestc_runtime.devices.warm_up import warm_up
 from nestc_runtime.engine.buffers import Buffers
 from nestc_runtime.engine.executor import Executor
 from nestc_runtime.errors import StepError
@@ -16,7 +17,6 @@ from nestc_runtime.stages import STAGES, TRAINING_ONLY
 from nestc_runtime.stages.values import Purpose, Setup, Task, Totals
 from nestc_runtime.tables.memory import refuse_too_large
 from nestc_runtime.tables.placement import Placement
-from nestc_runtime.tables.rows import HOST
 from nestc_runtime.tables.shard import Shard
 from nestc_runtime.tracing import Recorder
 
@@ -30,8 +30,14 @@ class Pipeline:
         self.seed = seed
         self.model = self._dense_model()
         placement = Placement(spec.groups, network.size)
-        refuse_too_large(spec.groups, placement.group_rows, network, HOST)
-        self.shard = Shard(spec.groups, package.host_kernels, placement, network.rank, seed)
+        refuse_too_large(spec.groups, placement.group_rows, network, device.location)
+        with device.blocking():
+            self.shard = Shard(
+                spec.groups, package.host_kernels, placement, network.rank, seed, device.location
+            )
+            self._kernels = device.bind(package.kernels)
+            if device.kernels == "triton":
+                warm_up(spec.groups, self._kernels, device.location)
         self.steps = 0
         self.recorder: Recorder | None = None
         self._buffers = Buffers(package.plan, device)
@@ -72,7 +78,8 @@ class Pipeline:
     def changing(self, half_done: str) -> Iterator[None]:
         """If the change fails, the model is neither the old nor the new, and may not be used."""
         try:
-            yield
+            with self.device.blocking():
+                yield
         except BaseException:
             self._unusable = half_done
             raise
@@ -89,7 +96,9 @@ class Pipeline:
                 self.network.close()
 
     def _dense_model(self) -> DenseModel:
-        return DenseModel(self.package.dense(self.seed), self.package.spec.dense_optimizer)
+        graph = self.package.dense(self.seed)  # on the host, whose random numbers define it
+        with self.device.blocking():
+            return DenseModel(graph.to(self.device.location), self.package.spec.dense_optimizer)
 
     def _until_settled(self, purpose: Purpose, feed: Feed) -> Generator[Totals, None, bool]:
         """Returns whether the run was cut short with batches still to come."""
@@ -121,7 +130,7 @@ class Pipeline:
             package.spec,
             package.plan,
             self.shard.placement,
-            package.kernels,
+            self._kernels,
             self.model.sums_shape if training else SumsShape(),
             purpose,
             first_step=self.steps,
@@ -139,7 +148,8 @@ class Pipeline:
             if operation.kind in TRAINING_ONLY and not training:
                 return None
             declared = buffers.lend(operation, batch, lasting)
-            task, recorder = Task(setup, operation, batch), training and self.recorder
+            task = Task(setup, operation, batch, buffers.scratch[operation])
+            recorder = training and self.recorder
             with recorder.span(operation, task.step) if recorder else nullcontext():
                 return STAGES[operation.kind](task, **declared)
 

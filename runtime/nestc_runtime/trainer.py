@@ -47,12 +47,20 @@ class Trainer:
     package: ClassVar[str]
 
     def __init__(
-        self, seed: int = 0, device: str | Device = "auto", *, group: ProcessGroup | None = None
+        self,
+        seed: int = 0,
+        device: str | Device = "auto",
+        *,
+        group: ProcessGroup | None = None,
+        timeout: float | None = None,
     ) -> None:
-        """Trains on all of torchrun's ranks, or alone, or on a `group` that nothing else uses."""
+        """Trains on all of torchrun's ranks, or alone, or on a `group` that nothing else uses.
+
+        A rank that keeps the others waiting for `timeout` seconds is taken to be lost.
+        """
         opened = device if isinstance(device, Device) else open_device(str(device), seed)
         package = LoadedPackage.named(self.package, opened.kernels)
-        network = Network.join() if group is None else Network(group)
+        network = Network.join(opened, timeout, group)
         program = f"`{package.spec.name}` ({package.digest})"
         require_same(network, {"program and settings": program, "seed": str(seed)})
         self._pipeline = Pipeline(package, opened, network, seed)

@@ -11,20 +11,27 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from nestc_runtime.tensors import on_host
+
 
 class Lists:
     """Which tokens belong to which sample, once each list has lost `dropped` of them.
 
-    Giving `tokens`, their total, spares a wait for the device.
+    `tokens` is their total, if it is at hand.
     """
 
     def __init__(self, lengths: Tensor, dropped: int = 0, tokens: int | None = None) -> None:
         self.lengths = (lengths - dropped).clamp_(min=0) if dropped else lengths
-        self._tokens = tokens
+        self._given, self._dropped, self._tokens = lengths, dropped, tokens
+
+    @cached_property
+    def host_lengths(self) -> Tensor:
+        """For the lengths of an input, this needs no wait for the device."""
+        return (on_host(self._given) - self._dropped).clamp_(min=0)
 
     @cached_property
     def tokens(self) -> int:
-        return int(self.lengths.sum()) if self._tokens is None else self._tokens
+        return int(self.host_lengths.sum()) if self._tokens is None else self._tokens
 
     @cached_property
     def starts(self) -> Tensor:

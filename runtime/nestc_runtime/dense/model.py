@@ -29,6 +29,11 @@ class Sums:
     gradients: Tensor
     statistics: Tensor
 
+    @property
+    def verdict(self) -> Tensor:
+        """All that the host must know of a step: from `failures` to `used`."""
+        return self.vector[: 3 + len(self.used)]
+
 
 @dataclass(frozen=True)
 class SumsShape:
@@ -61,6 +66,7 @@ class DenseModel:
         self._statistical = [layer for layer in graph.modules() if isinstance(layer, Statistical)]
         self._gradient_sizes = [parameter.numel() for parameter in self.parameters]
         self._statistics_sizes = [layer.statistics_size for layer in self._statistical]
+        self._flags: dict[tuple[bool, ...], Tensor] = {}
         self.sums_shape = SumsShape(
             len(self.parameters), sum(self._gradient_sizes), sum(self._statistics_sizes)
         )
@@ -71,22 +77,22 @@ class DenseModel:
         )
 
     def accumulate(self, sums: Sums, gradients: Sequence[Tensor | None]) -> None:
-        totals = _cut(sums.gradients, self._gradient_sizes)
-        for total, gradient in zip(totals, gradients, strict=True):
-            if gradient is not None:
-                total.view(gradient.shape).add_(gradient.to_dense())
-        sums.used.add_(sums.used.new_tensor([gradient is not None for gradient in gradients]))
+        pairs = zip(_cut(sums.gradients, self._gradient_sizes), gradients, strict=True)
+        found = [(total.view(x.shape), x.to_dense()) for total, x in pairs if x is not None]
+        used = tuple(gradient is not None for gradient in gradients)
+        if used not in self._flags:  # making it waits for the device
+            self._flags[used] = sums.used.new_tensor(used)
+        totals, terms = zip(*found, (sums.used, self._flags[used]), strict=True)
+        torch._foreach_add_(totals, terms)
 
-    def step(self, sums: Sums, lr_factor: float) -> None:
+    def step(self, sums: Sums, used: Sequence[bool], lr_factor: float) -> None:
         for layer, totals in zip(self._statistical, self.statistics_in(sums).values(), strict=True):
             layer.commit(totals)
         if self.optimizer is None:
             return
         gradients = _cut(sums.gradients, self._gradient_sizes)
-        for parameter, total, used in zip(
-            self.parameters, gradients, sums.used.tolist(), strict=True
-        ):
-            parameter.grad = total.view_as(parameter).to(parameter.dtype) if used else None
+        for parameter, total, is_used in zip(self.parameters, gradients, used, strict=True):
+            parameter.grad = total.view_as(parameter).to(parameter.dtype) if is_used else None
         self.optimizer.param_groups[0]["lr"] = self._lr * lr_factor
         self.optimizer.step()
         self.optimizer.zero_grad()

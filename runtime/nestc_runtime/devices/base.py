@@ -2,10 +2,14 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Literal, Protocol
 
 import torch
+from torch import Tensor
+
+from nestc_runtime.tables.kernels import GroupKernels
 
 Work = Callable[[], None]
 Mark = Callable[[], float]
@@ -31,7 +35,10 @@ class Stream(Protocol):
 
 
 class Device(ABC):
+    """The defaults are those of a device that computes in the host's own memory."""
+
     kernels: KernelSet = "host"
+    location = torch.device("cpu")
 
     @abstractmethod
     def stream(self, name: str) -> Stream:
@@ -46,8 +53,22 @@ class Device(ABC):
         now = time.perf_counter()
         return lambda: now
 
-    def empty(self, count: int) -> torch.Tensor:
+    def empty(self, count: int) -> Tensor:
         return torch.empty(count, dtype=torch.float32)
 
-    def recycle(self, memory: torch.Tensor) -> None:  # noqa: B027
+    def recycle(self, memory: Tensor) -> None:  # noqa: B027
         """Called when a slot passes to a new batch, which may assume nothing of its contents."""
+
+    def bind(self, kernels: Sequence[GroupKernels]) -> Sequence[GroupKernels]:
+        """A package's kernels, as the stages should call them."""
+        return kernels
+
+    def blocking(self) -> AbstractContextManager[object]:
+        """For work that no plan orders: on leaving, the device has done it."""
+        return nullcontext()
+
+    def lead_caller(self, stream: Stream) -> None:  # noqa: B027
+        """Puts the collectives issued on that stream before any that the user launches next."""
+
+    def follow_caller(self, stream: Stream) -> None:  # noqa: B027
+        """Puts what the user has launched so far before that stream's later work."""

@@ -1,46 +1,20 @@
 """The plan's buffers, and the leases through which an operation reaches those that it declares."""
 
-import math
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Generic, TypeVar, cast
 
-import torch
-from torch import Tensor
-
 from nestc_runtime.devices import Device
+from nestc_runtime.engine.memory import Memory
 from nestc_runtime.errors import PlanError
 from nestc_runtime.plan import Access, Buffer, Operation, Plan, accesses, batch_name
 
 Value = TypeVar("Value")
-HEADROOM = 1.125  # batches differ a little in size, and a slot should soon stop growing
 
 
 class SlotError(PlanError):
     """An operation reached for a slot that it did not declare, or that holds another batch."""
-
-
-class Memory:
-    """One slot's tensors. They outlive its batch, so no allocator reuses them behind the plan."""
-
-    def __init__(self, device: Device) -> None:
-        self._device = device
-        self._tensors: dict[str, Tensor] = {}
-
-    def floats(self, *shape: int, name: str = "", dtype: torch.dtype = torch.float32) -> Tensor:
-        """Contents are undefined. Each name is a tensor of its own."""
-        count = math.prod(shape)
-        words = math.ceil(count * dtype.itemsize / 4)
-        if name not in self._tensors or len(self._tensors[name]) < words:
-            self._tensors[name] = self._device.empty(math.ceil(words * HEADROOM))
-        tensor = self._tensors[name].view(dtype)[:count].view(shape)
-        self._device.recycle(tensor)
-        return tensor
-
-    def upload(self, value: Value, name: str = "") -> Value:
-        """The value with every tensor in it on the device. Its numpy arrays stay on the host."""
-        return value
 
 
 class _Slot:
@@ -101,6 +75,8 @@ class Buffers:
             for buffer in Buffer
             if buffer.is_ring
         }
+        self.scratch = {operation: Memory(device) for operation in plan.operations}
+        """Each operation's own. Nothing in it is shared, and so no plan need mention it."""
         self._declared: dict[Operation, dict[Buffer, list[Access]]] = {}
         for operation in plan.operations:
             declared = self._declared[operation] = defaultdict(list)

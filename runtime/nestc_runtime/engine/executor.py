@@ -2,14 +2,15 @@
 
 import sys
 from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from typing import Generic, TypeVar
 
-from nestc_runtime.devices import Device, Event
+from nestc_runtime.devices import Device, Event, Stream
 from nestc_runtime.errors import PlanError
-from nestc_runtime.plan import HOST, Kind, Operation, Plan, Wait, format_wait
+from nestc_runtime.plan import HOST, Buffer, Kind, Operation, Plan, Wait, accesses, format_wait
 
 Result = TypeVar("Result")
 
@@ -39,8 +40,10 @@ class Executor(Generic[Result]):
     def __init__(
         self, plan: Plan, device: Device, perform: Callable[[Operation, int], Result | None]
     ) -> None:
-        self._plan, self._perform = plan, perform
+        self._plan, self._device, self._perform = plan, device, perform
         self._streams = {name: device.stream(name) for name in plan.streams if name != HOST}
+        self._collective_streams = self._streams_using(Buffer.NETWORK)
+        self._batch_readers = self._streams_using(Buffer.RAW)
         self._waits = {operation: plan.waits_of(operation) for operation in plan.operations}
         reach = max((wait.distance for wait in plan.waits), default=0) + 1
         self._events: dict[Operation, deque[tuple[int, Event | None]]] = {
@@ -58,6 +61,7 @@ class Executor(Generic[Result]):
     def run(self) -> Generator[Result, None, None]:
         """Closing it at a yield finishes the batches yielded so far, and abandons the rest."""
         last_lead = min(operation.lead for operation in self._plan.operations)
+        self._follow_caller(self._streams.values())
         for iteration in count(self._first_iteration):
             if iteration + last_lead >= self._end:
                 break
@@ -65,7 +69,7 @@ class Executor(Generic[Result]):
                 self._issue(operation, iteration)
                 if self._results:
                     try:
-                        yield self._results.pop()
+                        yield from self._hand_over(self._results.pop())
                     except GeneratorExit:
                         # Another rank may have begun a collective that is still queued here.
                         self._synchronize()
@@ -75,14 +79,23 @@ class Executor(Generic[Result]):
         if self._failure is not None:
             raise self._failure
 
+    def _hand_over(self, result: Result) -> Generator[Result, None, None]:
+        """The user's loop may launch collectives too, which every rank must put in one place."""
+        for stream in self._collective_streams:
+            self._block_on(partial(self._device.lead_caller, stream))
+        try:
+            yield result
+        finally:
+            self._follow_caller(self._collective_streams)
+
     def _issue(self, operation: Operation, iteration: int) -> None:
         """While the pipeline fills or drains, the work is skipped but never a wait or a record."""
         job = Job(operation, iteration + operation.lead, self._work)
         events = filter(None, (self._event(wait, iteration) for wait in self._waits[operation]))
         if operation.stream == HOST:
             for event in events:
-                self._block_on(event)
-            job()
+                self._block_on(event.synchronize)
+            self._run_on_host(job)
             self._events[operation].append((iteration, None))
         else:
             stream = self._streams[operation.stream]
@@ -90,6 +103,25 @@ class Executor(Generic[Result]):
                 stream.wait(event)
             stream.run(job)
             self._events[operation].append((iteration, stream.record()))
+
+    def _run_on_host(self, job: Job) -> None:
+        if job.operation.kind is Kind.READ:
+            job()
+            self._follow_caller(self._batch_readers)  # the batch may be on the device
+        elif job.operation.kind is Kind.YIELD:
+            job()
+        else:
+            with self._device.blocking():
+                job()
+
+    def _follow_caller(self, streams: Iterable[Stream]) -> None:
+        for stream in streams:
+            self._device.follow_caller(stream)
+
+    def _streams_using(self, buffer: Buffer) -> list[Stream]:
+        plan = self._plan
+        names = {o.stream for o in plan.operations for a in accesses(o, plan) if a.buffer is buffer}
+        return [stream for name, stream in self._streams.items() if name in names]
 
     def _event(self, wait: Wait, iteration: int) -> Event | None:
         """None if there is nothing left to wait for."""
@@ -116,13 +148,13 @@ class Executor(Generic[Result]):
 
     def _synchronize(self) -> None:
         for event in [stream.record() for stream in self._streams.values()]:
-            self._block_on(event)
+            self._block_on(event.synchronize)
 
-    def _block_on(self, event: Event) -> None:
+    def _block_on(self, wait: Callable[[], None]) -> None:
         try:
-            event.synchronize()
+            wait()
         except KeyboardInterrupt as interrupt:
             if self.interrupt is not None:
                 raise  # the user insists
             self.interrupt = interrupt
-            event.synchronize()
+            wait()

@@ -1,42 +1,68 @@
 """The owner's side of Dual-Buffer Pipelining: rows come into a batch's cache, change, and leave."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from nestc_runtime.arrays import Ints
-from nestc_runtime.engine.buffers import Lease, Memory
+from nestc_runtime.engine.buffers import Lease
+from nestc_runtime.engine.memory import UNFILLED, Memory
 from nestc_runtime.stages.values import Cache, Partials, Task, Totals
 from nestc_runtime.tables.initial import initial_rows
 from nestc_runtime.tables.kernels import Rows
 from nestc_runtime.tables.keys import ABSENT
 from nestc_runtime.tables.owned import Owned, OwnedGroup
-from nestc_runtime.tables.rows import DTYPES
+from nestc_runtime.tables.rows import DTYPES, empty_rows
 from nestc_runtime.tables.shard import Shard
+
+
+class _Move(NamedTuple):
+    """Rows of one group on their way into a cache: these, or else those of another cache."""
+
+    rows: Rows | None
+    origins: Tensor
+    places: Tensor
 
 
 def retrieve(task: Task, owned: Lease[Owned], table: Shard, cache: Lease[Cache]) -> None:
     target = _open(task, owned, cache)
     step = task.step if task.setup.training else task.setup.first_step  # only training ages rows
-    for group, places, rows in _selected(task, owned):
-        table.read(group, rows, target[group], places, step)
+    selected = list(_selected(task, owned))
+    if task.scratch.is_host:
+        for group, places, rows in selected:
+            table.read(group, rows, target[group], places, step)
+        return
+
+    def fill(moves: Mapping[int, _Move]) -> None:
+        for group, _, rows in selected:
+            table.read(group, rows, cast(Rows, moves[group].rows), np.arange(len(rows)), step)
+
+    groups = task.setup.spec.groups
+    moves = {g: _new(empty_rows(groups[g], len(at), UNFILLED), at) for g, at, _ in selected}
+    _make(task, task.scratch.upload(moves, fill=fill), {}, target)
 
 
 def sync(task: Task, owned: Lease[Owned], cache: Lease[Cache]) -> None:
     target, source = _open(task, owned, cache), task.operation.source
+    moves = {}
     for group, places, rows in _selected(task, owned):
-        newest, earlier = cache.get(source)[group], _places_in(owned, source, group, rows)
-        if (anew := _after_eviction(task, group, rows, unused_since=source)) is not None:
-            newest, earlier = anew, np.arange(len(rows))
-        task.setup.kernels[group].copy(newest, _index(earlier), target[group], _index(places))
+        if (anew := _after_eviction(task, group, rows, unused_since=source)) is None:
+            earlier = _places_in(owned, source, group, rows)
+            moves[group] = _Move(None, torch.from_numpy(earlier), torch.from_numpy(places))
+        else:
+            moves[group] = _new(anew, places)
+    if moves:
+        _make(task, task.scratch.upload(moves), cache.get(source), target)
 
 
 def writeback(task: Task, owned: Lease[Owned], cache: Lease[Cache], table: Shard) -> None:
-    for group, places, rows in _selected(task, owned):
-        if not task.setup.spec.groups[group].frozen:
-            table.write(group, rows, cache.get()[group], places, task.step)
+    selected = [x for x in _selected(task, owned) if not task.setup.spec.groups[x[0]].frozen]
+    updated = task.scratch.download({group: cache.get()[group] for group, _, _ in selected})
+    for group, places, rows in selected:
+        table.write(group, rows, updated[group], places, task.step)
 
 
 def norm(task: Task, owned: Lease[Owned], inbox: Lease[Tensor], partials: Lease[Partials]) -> None:
@@ -66,6 +92,15 @@ def update(
 def working_rows(cache: Lease[Cache] | None, resident: Cache | None) -> Cache:
     """By group, the rows that `OwnedGroup.places` index. A plan has either kind, or both."""
     return {**(cache.get() if cache else {}), **(resident or {})}
+
+
+def _new(rows: Rows, places: Ints) -> _Move:
+    return _Move(rows, torch.arange(len(places)), torch.from_numpy(places))
+
+
+def _make(task: Task, moves: Mapping[int, _Move], source: Cache, target: Cache) -> None:
+    for group, (rows, origins, places) in moves.items():
+        task.setup.kernels[group].copy(rows or source[group], origins, target[group], places)
 
 
 def _open(task: Task, owned: Lease[Owned], cache: Lease[Cache]) -> Cache:
@@ -116,7 +151,3 @@ def _places_in(owned: Lease[Owned], batch: int, group: int, rows: Ints) -> Ints:
     if owned.exists(batch) and group in owned.get(batch).groups:
         return owned.get(batch).groups[group].rows.find(rows)
     return np.full_like(rows, ABSENT)
-
-
-def _index(places: Ints) -> Tensor:
-    return torch.from_numpy(places)

@@ -10,6 +10,7 @@ from nestc_runtime.dense.graph import MicroBatch
 from nestc_runtime.dense.model import DenseModel
 from nestc_runtime.engine.buffers import Lease
 from nestc_runtime.stages.values import Partials, PartResult, Purpose, Routed, Task, Totals
+from nestc_runtime.tensors import map_tensors, on_host
 
 
 def compute(
@@ -37,7 +38,8 @@ def compute(
             if not setup.training:
                 graph = weights.graph
                 run = graph.metrics if setup.purpose is Purpose.EVALUATE else graph.outputs
-                own.results[task.micro_batch] = PartResult(part.samples, run(inputs))
+                values = map_tensors(Tensor.cpu, run(inputs))
+                own.results[task.micro_batch] = PartResult(on_host(part.samples), values)
                 return
             gradients = _backward(task, inputs, pooled, weights, own)
     except Exception as failure:  # perhaps the user's module; the other ranks hear at `allreduce`
@@ -50,7 +52,7 @@ def compute(
 
 
 def step(task: Task, totals: Lease[Totals], weights: DenseModel) -> None:
-    weights.step(totals.get().sums, task.lr_factor)
+    weights.step(totals.get().sums, totals.get().used, task.lr_factor)
 
 
 def result(task: Task, totals: Lease[Totals]) -> Totals:

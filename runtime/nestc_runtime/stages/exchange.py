@@ -61,13 +61,15 @@ def allreduce(
     def summed(vector: Tensor) -> Totals:
         sums = task.setup.sums_shape.view(vector.copy_(own.sums.vector))
         network.all_reduce(vector)
-        if sums.failures.item():
+        verdict = task.scratch.download(sums.verdict)  # the host's only wait in a step
+        failures, loss, _, *used = verdict.tolist()
+        if failures:
             end_with_fault(task, own.failure, network)
-        if not math.isfinite(loss := sums.loss.item()):
+        if not math.isfinite(loss):
             raise EndOfRun(StepError(f"{task.name}: the loss is {loss}; no weight was changed"))
         results = [own.results[part] for part in sorted(own.results)]
         scale = _clip(sums, task.setup.spec.clip_norm)
-        return Totals(sums, sums.loss[0].clone(), scale, own.routed, results)
+        return Totals(sums, verdict[1].clone(), [*map(bool, used)], scale, own.routed, results)
 
     totals.open(lambda memory: summed(memory.floats(len(own.sums.vector))))
 

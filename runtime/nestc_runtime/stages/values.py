@@ -9,6 +9,7 @@ from torch import Tensor
 from nestc_runtime.batches.staging import Staged
 from nestc_runtime.dense.graph import Output
 from nestc_runtime.dense.model import Sums, SumsShape
+from nestc_runtime.engine.memory import Memory
 from nestc_runtime.learning_rate import lr_factor
 from nestc_runtime.plan import Operation, Plan
 from nestc_runtime.spec import Pass, Spec
@@ -59,6 +60,7 @@ class Task:
     setup: Setup
     operation: Operation
     batch: int
+    scratch: Memory  # for what it copies to or from the device and shares with no other
 
     @property
     def micro_batch(self) -> int:
@@ -104,7 +106,7 @@ class Routed:
 
 @dataclass(frozen=True)
 class PartResult:
-    """One micro-batch's metric arguments or outputs."""
+    """One micro-batch's metric arguments or outputs, on the host."""
 
     samples: Tensor  # their places in this rank's share
     values: Mapping[str, Output | tuple[Tensor, ...]]
@@ -121,7 +123,8 @@ class Partials:
 @dataclass(frozen=True)
 class Totals:
     sums: Sums  # the gradients already clipped
-    loss: Tensor  # a copy, which the user may keep
+    loss: Tensor  # a copy on the host, which the user may keep
+    used: Sequence[bool]  # whether each dense parameter got a gradient
     scale: Tensor  # what clipping multiplies every gradient by
     routed: Routed
     results: Sequence[PartResult]

@@ -1,26 +1,24 @@
 """Hostile streams: work is put off, then run in a seeded order that only the waits constrain."""
 
-import math
 import random
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import torch
-
-from nestc_runtime.devices.base import Device, Event, KernelSet, Work
+from nestc_runtime.devices.accelerator import Guarded, Launch
+from nestc_runtime.devices.base import Device, Event, Work
 from nestc_runtime.errors import PlanError
 
 # A fair choice at every turn would almost never let one stream fall far behind. So the streams
 # are ranked, the first that can run does, and the ranking changes only now and then.
-RERANK_CHANCE = 0.05
+RERANK_CHANCE = 0.03
 # How often work runs as soon as it is issued, and so perhaps ahead of older work elsewhere.
 EAGER_CHANCE = 0.2
 
 
 @dataclass
 class VirtualEvent:
-    device: "VirtualDevice"
+    device: "HostileStreams"
     passed: bool = False
 
     def synchronize(self) -> None:
@@ -35,7 +33,7 @@ class _Wait:
 
 
 class VirtualStream:
-    def __init__(self, device: "VirtualDevice") -> None:
+    def __init__(self, device: "HostileStreams") -> None:
         self._device = device
         self._queue: deque[Work | VirtualEvent | _Wait] = deque()
 
@@ -45,7 +43,8 @@ class VirtualStream:
 
     def run(self, work: Work) -> None:
         self._queue.append(work)
-        self._device.issued()
+        if _work_in(work) is not None:
+            self._device.issued()
 
     def record(self) -> VirtualEvent:
         event = VirtualEvent(self._device)
@@ -56,7 +55,7 @@ class VirtualStream:
     def next_work(self) -> Work | None:
         """What `advance` would run; None if it would only pass a wait or a record."""
         head = self._queue[0]
-        return head if callable(head) else None
+        return _work_in(head)
 
     @property
     def can_advance(self) -> bool:
@@ -73,15 +72,17 @@ class VirtualStream:
             head()
 
 
-class VirtualDevice(Device):
-    """Everything runs on the caller's thread, so all ranks must use one seed.
+def _work_in(item: object) -> Work | None:
+    return item.work.work if isinstance(item, Guarded) and isinstance(item.work, Launch) else None
 
-    Otherwise one could block in a collective that another has put off until after the user's own.
-    """
 
-    def __init__(self, seed: int = 0, kernels: KernelSet = "triton") -> None:
-        self.kernels = kernels
-        self._random = random.Random(seed)
+class HostileStreams(Device):
+    """Stands in for an accelerator's host threads. `choose` picks among those that can move."""
+
+    def __init__(
+        self, seed: int, choose: Callable[[Sequence[VirtualStream]], VirtualStream]
+    ) -> None:
+        self._random, self._choose = random.Random(seed), choose
         self._streams: dict[str, VirtualStream] = {}
         self._ranking: list[VirtualStream] = []
 
@@ -96,9 +97,6 @@ class VirtualDevice(Device):
         self._streams.clear()
         self._ranking.clear()
 
-    def recycle(self, memory: torch.Tensor) -> None:
-        memory.fill_(math.nan)
-
     def issued(self) -> None:
         while self._random.random() < EAGER_CHANCE and self.run_next():
             pass
@@ -109,9 +107,5 @@ class VirtualDevice(Device):
             self._random.shuffle(self._ranking)
         ready = [stream for stream in self._ranking if stream.can_advance]
         if ready:
-            self.choose(ready).advance()
+            self._choose(ready).advance()
         return bool(ready)
-
-    def choose(self, ready: Sequence[VirtualStream]) -> VirtualStream:
-        """Override this to force an order, such as a counterexample's."""
-        return ready[0]

@@ -1,0 +1,170 @@
+"""Every accelerator: each stream of the plan is a host thread that feeds a stream of the device.
+
+The thread lets a stage's host work overlap the others', and a stage that must wait for the device
+holds up no other. So a wait has two halves: the thread waits until the earlier work is launched,
+and then the device's stream until it is done.
+"""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from nestc_runtime.devices.base import Device, Event, KernelSet, Mark, Stream, Work
+from nestc_runtime.devices.cpu import CpuDevice
+from nestc_runtime.devices.vendors import DeviceEvent, DeviceStream, Driver
+from nestc_runtime.errors import DeviceError
+
+
+@dataclass(frozen=True)
+class Launch:
+    """Work, and the device's stream that its kernels go to."""
+
+    driver: Driver
+    stream: DeviceStream
+    work: Work
+
+    def __call__(self) -> None:
+        with self.driver.stream(self.stream):
+            self.work()
+
+
+class AcceleratorEvent:
+    launched: Event
+    done: DeviceEvent | None = None  # set before `launched` passes, unless the device has failed
+
+    def __init__(self, stream: "AcceleratorStream") -> None:
+        self._stream = stream
+
+    def synchronize(self) -> None:
+        self.launched.synchronize()
+        if self.done is None:
+            failure = self._stream.failure
+            raise DeviceError(f"the device has failed: {failure}") from failure
+        self.done.synchronize()
+
+
+class AcceleratorStream:
+    def __init__(self, driver: Driver, location: torch.device, thread: Stream) -> None:
+        self._driver, self._thread = driver, thread
+        self._stream = driver.Stream(location)
+        self.failure: Exception | None = None
+        self._call(partial(driver.set_device, location))
+
+    def wait(self, event: Event) -> None:
+        assert isinstance(event, AcceleratorEvent)
+        # A device ignores a wait for an event that has not been recorded yet.
+        self._thread.wait(event.launched)
+        self._call(lambda: None if event.done is None else self._stream.wait_event(event.done))
+
+    def wait_on_device(self, event: DeviceEvent) -> None:
+        self._call(partial(self._stream.wait_event, event))
+
+    def run(self, work: Work) -> None:
+        self._call(Launch(self._driver, self._stream, work))
+
+    def record(self) -> AcceleratorEvent:
+        event = AcceleratorEvent(self)
+
+        def record() -> None:
+            event.done = self._stream.record_event()
+
+        self._call(record)
+        event.launched = self._thread.record()
+        return event
+
+    def _call(self, work: Work) -> None:
+        self._thread.run(Guarded(self, work))
+
+
+@dataclass(frozen=True)
+class Guarded:
+    """After a fault, every call to a driver raises. The thread must live to report it."""
+
+    stream: AcceleratorStream
+    work: Work
+
+    def __call__(self) -> None:
+        try:
+            if self.stream.failure is None:
+                self.work()
+        except Exception as failure:
+            self.stream.failure = failure
+
+
+class Accelerator(Device):
+    kernels: KernelSet = "triton"
+
+    def __init__(
+        self, driver: Driver, location: torch.device, backend: str, threads: Device | None = None
+    ) -> None:
+        """`threads` provides the host's side of each stream."""
+        self.driver, self.location, self.backend = driver, location, backend
+        self._threads = threads or CpuDevice()
+        self._streams: dict[str, AcceleratorStream] = {}
+        driver.set_device(location)
+        self._origin = self._timed_event()
+        self._origin.synchronize()
+        self._origin_seconds = time.perf_counter()
+
+    def stream(self, name: str) -> AcceleratorStream:
+        if name not in self._streams:
+            thread = self._threads.stream(name)
+            self._streams[name] = AcceleratorStream(self.driver, self.location, thread)
+        return self._streams[name]
+
+    def close(self) -> None:
+        self._streams.clear()
+        self._threads.close()
+
+    def mark(self) -> Mark:
+        event = self._timed_event()
+
+        def seconds() -> float:
+            event.synchronize()
+            return self._origin_seconds + self._origin.elapsed_time(event) / 1000
+
+        return seconds
+
+    def empty(self, count: int) -> Tensor:
+        """Safe on any stream, as is freeing whatever this stream has waited for the users of.
+
+        The allocator knows only the stream that allocates, so that one is drained.
+        """
+        memory = torch.empty(count, dtype=torch.float32, device=self.location)
+        self.current.synchronize()
+        return memory
+
+    @property
+    def current(self) -> DeviceStream:
+        """The stream that this thread launches on."""
+        return self.driver.current_stream(self.location)
+
+    @contextmanager
+    def blocking(self) -> Iterator[None]:
+        with self.driver.stream(self.current):
+            yield
+            self.current.synchronize()
+
+    def lead_caller(self, stream: Stream) -> None:
+        """NCCL and HCCL need one order of collectives over all of a device's communicators."""
+        if self.backend == "gloo":
+            return
+        event = stream.record()
+        assert isinstance(event, AcceleratorEvent)
+        event.launched.synchronize()
+        if event.done is not None:
+            self.current.wait_event(event.done)
+
+    def follow_caller(self, stream: Stream) -> None:
+        assert isinstance(stream, AcceleratorStream)
+        stream.wait_on_device(self.current.record_event())
+
+    def _timed_event(self) -> DeviceEvent:
+        event = self.driver.Event(enable_timing=True)
+        event.record()
+        return event

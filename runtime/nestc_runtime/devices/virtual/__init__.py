@@ -1,0 +1,58 @@
+"""The accelerator's own code, run on the CPU in a way that shows up its faults.
+
+Only what lies under `Accelerator` is replaced: its threads by hostile streams, `torch.cuda` by a
+driver that tells device memory from the host's, and Triton's compiler by its interpreter.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import cast
+
+from torch import Tensor
+
+from nestc_runtime.devices.accelerator import Accelerator
+from nestc_runtime.devices.base import KernelSet
+from nestc_runtime.devices.virtual.driver import VirtualDriver
+from nestc_runtime.devices.virtual.memory import LOCATION, HostKernelsOnDevice
+from nestc_runtime.devices.virtual.streams import HostileStreams, VirtualStream
+from nestc_runtime.errors import DeviceError
+from nestc_runtime.tables.kernels import GroupKernels
+
+__all__ = ["VirtualDevice", "VirtualStream"]
+
+
+class VirtualDevice(Accelerator):
+    """Everything runs on the caller's thread, so all ranks must use one seed.
+
+    Otherwise one could block in a collective that another has put off until after the user's own.
+    With `kernels="host"` it is far quicker, and checks all but the Triton kernels.
+    """
+
+    driver: VirtualDriver
+
+    def __init__(self, seed: int = 0, kernels: KernelSet = "triton") -> None:
+        if kernels == "triton":
+            _interpret_triton()
+        self.kernels = kernels
+        super().__init__(VirtualDriver(), LOCATION, "gloo", HostileStreams(seed, self.choose))
+
+    def recycle(self, memory: Tensor) -> None:
+        memory.fill_(math.nan if memory.is_floating_point() else -1)
+
+    def bind(self, kernels: Sequence[GroupKernels]) -> Sequence[GroupKernels]:
+        if self.kernels == "triton":
+            return kernels
+        return [cast(GroupKernels, HostKernelsOnDevice(each)) for each in kernels]
+
+    def choose(self, ready: Sequence[VirtualStream]) -> VirtualStream:
+        """Override this to force an order, such as a counterexample's."""
+        return ready[0]
+
+
+def _interpret_triton() -> None:
+    from nestc_runtime.devices.virtual.interpreter import switch_on
+
+    try:
+        switch_on()
+    except ModuleNotFoundError as error:
+        raise DeviceError("this device runs the Triton kernels, but Triton is absent") from error

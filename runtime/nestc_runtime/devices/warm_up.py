@@ -1,0 +1,30 @@
+"""Launches every kernel once before any collective runs.
+
+Compiling one in the middle of a step would stall every rank, and loading one beside a running
+collective can deadlock.
+"""
+
+from collections.abc import Sequence
+
+import torch
+
+from nestc_runtime.spec import Group
+from nestc_runtime.tables.kernels import GroupKernels, Rows, Segments
+from nestc_runtime.tables.rows import empty_rows
+
+
+def warm_up(groups: Sequence[Group], kernels: Sequence[GroupKernels], device: torch.device) -> None:
+    """On one row, since a launch of none is skipped. No kernel is specialized to a count."""
+    index, scale = torch.zeros(1, dtype=torch.int64, device=device), torch.ones(1, device=device)
+    lists = Segments(index, torch.arange(2, device=device))
+    for group, kernel in zip(groups, kernels, strict=True):
+        rows, other = (Rows(*map(torch.zeros_like, empty_rows(group, 1, device))) for _ in range(2))
+        flat, vectors = scale.new_zeros(group.dim), scale.new_zeros(1, group.dim)
+        kernel.copy(rows, index, other, index)
+        kernel.gather(rows.weights, index, flat, index)
+        kernel.gather_sums(rows.weights, lists, flat, index)
+        kernel.pool(flat, lists, vectors)
+        if not group.frozen:
+            kernel.reduce(vectors, lists, flat, index)
+            kernel.squared_norms(flat, lists, torch.empty_like(scale))
+            kernel.update(rows, index, flat, lists, scale, 0.0, 1)
