@@ -96,10 +96,10 @@ def read_plain(
             elif way == AS_ID:
                 plain, ids[column, sample] = _integer(text, start, stop)
             elif way == AS_KEY:
-                hashed, has_letters = _fnv(text, start, stop)
-                ids[column, sample] = hashed if has_letters else _key(text, start, stop)
-                if start < stop:  # trimming is left to those who know Unicode's spaces
-                    plain = SPACE < text[start] < DELETE and SPACE < text[stop - 1] < DELETE
+                hashed, highest = _fnv(text, start, stop)
+                ids[column, sample] = hashed if highest > NINE else _key(text, start, stop)
+                if start < stop:  # trimming and composing are left to those who know Unicode
+                    plain = highest < DELETE and text[start] > SPACE and text[stop - 1] > SPACE
             if not plain:
                 ways[column] = UNREAD
                 break
@@ -119,14 +119,14 @@ def _key(text: Bytes, start: int, stop: int) -> np.int64:
 
 
 @host_kernel(allocates=False)
-def _fnv(text: Bytes, start: int, stop: int) -> tuple[np.int64, bool]:
-    """The hash, and whether a letter rules out an integer, which is cheaper than reading one."""
-    key, has_letters = FNV_OFFSET, False
+def _fnv(text: Bytes, start: int, stop: int) -> tuple[np.int64, int]:
+    """The hash, and the highest byte: a letter rules out an integer more cheaply than reading."""
+    key, highest = FNV_OFFSET, 0
     for place in range(start, stop):
         byte = text[np.uintp(place)]
         key = (key ^ np.uint64(byte)) * FNV_PRIME
-        has_letters |= byte > NINE
-    return np.int64(key), has_letters
+        highest = max(highest, byte)
+    return np.int64(key), highest
 
 
 @host_kernel(allocates=False)

@@ -1,6 +1,8 @@
 """Turns an Arrow column of single values, text or typed, into int64 ids or float32 numbers."""
 
+import unicodedata
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -129,7 +131,14 @@ def _keys(cells: pa.Array) -> pa.Array:
         values = cells.cast(pa.float64())
         whole = values.cast(pa.int64(), safe=False).cast(pa.string())
         cells = pc.if_else(pc.equal(values, pc.floor(values)), whole, cells.cast(pa.string()))
-    return _keys_of_text(cells)
+    return _keys_of_text(_composed(cells))
+
+
+def _composed(cells: pa.StringArray) -> pa.StringArray:
+    """An accented letter is one character or two, depending on what saved the file."""
+    if not pc.string_is_ascii(cells).false_count:
+        return cells
+    return _read_each(cells, partial(unicodedata.normalize, "NFC"), pa.string())
 
 
 def _keys_of_text(cells: pa.StringArray) -> pa.Array:
@@ -140,7 +149,7 @@ def _keys_of_text(cells: pa.StringArray) -> pa.Array:
 
 
 def _read_each(
-    cells: pa.StringArray, read: Callable[[str], float | None], kind: pa.DataType
+    cells: pa.StringArray, read: Callable[[str], object], kind: pa.DataType
 ) -> pa.Array:
     """The slow way, once for each distinct cell."""
     encoded = cells.dictionary_encode()

@@ -35,6 +35,7 @@ KEYS = {
     "a": signed(0xAF63DC4C8601EC8C),
     "foobar": signed(0x85944171F73967E8),
     " foobar\u00a0": signed(0x85944171F73967E8),
+    "cafe\u0301s": fnv1a("caf\u00e9s"),
     "0": 0,
     "5": 5,
     " 5.0 ": 5,
@@ -72,6 +73,11 @@ def test_missing_replaces_the_key_of_an_empty_cell(write):
     declared = [Input("c", "id", missing=3, hash=10)]
     assert read_rows(write("c,x\n,1\n"), declared) == [(3,)]
     assert read_rows(write("c,x\n\u00a0,1\n"), declared) == [(3,)]
+
+
+@pytest.mark.parametrize("missing", [-1, 2**63 - 1])
+def test_a_missing_id_keeps_all_its_bits(write, missing):
+    assert read_rows(write("c,x\n,1\n"), [Input("c", "id", missing=missing)]) == [(missing,)]
 
 
 def test_buckets():
