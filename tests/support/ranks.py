@@ -6,7 +6,7 @@ process takes seconds.
 
 import atexit
 import functools
-import importlib
+import importlib.util
 import shutil
 import sys
 import tempfile
@@ -22,6 +22,7 @@ from nestc_dsl import parse
 from nestc_runtime.devices import VirtualDevice
 
 TIMEOUT = timedelta(seconds=60)
+_NAMING = threading.Lock()
 
 
 @functools.cache
@@ -32,21 +33,34 @@ def _scratch():
 
 
 def build(text, plan=None, **settings):
-    """The generated package of a program, imported. It replaces any earlier one of its name.
+    """The generated package of a program, imported. Earlier ones of its name stay usable.
 
     Kernels are cached by package name and text, so programs that share both compile them once.
     """
     overrides = {key: str(value) for key, value in settings.items()}
     package = compile_program(parse(text, overrides=overrides), plan)
-    folder = Path(tempfile.mkdtemp(dir=_scratch()))
-    package.write(folder)
-    for name in [name for name in sys.modules if name.partition(".")[0] == package.name]:
-        del sys.modules[name]
-    sys.path.insert(0, str(folder))
-    try:
-        return importlib.import_module(package.name)
-    finally:
-        sys.path.remove(str(folder))
+    folder = package.write(Path(tempfile.mkdtemp(dir=_scratch())))
+    found = importlib.util.spec_from_file_location(package.name, folder / "__init__.py")
+    module = importlib.util.module_from_spec(found)
+    _take_name(module)
+    found.loader.exec_module(module)
+
+    class Trainer(module.Trainer):
+        def __init__(self, *arguments, **options):
+            _take_name(module)  # by which a trainer finds its plan, model and kernels
+            super().__init__(*arguments, **options)
+
+    module.Trainer = Trainer
+    return module
+
+
+def _take_name(package):
+    with _NAMING:
+        if sys.modules.get(package.__name__) is not package:
+            for name in list(sys.modules):
+                if name.partition(".")[0] == package.__name__:
+                    del sys.modules[name]
+            sys.modules[package.__name__] = package
 
 
 def hostile(seed=0):
