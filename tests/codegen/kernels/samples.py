@@ -4,7 +4,9 @@ import importlib.util
 import os
 import sys
 
+import numpy as np
 import torch
+from torch.utils._pytree import tree_leaves
 
 from nestc_codegen.kernels import render_kernels, state_of
 from nestc_runtime.spec import Call, Group
@@ -52,14 +54,39 @@ GROUPS = with_every_width(
 )
 
 
-def load(backend, groups, folder):
+def load(backend, groups, folder, fused=None):
     """Writes and imports `kernels_host.py` or `kernels_triton.py`."""
     path = folder / f"kernels_{backend}.py"
-    path.write_text(render_kernels(groups)[path.name], encoding="utf-8")
+    path.write_text(render_kernels(groups, fused)[path.name], encoding="utf-8")
     spec = importlib.util.spec_from_file_location(path.stem, path)
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+def fenced(tensor):
+    """A copy with a border, which a write past either end would change."""
+    storage = tensor.new_full((tensor.numel() + 256,), 7)
+    return storage[128:-128].view_as(tensor).copy_(tensor)
+
+
+def lose_masks(monkeypatch):
+    """As Ascend does. Every lane must point into an argument given to the function returned."""
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    tensors, masked_load = [], InterpreterBuilder.create_masked_load
+
+    def unmasked_load(builder, pointers, mask, *rest, **options):
+        inside = [(pointers.data - np.uint64(t.data_ptr())) < t.nbytes for t in tensors]
+        assert np.any(inside, axis=0).all()
+        everywhere = TensorHandle(np.ones_like(mask.data), mask.dtype)
+        return masked_load(builder, pointers, everywhere, *rest, **options)
+
+    def watch(arguments):
+        tensors.extend(filter(torch.is_tensor, tree_leaves(arguments)))
+
+    monkeypatch.setattr(InterpreterBuilder, "create_masked_load", unmasked_load)
+    return watch
 
 
 class Arguments:

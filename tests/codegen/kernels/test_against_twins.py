@@ -2,17 +2,24 @@
 
 import mmap
 
-import numpy as np
 import pytest
 import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from nestc_runtime.tables.kernels import Rows, Segments
 from nestc_runtime.tables.rows import DTYPES
 from tests.codegen.kernels import samples
-from tests.codegen.kernels.samples import GROUPS, KERNELS, Arguments, label, load
+from tests.codegen.kernels.samples import (
+    GROUPS,
+    KERNELS,
+    Arguments,
+    fenced,
+    label,
+    load,
+    lose_masks,
+)
 from tests.support.twins import Twin
 
 
@@ -30,12 +37,6 @@ def triton(tmp_path_factory):
 @pytest.fixture(scope="module", params=["host", "triton"])
 def module(request):
     return request.getfixturevalue(request.param)
-
-
-def fenced(tensor):
-    """A copy with a border, which a write past either end would change."""
-    storage = tensor.new_full((tensor.numel() + 256,), 7)
-    return storage[128:-128].view_as(tensor).copy_(tensor)
 
 
 def compare(module, group, kernel, lengths, seed=0, watch=lambda arguments: None):
@@ -69,22 +70,7 @@ def test_more_rows_than_a_grid_or_a_prefetch_reaches(module, kernel, monkeypatch
 @pytest.mark.parametrize("kernel", KERNELS)
 @pytest.mark.parametrize("group", GROUPS, ids=label)
 def test_triton_may_lose_the_mask_of_any_load(triton, group, kernel, monkeypatch):
-    """Ascend does. So every lane must point into an argument, and what it finds must not matter."""
-    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
-
-    tensors, masked_load = [], InterpreterBuilder.create_masked_load
-
-    def unmasked_load(builder, pointers, mask, *rest, **options):
-        inside = [(pointers.data - np.uint64(t.data_ptr())) < t.nbytes for t in tensors]
-        assert np.any(inside, axis=0).all()
-        everywhere = TensorHandle(np.ones_like(mask.data), mask.dtype)
-        return masked_load(builder, pointers, everywhere, *rest, **options)
-
-    def watch(arguments):
-        tensors.extend(filter(torch.is_tensor, tree_leaves(arguments)))
-
-    monkeypatch.setattr(InterpreterBuilder, "create_masked_load", unmasked_load)
-    compare(triton, group, kernel, lengths=[0, 5, 1, 0], watch=watch)
+    compare(triton, group, kernel, lengths=[0, 5, 1, 0], watch=lose_masks(monkeypatch))
 
 
 def untouched(rows, dim):
