@@ -148,9 +148,7 @@ def _keys_of_text(cells: pa.StringArray) -> pa.Array:
     return pa.array(keys, mask=empty)
 
 
-def _read_each(
-    cells: pa.StringArray, read: Callable[[str], object], kind: pa.DataType
-) -> pa.Array:
+def _read_each(cells: pa.StringArray, read: Callable[[str], object], kind: pa.DataType) -> pa.Array:
     """The slow way, once for each distinct cell."""
     encoded = cells.dictionary_encode()
     values = []

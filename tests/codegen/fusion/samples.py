@@ -9,7 +9,7 @@ from nestc_codegen.fusion.regions import fuse
 from nestc_codegen.kernels.formulas import Pairs
 
 PROGRAM = Path(__file__).with_name("fusions.nest")
-FUSED = fuse(nestc_dsl.load(PROGRAM)).kernels
+FUSED = {**fuse(nestc_dsl.load(PROGRAM)).kernels, Pairs(64, (1, 26)): "fused_pairs_of_dlrm"}
 TORCH = {
     "add": torch.add,
     "sub": torch.sub,

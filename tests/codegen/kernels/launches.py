@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,8 +26,8 @@ class Compiled(NamedTuple):
         return self.folder / f"{self.name}.{stage}"
 
 
-def compile_all(groups, folder, target, python=sys.executable):
-    launches = record(groups, folder)
+def compile_all(groups, folder, target, python=sys.executable, fused=None):
+    launches = record(groups, folder, fused)
     (folder / "launches.json").write_text(json.dumps(launches))
     script = Path(__file__).with_name("compile_ahead.py")
     environment = {**os.environ, "TRITON_INTERPRET": "0"}
@@ -35,13 +36,14 @@ def compile_all(groups, folder, target, python=sys.executable):
     )
     assert run.returncode == 0, run.stderr
     return [
-        Compiled(name, given[-3], given[1][1:], folder) for name, (_, given) in launches.items()
+        Compiled(name, given[-3], next(x for x in given[1:] if x != "*i64")[1:], folder)
+        for name, (_, given) in launches.items()
     ]
 
 
-def record(groups, folder):
+def record(groups, folder, fused):
     """Each distinct launch, by name: its kernel and arguments, a tensor standing as its type."""
-    module, launches = load("triton", groups, folder), {}
+    module, launches = load("triton", groups, folder, fused), {}
 
     def note(kernel, tile, count, *arguments):
         plain = [POINTERS[value.dtype] if torch.is_tensor(value) else value for value in arguments]
@@ -53,4 +55,8 @@ def record(groups, folder):
     for group, kernels in zip(groups, module.KERNELS, strict=True):
         for kernel in KERNELS:
             getattr(kernels, kernel)(*getattr(Arguments(group, [1], seed=0), kernel)())
+    if fused:
+        for name, launcher in module.FUSED.items():
+            module.FUSED[name] = partial(note, *launcher.args)
+        module.warm_up_fused(torch.empty(0), torch.empty(0, dtype=torch.int64))
     return launches

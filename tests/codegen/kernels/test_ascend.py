@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from nestc_codegen.kernels.tiles import device_tile
+from tests.codegen.fusion.samples import FUSED
 from tests.codegen.kernels.launches import compile_all
 from tests.codegen.kernels.samples import GROUPS, group, load
 
@@ -25,7 +26,7 @@ def kernels(tmp_path_factory):
     if not (python := os.environ.get("NESTC_TEST_ASCEND_PYTHON")):
         pytest.skip("triton-ascend needs an environment of its own: run .ci/other-tritons")
     groups = (*GROUPS, group("rowwise_adagrad", 1), group("adam", 128), group("adam", 1280))
-    return compile_all(groups, tmp_path_factory.mktemp("ascend"), "Ascend910B3", python)
+    return compile_all(groups, tmp_path_factory.mktemp("ascend"), "Ascend910B3", python, FUSED)
 
 
 def lines(kernel, stage):

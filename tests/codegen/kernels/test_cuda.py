@@ -1,6 +1,7 @@
 """The Triton kernels as NVIDIA's compiler builds them. Nothing is run."""
 
 import math
+import os
 import re
 import subprocess
 from collections import Counter
@@ -8,7 +9,9 @@ from pathlib import Path
 
 import pytest
 
+from nestc_codegen.kernels.formulas import Pairs
 from nestc_codegen.kernels.tiles import device_tile
+from tests.codegen.fusion.samples import FUSED
 from tests.codegen.kernels.launches import compile_all
 from tests.codegen.kernels.samples import OPTIONS, group, with_every_width
 
@@ -21,12 +24,18 @@ WIDTHS = {"sm_80": 12, "sm_90": 300, "sm_100": 64}  # padded, several tiles, and
 HALVES = {"sm_80": "fp16", "sm_90": "bf16", "sm_100": "bf16"}
 
 
+def fused_for(target):
+    """Compiling takes time, so the targets share the kernels out, but for .ci/every-width."""
+    step = 1 if os.environ.get("NESTC_TEST_EVERY_WIDTH") else len(WIDTHS)
+    return dict([*FUSED.items()][[*WIDTHS].index(target) % step :: step])
+
+
 @pytest.fixture(scope="module", params=WIDTHS)
 def kernels(request, tmp_path_factory):
     target = request.param
     groups = [group(optimizer, WIDTHS[target]) for optimizer in OPTIONS]
     groups = with_every_width(*groups, group("sgd", WIDTHS[target], HALVES[target]))
-    return compile_all(groups, tmp_path_factory.mktemp(target), target)
+    return compile_all(groups, tmp_path_factory.mktemp(target), target, fused=fused_for(target))
 
 
 def test_no_register_spills(kernels):
@@ -38,13 +47,20 @@ def test_no_register_spills(kernels):
 def test_rows_move_128_bits_at_a_time(kernels):
     """Single floats are left for scales, norms and row state: fewer than one tile would take."""
     for kernel in kernels:
-        if kernel.dim % 4 == 0 and kernel.dtype == "fp32":
+        if kernel.dim % 4 == 0 and kernel.dtype == "fp32" and "pairs" not in kernel.name:
             ptx = kernel.file("ptx").read_text()
             accesses = Counter(re.findall(r"\b(ld|st)\.global\S*?(\.v\d)?\.[bf]32", ptx))
             assert accesses["ld", ".v4"], kernel.name
             assert not accesses["ld", ".v2"] + accesses["st", ".v2"], kernel.name
             one_tile = math.prod(device_tile(kernel.dim)) / THREADS
             assert max(accesses["ld", ""], accesses["st", ""]) < one_tile, kernel.name
+
+
+def test_paired_vectors_move_128_bits_at_a_time(tmp_path):
+    """Their products, which lie in a triangle, are single floats."""
+    forward, backward = compile_all([], tmp_path, "sm_90", fused={Pairs(64, (1, 26)): "pairs"})
+    assert not re.search(r"ld\.global(?!\S*\.v4)", forward.file("ptx").read_text())
+    assert not re.search(r"st\.global(?!\S*\.v4)", backward.file("ptx").read_text())
 
 
 def test_16_bit_rows_move_four_or_more_at_a_time(kernels):
