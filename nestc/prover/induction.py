@@ -60,7 +60,7 @@ def _follows(goal: Claim, operations: Sequence[Operation], invariant: Sequence[C
                 if earlier is not None and earlier not in seen:
                     seen.add(earlier)
                     pending.append(earlier)
-    return satisfiable(And(*clauses)) is False
+    return satisfiable(And(*clauses), algorithm="dpll") is False
 
 
 def _reasons(
@@ -96,9 +96,18 @@ def _last_change(operations: Sequence[Operation], place: Place, lag: int) -> _Fr
 
 def _outside(keys: Keys, known: Keys) -> Iterator[Boolean]:
     """The ways in which one of the `known` keys can fail to be one of `keys`."""
-    yield from (Not(Symbol(f"used_by({batch})")) for batch in keys.used - known.used)
-    yield from (Symbol(f"used_by({batch})") for batch in keys.unused - known.unused)
+    yield from (Not(_used_by(batch)) for batch in keys.used - known.used)
+    yield from (_used_by(batch) for batch in keys.unused - known.unused)
+
+
+def _used_by(batch: int) -> Symbol:
+    """The solver splits cases in the order of names, and learns nothing from one for the next.
+
+    A row comes from the latest batch that uses it, so latest first takes a case for each batch,
+    where another order can take one for each set of batches.
+    """
+    return Symbol(f"batch {5000 - batch}")
 
 
 def _symbol(fresh: _Fresh) -> Symbol:
-    return Symbol(repr(fresh))
+    return Symbol(f"fresh {tuple(fresh)}")

@@ -1,5 +1,7 @@
 """The two orders on a plan's work, for all iterations at once. Nothing is unrolled."""
 
+import math
+from bisect import bisect
 from collections.abc import Iterator
 from functools import cached_property
 
@@ -29,38 +31,50 @@ class IssueOrder:
 class RunOrder:
     """What the streams guarantee: which work is done before which other work starts.
 
-    Each edge of the graph carries a distance in iterations. With D its shortest distances,
-    a of iteration i precedes b of iteration j exactly when j - i >= D[a][b].
+    Each edge of the graph is as long as the number of lines that the host issues between its ends.
+    The shortest path from a stream to an operation therefore starts at the last of that stream's
+    work that precedes it, and as a stream keeps its order, all its earlier work does too.
     """
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self.position = IssueOrder(plan).position
+        self._places: dict[str, list[int]] = {stream: [] for stream in plan.streams}
+        for operation, place in self.position.items():
+            self._places[operation.stream].append(place)
         self.edges = [*self._stream_edges(), *self._wait_edges()]
 
     def precedes(self, first: Operation, second: Operation, distance: int) -> bool:
+        """Whether `first` is done before `second`, as issued so many iterations later, starts."""
         return self.reaches((self.position[first], self.position[second], distance))
 
     def reaches(self, path: Edge) -> bool:
+        start, end, _ = path
+        shortest = self._from_stream[self._plan.operations[start].stream]
+        return self._length(path) >= shortest.get(end, math.inf)
+
+    def _length(self, path: Edge) -> int:
         start, end, distance = path
-        return self._distances[start].get(end, distance + 1) <= distance
+        return end - start + distance * len(self.position)
 
     @cached_property
-    def _distances(self) -> dict[int, dict[int, float]]:
+    def _from_stream(self) -> dict[str, dict[int, float]]:
         graph: nx.DiGraph[int] = nx.DiGraph()
         # A later edge replaces an earlier one between the same nodes, so the shortest comes last.
-        graph.add_weighted_edges_from(sorted(self.edges, key=lambda edge: -edge[2]))
-        return dict(nx.all_pairs_dijkstra_path_length(graph))
+        for edge in sorted(self.edges, key=self._length, reverse=True):
+            if self._length(edge) > 0:  # a wait for work that is not yet issued orders nothing
+                graph.add_edge(edge[0], edge[1], weight=self._length(edge))
+        return {
+            stream: nx.multi_source_dijkstra_path_length(graph, set(places))
+            for stream, places in self._places.items()
+        }
 
     def _stream_edges(self) -> Iterator[Edge]:
         """An operation precedes the next on its stream; on the host, the next on every stream."""
-        operations = self._plan.operations
-        for stream in self._plan.streams:
-            places = [place for place, other in enumerate(operations) if other.stream == stream]
-            for place, operation in enumerate(operations):
-                if operation.stream in (stream, HOST):
-                    following = next((later for later in places if later > place), places[0])
-                    yield place, following, int(following <= place)
+        for stream, places in self._places.items():
+            for place in places if stream == HOST else places + self._places.get(HOST, []):
+                following = places[bisect(places, place) % len(places)]
+                yield place, following, int(following <= place)
 
     def _wait_edges(self) -> Iterator[Edge]:
         for wait in self._plan.waits:
