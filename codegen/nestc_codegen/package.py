@@ -8,13 +8,13 @@ from nestc_codegen.lower import lower
 from nestc_codegen.syntax import import_lines, literal
 from nestc_dsl.program import Program
 
-_TEMPLATES = Environment(
+TEMPLATES = Environment(
     loader=PackageLoader("nestc_codegen"),
     undefined=StrictUndefined,
     trim_blocks=True,
     keep_trailing_newline=True,
 )
-_TEMPLATES.filters["lines"] = "\n".join
+TEMPLATES.filters["lines"] = "\n".join
 
 
 def render(program: Program, plan_text: str, proof_json: str) -> dict[str, str]:
@@ -27,9 +27,7 @@ def render(program: Program, plan_text: str, proof_json: str) -> dict[str, str]:
         "dense.py": {"dense": dense_source(program)},
     }
     return {
-        **{
-            name: _TEMPLATES.get_template(f"{name}.jinja").render(f) for name, f in fillings.items()
-        },
+        **{name: TEMPLATES.get_template(f"{name}.jinja").render(f) for name, f in fillings.items()},
         **render_kernels(spec.groups),
         "schedule.plan": plan_text,
         "proof.json": proof_json,

@@ -3,15 +3,16 @@
 import gc
 import signal
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Annotated, Protocol, runtime_checkable
 
 import typer
 
 from nestc.cli.compile import compile_
+from nestc.cli.export import export
 from nestc.cli.output import show_error
+from nestc.cli.predict import predict
 from nestc.cli.prove import prove
+from nestc.cli.signals import Signalled, stopping_on
 from nestc.cli.simulate import simulate
 from nestc.cli.train import train
 from nestc_runtime.errors import NestError
@@ -22,6 +23,8 @@ app = typer.Typer(add_completion=False, context_settings={"help_option_names": [
 app.command("compile")(compile_)
 app.command("prove")(prove)
 app.command("train")(train)
+app.command("predict")(predict)
+app.command("export")(export)
 app.command("simulate")(simulate)
 
 
@@ -40,10 +43,6 @@ def _nestc(
     ] = False,
 ) -> None:
     """Compile, prove and run pipelined training of sharded recommendation models."""
-
-
-class _Stopped(BaseException):
-    """A signal asked the command to stop."""
 
 
 @runtime_checkable
@@ -66,10 +65,10 @@ def main() -> int:
 def run(arguments: list[str]) -> int:
     as_json = "--json" in arguments
     try:
-        with _stopping_on(signal.SIGINT, signal.SIGTERM):
+        with stopping_on(signal.SIGINT, signal.SIGTERM):
             command = typer.main.get_command(app)
             return int(command.main(arguments, "nestc", standalone_mode=False) or 0)
-    except (NestError, _Stopped) as error:
+    except (NestError, Signalled) as error:
         show_error(f"error: {error}", as_json)
         return FAILED
     except Exception as error:
@@ -96,16 +95,3 @@ def _explain(error: Exception, arguments: list[str], as_json: bool) -> int:
         return FAILED
     show_error(f"error: a fault in nestc itself: {type(error).__name__}: {error}", as_json)
     raise error
-
-
-@contextmanager
-def _stopping_on(*signals: signal.Signals) -> Iterator[None]:
-    def stop(number: int, _frame: object) -> None:
-        raise _Stopped(f"stopped by {signal.Signals(number).name}")
-
-    before = {each: signal.signal(each, stop) for each in signals}
-    try:
-        yield
-    finally:
-        for each, handler in before.items():
-            signal.signal(each, handler)

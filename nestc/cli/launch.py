@@ -3,69 +3,118 @@
 import os
 import subprocess
 import sys
+import tempfile
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import typer
 
 from nestc.cli.output import torchrun_rank
+from nestc.cli.signals import Signalled
 from nestc_runtime.errors import NestError
-from nestc_runtime.job.folder import JobFolder, Report
+from nestc_runtime.job.folder import Blame, JobFolder, Report, death
+from nestc_runtime.job.tasks import Job, Task
 
-_GRACE_SECONDS = 10
+if TYPE_CHECKING:
+    from nestc.compiler import Package
+
+GRACE_SECONDS = 2.0  # after one rank fails, for the others to say what they know
+_POLL_SECONDS = 0.05
 _STANDARD_ERROR = 2
 _RESTORE_TERMINAL = "\r\x1b[2K\x1b[?25h"  # clears the progress bar, and shows the cursor
 
+Processes = Mapping[int, subprocess.Popen[bytes]]
 
-def run_job(folder: JobFolder, ranks: int) -> Report | None:
+
+def local_ranks(asked: int | None) -> int:
+    """How many ranks this command starts: under torchrun, only its own."""
+    if torchrun_rank() is None:
+        return asked or 1
+    if asked not in (None, started := int(os.environ["WORLD_SIZE"])):
+        raise typer.BadParameter(f"torchrun has started {started}", param_hint="'--ranks'")
+    return 1
+
+
+def run_job(file: Path, package: "Package", task: Task, ranks: int, device: str) -> Report | None:
     """Rank 0's report, if this command runs that rank. Raises the likeliest cause of a failure."""
-    if ranks == 1:
-        arguments, settings = ["nestc_runtime.job", str(folder.path)], {}
-    else:
-        arguments, settings = (
-            ["nestc_runtime.job.loopback", str(folder.path), str(ranks)],
-            _shared(ranks),
-        )
-    status = _run(arguments, settings)
-    rank, report = torchrun_rank() or 0, folder.report()
-    if status == 0 and (report or rank != 0):
-        return report
-    if ranks == 1:
-        folder.put_death(rank, status)
-    failures = folder.failures()
-    raise NestError(min(failures).message if failures else f"torchrun ended with status {status}")
+    module_folders = str(Path.cwd()), str(file.resolve().parent)
+    with tempfile.TemporaryDirectory(prefix="nestc-", ignore_cleanup_errors=True) as scratch:
+        folder, written = JobFolder(Path(scratch)), package.write(Path(scratch) / "package")
+        folder.put_job(Job(str(written), task, module_folders, device, ranks))
+        processes: dict[int, subprocess.Popen[bytes]] = {}
+        try:
+            for rank, settings in _settings(ranks).items():
+                processes[rank] = _start(folder, settings)
+            return _outcome(folder, processes)
+        finally:
+            _kill(processes)
 
 
-def _shared(ranks: int) -> dict[str, str]:
-    """Settings for ranks that share this machine."""
+def _settings(ranks: int) -> dict[int, dict[str, str]]:
+    """Each rank's environment, as torchrun would set it."""
+    if ranks == 1:
+        return {torchrun_rank() or 0: {}}
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     loopback = "lo" if sys.platform == "linux" else "lo0"
-    return {
+    shared = {
+        "WORLD_SIZE": str(ranks),
+        "LOCAL_WORLD_SIZE": str(ranks),
         "GLOO_SOCKET_IFNAME": loopback,
         "NCCL_SOCKET_IFNAME": loopback,
         "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(max(cores // ranks, 1)),
     }
+    return {rank: shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(ranks)}
 
 
-def _run(arguments: list[str], settings: dict[str, str]) -> int:
-    process = subprocess.Popen(
-        [sys.executable, "-u", "-m", *arguments],
+def _start(folder: JobFolder, settings: dict[str, str]) -> subprocess.Popen[bytes]:
+    return subprocess.Popen(
+        [sys.executable, "-u", "-m", "nestc_runtime.job", str(folder.path)],
         # No file of the current folder may stand in for a module that torch imports.
         env=os.environ | settings | {"PYTHONSAFEPATH": "1"},
         stdin=subprocess.PIPE,  # every rank exits when this closes, even if we are killed
         stdout=_STANDARD_ERROR,
         start_new_session=True,  # Ctrl-C comes to us alone
     )
-    try:
-        return process.wait()
-    finally:
-        _stop(process)
 
 
-def _stop(process: subprocess.Popen[bytes]) -> None:
-    assert process.stdin
-    process.stdin.close()
-    process.terminate()
+def _outcome(folder: JobFolder, processes: Processes) -> Report | None:
     try:
-        process.wait(_GRACE_SECONDS)
-    except subprocess.TimeoutExpired:
+        _wait(processes)
+    except Signalled as signalled:
+        for process in processes.values():
+            process.send_signal(signalled.signal)
+        _wait(processes)  # for ranks with unsaved steps to save, unless a second signal comes
+        if not any(failure.blame <= Blame.NAMED for failure in folder.failures()):
+            raise
+    statuses = {rank: process.poll() for rank, process in processes.items()}
+    report = folder.report()
+    if set(statuses.values()) == {0} and (report or 0 not in processes):
+        return report
+    failures = {failure.rank: failure for failure in folder.failures()}
+    ended = {rank: status for rank, status in statuses.items() if status is not None}
+    for rank in [rank for rank, status in ended.items() if status] or ended:
+        failures.setdefault(rank, death(rank, ended[rank]))
+    raise NestError(min(failures.values()).message)
+
+
+def _wait(processes: Processes) -> None:
+    """Until all have ended, or for a little after one has failed."""
+    deadline = float("inf")
+    while time.monotonic() < deadline:
+        statuses = [process.poll() for process in processes.values()]
+        if None not in statuses:
+            return
+        if any(statuses):
+            deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
+        time.sleep(_POLL_SECONDS)
+
+
+def _kill(processes: Processes) -> None:
+    for process in processes.values():
         process.kill()
-        process.wait()
-    if process.returncode and sys.stderr.isatty():
+    for process in processes.values():
+        process.communicate()
+    if any(process.returncode for process in processes.values()) and sys.stderr.isatty():
         sys.stderr.write(_RESTORE_TERMINAL)

@@ -37,6 +37,11 @@ def together(network: Network, failing: str, work: Callable[[], object]) -> list
     return [each["result"] for each in outcomes]
 
 
+def led(network: Network, failing: str, work: Callable[[], object]) -> Any:
+    """The same for work that rank 0 does alone."""
+    return together(network, failing, work if network.rank == 0 else lambda: None)[0]
+
+
 def _cause(error: Exception) -> str:
     if isinstance(error, OSError) and error.strerror:
         return f"{error.filename}: {error.strerror}" if error.filename else error.strerror

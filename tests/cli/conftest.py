@@ -1,9 +1,10 @@
 import json
+import sys
 from dataclasses import dataclass
 
 import pytest
 
-from nestc.cli import app
+from nestc.cli import app, launch
 
 PROGRAM = """\
 pipeline tiny
@@ -17,6 +18,7 @@ graph {
 }
 loss   bce(logit, click)
 metric auc = auc(logit, click)
+output click = sigmoid(logit)
 train {
   batch  = 64
   sparse = adagrad(lr = 0.1)
@@ -55,3 +57,19 @@ def nestc(capfd):
         return result
 
     return run
+
+
+@pytest.fixture
+def nestc_here(nestc, monkeypatch):
+    """The same, but the one rank runs in this process too, which spares it seconds of imports."""
+    from nestc_runtime.job.running import run
+    from nestc_runtime.network import Network
+
+    def run_here(line):
+        with monkeypatch.context() as patch:
+            patch.setattr(sys, "path", list(sys.path))
+            patch.setattr(launch, "_settings", lambda ranks: {})
+            patch.setattr(launch, "_outcome", lambda folder, _: run(folder.job(), Network()))
+            return nestc(line)
+
+    return run_here

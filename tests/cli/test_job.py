@@ -8,7 +8,7 @@ from rich.console import Console
 
 from nestc_runtime.errors import DataError, StepError
 from nestc_runtime.job.__main__ import describe
-from nestc_runtime.job.folder import JobFolder
+from nestc_runtime.job.folder import death
 from nestc_runtime.job.progress import EpochProgress
 from nestc_runtime.trainer import Step
 
@@ -35,15 +35,10 @@ def test_progress_on_a_terminal_is_a_bar(monkeypatch):
     assert re.search(r"━.* step 4  loss 0.2500  100 samples/s", shown(terminal=True))
 
 
-def test_the_failure_nearest_to_the_cause_comes_first(tmp_path):
-    folder = JobFolder(tmp_path)
-    folder.put_failure(describe(StepError("rank 2 failed"), rank=0))
-    folder.put_death(0, 1)
-    assert min(folder.failures()).message == "rank 2 failed"
-    folder.put_death(1, -9)
-    assert min(folder.failures()).message.startswith("rank 1 was killed by signal 9")
-    folder.put_failure(describe(DataError("data.csv:3"), rank=2))
-    assert min(folder.failures()).message == "data.csv:3"
+def test_the_failure_nearest_to_the_cause_comes_first():
+    echo = describe(StepError("rank 2 failed"), rank=0)
+    killed, named = death(1, -9), describe(DataError("data.csv:3"), rank=2)
+    assert sorted([echo, killed, named]) == [named, killed, echo]
 
 
 def test_an_unexpected_error_names_the_line_outside_the_libraries():

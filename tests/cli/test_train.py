@@ -7,13 +7,12 @@ import socket
 import subprocess
 import sys
 import time
-from dataclasses import asdict
 from pathlib import Path
 
 import pytest
 
-from nestc_runtime.job.folder import Job
-from nestc_runtime.job.training import run
+from nestc_runtime.checkpoints.manifest import read_manifest
+from nestc_runtime.checkpoints.series import Series
 
 ROWS = [f"{row % 20},{row % 3} {row % 7},{row % 2}\n" for row in range(129)]
 MODULE = """\
@@ -51,7 +50,7 @@ def test_generated_data_is_learned_and_a_module_prints_to_standard_error(nestc, 
     assert "samples/s" in result.err
 
 
-def test_one_rank_agrees_with_two_that_the_user_started(nestc):
+def test_one_rank_agrees_with_two_that_the_user_started(nestc_here):
     write_data("data.csv")
     line = "train tiny.nest --data data.csv --eval data.csv --epochs 2 --shuffle --seed 3 --json"
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -65,9 +64,7 @@ def test_one_rank_agrees_with_two_that_the_user_started(nestc):
         )
         for rank in "01"
     ]
-    nestc("compile tiny.nest -o .")
-    job = Job("tiny", [], "data.csv", "data.csv", epochs=2, seed=3, shuffle=True, device="cpu")
-    alone = asdict(run(job, rank=0, world_size=1))
+    alone = nestc_here(line).json
     first, second = (rank.communicate()[0] for rank in ranks)
     assert ([rank.returncode for rank in ranks], second) == ([0, 0], b"")
     both = json.loads(first)
@@ -101,9 +98,9 @@ def is_running(pid):
     return True
 
 
-def test_ctrl_c_leaves_no_process_and_no_folder(with_module, tmp_path):
+def test_ctrl_c_saves_and_leaves_no_process_and_no_folder(nestc_here, with_module, tmp_path):
     Path("scratch").mkdir()
-    line = f"-m nestc train {with_module} --ranks 2 --epochs 1000000 --json"
+    line = f"-m nestc train {with_module} --ranks 2 --epochs 1000000 --checkpoint run --json"
     with subprocess.Popen(
         [sys.executable, *line.split()],
         env=os.environ | {"TMPDIR": str(tmp_path / "scratch")},
@@ -112,13 +109,21 @@ def test_ctrl_c_leaves_no_process_and_no_folder(with_module, tmp_path):
         text=True,
     ) as command:
         try:
-            while len(pids := " ".join(map(Path.read_text, tmp_path.glob("*.pids"))).split()) < 4:
+            while not any(Path("run").glob("step-*00")):
                 assert command.poll() is None, command.stderr.read()
                 time.sleep(0.1)
         finally:
             command.send_signal(signal.SIGINT)
         out, err = command.communicate()
-    assert (command.returncode, json.loads(out)) == (1, {"error": "stopped by SIGINT"})
+    steps = read_manifest(Series(Path("run")).newest()).steps
+    error = f"stopped by SIGINT; the run is saved in run at step {steps:,}"
+    assert (command.returncode, json.loads(out)) == (1, {"error": error})
+    pids = {pid for file in tmp_path.glob("*.pids") for pid in file.read_text().split()}
+    assert len(pids) == 3
     assert "Traceback" not in err
     assert not any(is_running(int(pid)) for pid in pids)
     assert not list(Path("scratch").glob("nestc-*"))
+    sys.modules.pop("tiny", None)  # another test's package, where this program wants its module
+    epochs = steps // 100 + 1
+    resumed = nestc_here(f"train {with_module} --epochs {epochs} --checkpoint run --json").json
+    assert (resumed["resumed_at"], resumed["steps"]) == (steps, 100 * epochs)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from nestc_runtime.agreement import require_same, together
+from nestc_runtime.agreement import led, require_same, together
 from nestc_runtime.checkpoints import files
 from nestc_runtime.checkpoints.fit import describe
 from nestc_runtime.checkpoints.manifest import Manifest, Part, read_manifest, write_manifest
@@ -20,15 +20,14 @@ from nestc_runtime.pipeline import Pipeline
 
 def save(pipeline: Pipeline, folder: Path, position: object) -> None:
     network, failing = pipeline.network, f"cannot save {folder}"
-    leads = network.rank == 0
     require_same(network, {"step count when it saves": pipeline.steps})
-    generation = together(network, failing, lambda: leads and _begin(folder, position))[0]
+    generation = led(network, failing, lambda: _begin(folder, position))
     try:
         written = together(network, failing, lambda: _write(pipeline, folder, generation))
         parts = [Part(**part) for own in written for part in own]
-        together(network, failing, lambda: leads and _commit(pipeline, folder, position, parts))
+        led(network, failing, lambda: _commit(pipeline, folder, position, parts))
     except StateError:
-        if leads:
+        if network.rank == 0:
             _tidy(folder)
         raise
 

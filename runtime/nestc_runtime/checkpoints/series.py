@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nestc_runtime.checkpoints import files
+from nestc_runtime.checkpoints.manifest import Manifest, read_manifest
 from nestc_runtime.errors import StateError
 
 _WHOLE = re.compile(r"step-([0-9]+)")
@@ -62,3 +63,12 @@ def find_checkpoint(folder: Path) -> Path:
     if newest := Series(folder).newest():
         return newest
     raise StateError(f"it has no {files.MANIFEST}, so it is not a whole checkpoint")
+
+
+def open_checkpoint(folder: Path) -> tuple[Path, Manifest]:
+    """The checkpoint that `nestc train` would resume from."""
+    try:
+        found = Series(folder).newest() or find_checkpoint(folder)
+        return found, read_manifest(found)
+    except (StateError, OSError) as error:
+        raise StateError(f"cannot load {folder}: {error}") from error

@@ -1,1 +1,1 @@
-"""The processes of `nestc train`. Only `folder` may be imported without loading torch."""
+"""The ranks of `nestc train`, `predict` and `export`. Only `folder` and `tasks` load no torch."""

@@ -1,41 +1,35 @@
-"""One rank of `nestc train`: `python -m nestc_runtime.job FOLDER`."""
+"""One rank of a command: `python -m nestc_runtime.job FOLDER`."""
 
 import os
+import signal
 import sys
 import sysconfig
 import threading
 import traceback
 from pathlib import Path
+from typing import NoReturn
 
 from nestc_runtime.errors import NestError, StepError
-from nestc_runtime.job.folder import Blame, Failure, JobFolder
+from nestc_runtime.job.folder import Blame, Failure, JobFolder, Stopped
 
 
-def main(folder: JobFolder) -> int:
-    threading.Thread(target=_follow_command, daemon=True).start()
+def main(folder: JobFolder) -> None:
     rank = int(os.environ.get("RANK", "0"))
     try:
-        from nestc_runtime.job.training import run  # seconds of importing, with the watch on
+        from nestc_runtime.job.running import run_rank  # seconds of importing, with the watch on
 
-        report = run(folder.job(), rank, int(os.environ.get("WORLD_SIZE", "1")))
+        report = run_rank(folder, rank)
         if rank == 0:
             folder.put_report(report)
     except Exception as error:
         if os.environ.get("NESTC_TRACEBACK"):
             traceback.print_exc()
-        folder.put_failure(describe(error, rank))
-        return 1
-    return 0
-
-
-def _follow_command() -> None:
-    """Standard input is a pipe from `nestc train`, which closes however that command ends."""
-    while os.read(0, 1):
-        pass
-    os._exit(1)
+        _fail(folder, describe(error, rank))
 
 
 def describe(error: Exception, rank: int) -> Failure:
+    if isinstance(error, Stopped):
+        return Failure(Blame.STOPPED, rank, str(error))
     if isinstance(error, NestError):
         blame = Blame.ANOTHER_RANK if isinstance(error, StepError) else Blame.NAMED
         return Failure(blame, rank, str(error))
@@ -49,7 +43,24 @@ def describe(error: Exception, rank: int) -> Failure:
     return Failure(Blame.UNEXPECTED, rank, message)
 
 
+def _fail(folder: JobFolder, failure: Failure) -> NoReturn:
+    """Exits at once, since a thread may be waiting for a rank that is gone."""
+    try:
+        folder.put_failure(failure)
+    except OSError:  # the disk that is full may be this one
+        print(f"error: {failure.message}", file=sys.stderr)
+    sys.stdout.flush()
+    os._exit(1)
+
+
+def _follow_command() -> None:
+    """Standard input is a pipe from the command, which closes however that command ends."""
+    while os.read(0, 1):
+        pass
+    os._exit(1)
+
+
 if __name__ == "__main__":
-    if status := main(JobFolder(Path(sys.argv[1]))):
-        sys.stdout.flush()
-        os._exit(status)  # a thread may be waiting for a rank that is gone
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    threading.Thread(target=_follow_command, daemon=True).start()
+    main(JobFolder(Path(sys.argv[1])))

@@ -4,37 +4,27 @@ import json
 from dataclasses import asdict, dataclass
 from enum import IntEnum
 from pathlib import Path
+from typing import Any
+
+from nestc_runtime.errors import NestError
+from nestc_runtime.job.tasks import Job
+
+Report = dict[str, Any]
+"""The keys of a command's `--json`."""
 
 
-@dataclass(frozen=True)
-class Job:
-    package: str  # the generated package's folder
-    module_folders: list[str]  # where the program's `module(...)` may be
-    data: str | None
-    eval: str | None
-    epochs: int
-    seed: int
-    shuffle: bool
-    device: str
-
-
-@dataclass(frozen=True)
-class Report:
-    steps: int
-    samples: int
-    loss: float
-    metrics: dict[str, float]
-    seconds: float
-    ranks: int
+class Stopped(NestError):
+    """The ranks were asked to stop, and have saved."""
 
 
 class Blame(IntEnum):
     """One fault makes every rank fail. The lowest of these is the nearest to its cause."""
 
-    NAMED = 0  # one of nestc's own errors
-    DIED = 1
-    UNEXPECTED = 2
-    ANOTHER_RANK = 3
+    STOPPED = 0
+    NAMED = 1  # one of nestc's own errors
+    DIED = 2
+    UNEXPECTED = 3
+    ANOTHER_RANK = 4
 
 
 @dataclass(frozen=True, order=True)
@@ -49,39 +39,37 @@ class JobFolder:
     path: Path
 
     def put_job(self, job: Job) -> None:
-        self._put("job.json", job)
+        self._put("job.json", job.to_json())
 
     def job(self) -> Job:
-        return Job(**json.loads((self.path / "job.json").read_bytes()))
+        return Job.from_json((self.path / "job.json").read_text(encoding="utf-8"))
 
     def put_report(self, report: Report) -> None:
-        self._put("report.json", report)
+        self._put("report.json", json.dumps(report))
 
     def report(self) -> Report | None:
         """Only rank 0 writes one."""
         path = self.path / "report.json"
-        return Report(**json.loads(path.read_bytes())) if path.exists() else None
+        return json.loads(path.read_bytes()) if path.exists() else None
 
     def put_failure(self, failure: Failure) -> None:
-        self._put(f"failure-{failure.rank}.json", failure)
+        self._put(f"failure-{failure.rank}.json", json.dumps(asdict(failure)))
 
     def failures(self) -> list[Failure]:
         return [Failure(**json.loads(p.read_bytes())) for p in self.path.glob("failure-*.json")]
 
-    def put_death(self, rank: int, status: int) -> None:
-        """Notes a rank's exit status, negative for a signal, unless it left a word of its own."""
-        if not any(failure.rank == rank for failure in self.failures()):
-            self.put_failure(Failure(Blame.DIED, rank, f"rank {rank} {_ending(status)}"))
-
-    def _put(self, name: str, record: Job | Report | Failure) -> None:
+    def _put(self, name: str, text: str) -> None:
         # A rank can be killed at any moment, so a file appears whole.
         draft = self.path / f".{name}"
-        draft.write_text(json.dumps(asdict(record)), encoding="utf-8")
+        draft.write_text(text, encoding="utf-8")
         draft.replace(self.path / name)
 
 
-def _ending(status: int) -> str:
+def death(rank: int, status: int) -> Failure:
+    """Of a rank that left no word of its own. The status is negative for a signal."""
     if status >= 0:
-        return f"exited with status {status} before the job was done"
-    hint = ", as the system does when memory runs out" if status == -9 else ""
-    return f"was killed by signal {-status}{hint}"
+        ending = f"exited with status {status} before the job was done"
+    else:
+        hint = ", as the system does when memory runs out" if status == -9 else ""
+        ending = f"was killed by signal {-status}{hint}"
+    return Failure(Blame.DIED, rank, f"rank {rank} {ending}")

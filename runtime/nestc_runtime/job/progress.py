@@ -22,7 +22,10 @@ class EpochProgress:
         estimated_steps: int,
         console: Console,
         clock: Callable[[], float] = time.monotonic,
+        done: int = 0,
     ) -> None:
+        """`done` of the epoch's steps were taken by an earlier run."""
+        self._done = done
         self.steps = self.samples = 0
         self._last: Step | None = None
         self._title = title
@@ -35,7 +38,7 @@ class EpochProgress:
         self._bar = Progress(
             *columns, TimeRemainingColumn(), console=console, auto_refresh=False, transient=True
         )
-        self._task = self._bar.add_task("", total=estimated_steps)
+        self._task = self._bar.add_task("", total=estimated_steps, completed=done)
 
     @property
     def loss(self) -> float:
@@ -65,8 +68,8 @@ class EpochProgress:
             (self._draw_bar if interactive else self._print_line)()
 
     def _draw_bar(self) -> None:
-        total = max(self._estimate, self.steps + 1)
-        self._bar.update(self._task, total=total, completed=self.steps, description=self._figures())
+        total = max(self._estimate, (done := self._done + self.steps) + 1)
+        self._bar.update(self._task, total=total, completed=done, description=self._figures())
         self._bar.refresh()
 
     def _print_line(self) -> None:
@@ -74,7 +77,7 @@ class EpochProgress:
         self._console.out(f"{self._title}  {self._figures()}", highlight=False)
 
     def _figures(self) -> str:
-        figures = f"step {self.steps:,}  loss {self.loss:.4f}"
+        figures = f"step {self._done + self.steps:,}  loss {self.loss:.4f}"
         if seconds := self._last_at - self._first_at:
             figures += f"  {(self.samples - self._first_samples) / seconds:,.0f} samples/s"
         return figures

@@ -1,0 +1,59 @@
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Option
+
+from nestc.cli.job_options import DATA_HELP, Device, Ranks, Trained
+from nestc.cli.launch import local_ranks, run_job
+from nestc.cli.options import AsJson, ProgramFile, Settings, overrides
+from nestc.cli.output import count, show
+from nestc_runtime.checkpoints.series import open_checkpoint
+from nestc_runtime.data.files import find_files
+from nestc_runtime.errors import NestError
+from nestc_runtime.job.tasks import Prediction
+
+if TYPE_CHECKING:
+    from nestc.compiler import Package
+
+Data = Annotated[str, Option(metavar="PATH", help=DATA_HELP)]
+Output = Annotated[Path, Option("-o", "--output", metavar="OUT", help="A .parquet or .csv file.")]
+
+
+def predict(
+    file: ProgramFile,
+    checkpoint: Trained,
+    data: Data,
+    output: Output,
+    ranks: Ranks = None,
+    device: Device = "auto",
+    settings: Settings = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write a trained program's outputs for each row of some data, in their order."""
+    processes, output = local_ranks(ranks), output.expanduser()
+    if output.suffix.lower() not in (".parquet", ".csv") or output.is_dir():
+        raise typer.BadParameter("it must be a file ending in .parquet or .csv", param_hint="'-o'")
+    if any(output.exists() and output.samefile(path) for path in find_files(data)):
+        raise NestError(f"{output} is among the data, and would be overwritten")
+    package, found = trained_program(file, overrides(settings), checkpoint)
+    task = Prediction(str(found), data, str(output))
+    if report := run_job(file, package, task, processes, device):
+        text = f"wrote {output}: {count(report['samples'], 'row')}, predicted with {found}"
+        show(text, report | {"output": str(output), "checkpoint": str(found)}, as_json)
+
+
+def trained_program(
+    file: Path, settings: Mapping[str, str], checkpoint: Path
+) -> tuple["Package", Path]:
+    """A program that has outputs, compiled, and the newest checkpoint in that folder."""
+    from nestc_dsl import load
+
+    program = load(file, settings)
+    if not program.outputs:
+        raise NestError(f"{file} has nothing to predict; add a line `output NAME = EXPRESSION`")
+    found, _ = open_checkpoint(checkpoint.expanduser())
+    from nestc.compiler import compile_program
+
+    return compile_program(program), found

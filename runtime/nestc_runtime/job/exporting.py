@@ -1,0 +1,24 @@
+"""`nestc export` on its one rank: a checkpoint's weights, whole, in one file."""
+
+from pathlib import Path
+
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+
+from nestc_runtime.checkpoints.series import open_checkpoint
+from nestc_runtime.errors import NestError
+from nestc_runtime.job.folder import Report
+from nestc_runtime.job.rank import Rank
+from nestc_runtime.job.tasks import Export
+
+
+def export(rank: Rank, task: Export) -> Report:
+    checkpoint, manifest = open_checkpoint(Path(task.checkpoint))
+    with rank.trained(checkpoint, manifest) as trainer:
+        weights = {name: value.contiguous() for name, value in trainer.state_dict().items()}
+    facts = {"format": "pt", "seed": str(manifest.seed), "steps": str(manifest.steps)}
+    try:
+        save_file(weights, task.output, facts)
+    except SafetensorError as error:
+        raise NestError(f"cannot write the weights: {error}") from error
+    return {"steps": manifest.steps, "bytes": Path(task.output).stat().st_size}

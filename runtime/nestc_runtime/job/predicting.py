@@ -1,0 +1,37 @@
+"""`nestc predict` on one rank. Rank 0 writes every rank's outputs, in the order of the data."""
+
+from contextlib import ExitStack
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from nestc_runtime.checkpoints.series import open_checkpoint
+from nestc_runtime.data.reader import FileData
+from nestc_runtime.dense.graph import Output
+from nestc_runtime.job.folder import Report
+from nestc_runtime.job.output_file import output_file
+from nestc_runtime.job.rank import Rank
+from nestc_runtime.job.tasks import Prediction
+from nestc_runtime.network import Network
+
+
+def predict(rank: Rank, task: Prediction) -> Report:
+    spec, network = rank.spec, rank.network
+    data = FileData(task.data, spec.inputs, spec.inputs_of(spec.predict), rank.share)
+    checkpoint, manifest = open_checkpoint(Path(task.checkpoint))
+    with ExitStack() as stack:
+        file = stack.enter_context(output_file(Path(task.output))) if rank.leads else None
+        with rank.trained(checkpoint, manifest) as trainer:
+            for own in trainer.predict(data.batches()):
+                outputs = {name: _gathered(output, network) for name, output in own.items()}
+                if file:
+                    file.add(outputs)
+    return {"samples": file.samples if file else 0, "steps": manifest.steps, "ranks": network.size}
+
+
+def _gathered(output: Output, network: Network) -> Output:
+    def joined(own: Tensor) -> Tensor:
+        return torch.cat(list(network.all_gather(own)))
+
+    return joined(output) if isinstance(output, Tensor) else (joined(output[0]), joined(output[1]))

@@ -1,0 +1,59 @@
+"""What every task needs of its rank."""
+
+import importlib.util
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+
+from rich.console import Console
+
+from nestc_runtime.checkpoints.manifest import Manifest
+from nestc_runtime.data.shares import Share
+from nestc_runtime.job.tasks import Job
+from nestc_runtime.network import Network
+from nestc_runtime.spec import Spec
+from nestc_runtime.trainer import Trainer
+
+
+class Rank:
+    def __init__(self, job: Job, network: Network) -> None:
+        self.network = network
+        """The job's own, which is free while the trainer's has exchanges in flight."""
+        self.leads = network.rank == 0
+        self.console = Console(stderr=True, quiet=not self.leads)
+        self._job = job
+        self._package = _import_package(Path(job.package))
+        self.spec: Spec = importlib.import_module(".spec", self._package.__name__).SPEC
+        self.share = Share(self.spec.batch, network.rank, network.size, self.spec.sample_group)
+
+    def note(self, text: str) -> None:
+        self.console.out(f"note: {text}", highlight=False)
+
+    @contextmanager
+    def trainer(self, seed: int) -> Iterator[Trainer]:
+        """After a fault it is not closed: that would wait for ranks which know nothing of it."""
+        sys.path[:0] = self._job.module_folders
+        trainer = self._package.Trainer(seed=seed, device=self._job.device)
+        yield trainer
+        trainer.close()
+
+    @contextmanager
+    def trained(self, checkpoint: Path, manifest: Manifest) -> Iterator[Trainer]:
+        """A trainer that predicts as the saved one would, whatever its optimizers were."""
+        with self.trainer(manifest.seed) as trainer:
+            trainer.load(checkpoint, weights_only=True)
+            yield trainer
+
+
+def _import_package(folder: Path) -> ModuleType:
+    """Under a name of its own, since a user's module may well share the pipeline's."""
+    name = f"_nestc_{folder.name}"
+    for earlier in [module for module in sys.modules if module.partition(".")[0] == name]:
+        del sys.modules[earlier]
+    found = importlib.util.spec_from_file_location(name, folder / "__init__.py")
+    assert found and found.loader
+    sys.modules[name] = package = importlib.util.module_from_spec(found)
+    found.loader.exec_module(package)
+    return package

@@ -1,0 +1,39 @@
+"""Joins the other ranks, and does the job's task."""
+
+from typing import assert_never
+
+import torch.distributed as dist
+
+from nestc_runtime.job.exporting import export
+from nestc_runtime.job.folder import JobFolder, Report
+from nestc_runtime.job.predicting import predict
+from nestc_runtime.job.rank import Rank
+from nestc_runtime.job.tasks import Export, Job, Prediction, Training
+from nestc_runtime.job.training import train
+from nestc_runtime.network import Network
+
+
+def run_rank(folder: JobFolder, number: int) -> Report:
+    job = folder.job()
+    if job.local_ranks > 1:  # they meet through a file, so that no port need be chosen or open
+        meeting = (folder.path / "meeting").resolve().as_uri()
+        dist.init_process_group("gloo", meeting, rank=number, world_size=job.local_ranks)
+    network = Network.join()
+    report = run(job, network)
+    network.close()
+    if job.local_ranks > 1:
+        dist.destroy_process_group()
+    return report
+
+
+def run(job: Job, network: Network) -> Report:
+    rank = Rank(job, network)
+    match job.task:
+        case Training():
+            return train(rank, job.task)
+        case Prediction():
+            return predict(rank, job.task)
+        case Export():
+            return export(rank, job.task)
+        case _:
+            assert_never(job.task)

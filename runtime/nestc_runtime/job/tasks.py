@@ -1,0 +1,58 @@
+"""What a command asks of its ranks."""
+
+import json
+from dataclasses import asdict, dataclass
+from typing import Self
+
+KEEP = 3
+SAVE_SECONDS = 600.0
+
+
+@dataclass(frozen=True)
+class Training:
+    data: str | None = None
+    eval: str | None = None
+    epochs: int = 1
+    seed: int = 0
+    shuffle: bool = False
+    checkpoints: str | None = None
+    save_steps: int | None = None  # with neither period: after each epoch, and each SAVE_SECONDS
+    save_seconds: float | None = None
+    keep: int = KEEP
+    restart_data: bool = False
+    tensorboard: str | None = None
+
+
+@dataclass(frozen=True)
+class Prediction:
+    checkpoint: str
+    data: str
+    output: str
+
+
+@dataclass(frozen=True)
+class Export:
+    checkpoint: str
+    output: str  # the file of weights
+
+
+Task = Training | Prediction | Export
+_TASKS = {task.__name__: task for task in (Training, Prediction, Export)}
+
+
+@dataclass(frozen=True)
+class Job:
+    package: str  # the generated package's folder
+    task: Task
+    module_folders: tuple[str, ...] = ()  # where the program's `module(...)` may be
+    device: str = "auto"
+    local_ranks: int = 1  # more than one if the command starts them all, and no torchrun does
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self) | {"kind": type(self.task).__name__})
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        fields = json.loads(text)
+        task = _TASKS[fields.pop("kind")](**fields.pop("task"))
+        return cls(task=task, module_folders=tuple(fields.pop("module_folders")), **fields)

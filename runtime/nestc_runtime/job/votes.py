@@ -1,0 +1,59 @@
+"""Clocks and signals differ between ranks, yet all must save at one step. So they vote."""
+
+import signal
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+
+from nestc_runtime.network import Network
+
+VOTE_SECONDS = 0.5
+_MOST_STEPS_APART = 100
+
+
+@dataclass(frozen=True)
+class Verdict:
+    save: bool = False
+    stop: signal.Signals | None = None
+
+
+class Votes:
+    """A vote makes the ranks wait for one another, so quick steps have one only now and then."""
+
+    def __init__(self, network: Network, clock: Callable[[], float] = time.monotonic) -> None:
+        self.signal: signal.Signals | None = None
+        self._network, self._clock = network, clock
+        self._steps_apart = self._steps_left = 1
+        self._voted_at = clock()
+
+    @contextmanager
+    def hearing(self, *signals: signal.Signals) -> Iterator[None]:
+        def hear(number: int, _frame: object) -> None:
+            self.signal = signal.Signals(number)
+
+        before = {each: signal.signal(each, hear) for each in signals}
+        try:
+            yield
+        finally:
+            for each, handler in before.items():
+                signal.signal(each, handler)
+
+    def after_step(self, save_is_due: bool) -> Verdict:
+        """A collective. Any one rank's wish carries it."""
+        self._steps_left -= 1
+        if self._steps_left:
+            return Verdict()
+        own = torch.tensor([[save_is_due, self.signal or 0, self._proposed_steps()]])
+        saves, signals, proposals = torch.cat(list(self._network.all_gather(own))).T.tolist()
+        self._steps_apart = self._steps_left = min(proposals)
+        self._voted_at = self._clock()
+        stop = signal.Signals(max(signals)) if any(signals) else None
+        return Verdict(any(saves), stop)
+
+    def _proposed_steps(self) -> int:
+        step_seconds = max(self._clock() - self._voted_at, 1e-9) / self._steps_apart
+        fitting = int(VOTE_SECONDS / step_seconds)
+        return max(min(fitting, 2 * self._steps_apart, _MOST_STEPS_APART), 1)

@@ -1,0 +1,91 @@
+"""`nestc predict` and `nestc export`."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pyarrow.csv
+import pyarrow.parquet
+import pytest
+import torch
+
+from nestc_runtime.job.output_file import output_file
+from tests.support.ranks import build
+
+SEEN = [[row % 3, row % 7, 4, 5][: row % 5] for row in range(70)]
+PREDICT = "predict tiny.nest --checkpoint run --data rows.csv"
+WITHOUT_NESTC = f"""\
+import json, sys
+for name in "nestc nestc_runtime nestc_codegen nestc_dsl numba triton pyarrow".split():
+    sys.modules[name] = None
+import torch
+from served.renamed import Model
+seen = {SEEN}
+lists = torch.tensor(sum(seen, [])), torch.tensor(list(map(len, seen)))
+outputs = Model()({{"user": torch.arange(70) % 20, "seen": lists}})
+print(json.dumps(outputs["click"].flatten().tolist()))
+"""
+
+
+@pytest.fixture
+def wanted(nestc_here, program):
+    """Trains into `run`, and gives what the Python interface predicts for rows.csv."""
+    lines = (f"{row % 20},{' '.join(map(str, seen))}\n" for row, seen in enumerate(SEEN))
+    Path("rows.csv").write_text("user,seen\n" + "".join(lines))
+    nestc_here("train tiny.nest --checkpoint run --seed 2 --set dense=adagrad(lr=0.1)")
+    values = torch.tensor([value for seen in SEEN for value in seen])
+    batch = {"user": torch.arange(70) % 20, "seen": (values, torch.tensor(list(map(len, SEEN))))}
+    with build(program.read_text()).Trainer() as trainer:
+        trainer.load("run", weights_only=True)
+        (outputs,) = trainer.predict([batch])
+    return pytest.approx(outputs["click"].flatten().tolist(), abs=1e-6)
+
+
+def test_csv_has_each_rows_prediction_in_order(nestc_here, wanted):
+    assert nestc_here(f"{PREDICT} -o out/scores.csv --json").json["samples"] == 70
+    assert pyarrow.csv.read_csv("out/scores.csv").to_pydict() == {"click": wanted}
+
+
+def test_two_ranks_write_one_parquet_file_in_order(nestc, wanted):
+    assert nestc(f"{PREDICT} -o scores.parquet --ranks 2 --set batch=23").status == 0
+    assert pyarrow.parquet.read_table("scores.parquet").to_pydict() == {"click": wanted}
+
+
+def test_a_failed_prediction_leaves_the_earlier_file(nestc_here, wanted):
+    Path("scores.csv").write_text("earlier")
+    Path("rows.csv").write_text(Path("rows.csv").read_text() + "20,1\n")
+    assert "`user` has id 20" in nestc_here(f"{PREDICT} -o scores.csv").err
+    assert [path.read_text() for path in Path().glob("*scores*")] == ["earlier"]
+
+
+def test_mistakes_are_named_before_any_rank_starts(nestc, program):
+    Path("rows.csv").write_text("user,seen\n1,2\n")
+    assert nestc(f"{PREDICT} -o scores.xlsx").status == 2
+    assert "would be overwritten" in nestc(f"{PREDICT} -o rows.csv").err
+    assert "cannot load run: there is no such folder" in nestc(f"{PREDICT} -o out.csv").err
+    program.write_text(program.read_text().replace("output", "#"))
+    assert "nothing to predict" in nestc("export tiny.nest --checkpoint run -o out").err
+
+
+def test_vectors_and_tokens_become_lists(tmp_path):
+    pairs, lengths = torch.tensor([[1.0, 2.5], [3.0, 4.0]]), torch.tensor([0, 2])
+    for name in ("out.csv", "out.parquet"):
+        with output_file(tmp_path / name) as file:
+            file.add({"pair": pairs, "each": (pairs[:, :1], lengths), "both": (pairs, lengths)})
+    columns = {"pair": pairs.tolist(), "each": [[], [1, 3]], "both": [[], pairs.tolist()]}
+    assert pyarrow.parquet.read_table(tmp_path / "out.parquet").to_pydict() == columns
+    cells = pyarrow.csv.read_csv(tmp_path / "out.csv").to_pydict()
+    assert {name: list(map(json.loads, column)) for name, column in cells.items()} == columns
+
+
+def test_an_export_runs_without_nestc_and_replaces_only_an_export(nestc_here, wanted):
+    nestc_here("compile tiny.nest -o build")
+    refused = nestc_here("export tiny.nest --checkpoint run -o build")
+    assert "build/tiny exists and is not an exported model" in refused.err
+    assert nestc_here("export tiny.nest --checkpoint run -o served").status == 0
+    Path("served/tiny/notes.txt").write_text("mine")
+    assert nestc_here("export tiny.nest --checkpoint run -o served --json").json["steps"] == 100
+    Path("served/tiny").rename("served/renamed")
+    assert Path("served/renamed/notes.txt").exists()
+    assert json.loads(subprocess.check_output([sys.executable, "-c", WITHOUT_NESTC])) == wanted
