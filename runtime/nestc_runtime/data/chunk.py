@@ -1,8 +1,9 @@
 """Rows as a file holds them. Each rank turns only its own into numbers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol
+from functools import partial
+from typing import Protocol, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +15,7 @@ from nestc_runtime.errors import DataError
 from nestc_runtime.spec import Input
 
 Rows = NDArray[np.int64]
+Value = TypeVar("Value")
 
 
 class Cells(Protocol):
@@ -44,16 +46,19 @@ class Chunk:
     def read(self, inputs: Sequence[Input]) -> list[pa.Array]:
         done = self.cells.quickly(self.rows, inputs)
         return [
-            done[column] if column in done else self._read(column, declared)
+            done[column]
+            if column in done
+            else self.convert(column, declared.name, partial(read_column, declared=declared))
             for column, declared in enumerate(inputs)
         ]
 
-    def _read(self, column: int, declared: Input) -> pa.Array:
+    def convert(self, column: int, name: str, read: Callable[[pa.Array], Value]) -> Value:
+        """What `read` makes of a column's cells. A cell that it refuses is located."""
         try:
-            return read_column(self.cells.column(self.rows, column), declared)
+            return read(self.cells.column(self.rows, column))
         except CellError as error:
             where = self.cells.locate(int(self.rows[error.row]), column)
-            raise DataError(f"{where} (`{declared.name}`): {error}") from None
+            raise DataError(f"{where} (`{name}`): {error}") from None
 
 
 class DataFile(Protocol):

@@ -43,7 +43,7 @@ class FileData:
         self._needed = needed
         self._share = share
         self._seed = shuffle_seed
-        opened = (_open(path, declared, needed) for path in find_files(source))
+        opened = (open_file(path, declared, needed) for path in find_files(source))
         self._files = [file for file in opened if file]
         if not any(len(chunk) for file in self._files for chunk in file.chunks()):
             raise DataError(f"{source}: there are no rows")
@@ -89,7 +89,7 @@ class FileData:
             yield dict(zip(columns, values, strict=True))
 
 
-def _open(path: Path, declared: Sequence[Input], needed: Sequence[Input]) -> DataFile | None:
+def open_file(path: Path, declared: Sequence[Input], needed: Sequence[Input]) -> DataFile | None:
     if is_parquet(path):
         return ParquetFile(path, needed)
     return open_delimited(path, declared, needed)

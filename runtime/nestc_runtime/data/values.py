@@ -87,7 +87,7 @@ def _floats(cells: pa.Array) -> pa.Array:
     try:
         values = cells.cast(pa.float64(), safe=False)
     except pa.ArrowInvalid:
-        values = _read_each(cells, read_float, pa.float64())
+        values = read_each(cells, read_float, pa.float64())
     values = values.cast(pa.float32(), safe=False)
     if pc.is_finite(values).false_count:
         refuse(cells, pc.is_inf(values), "is not finite as a 32-bit float")
@@ -106,7 +106,7 @@ def _ids(cells: pa.Array) -> pa.Array:
     try:
         return cells.cast(pa.int64())
     except pa.ArrowInvalid:
-        return _read_each(cells, _read_id_or_suggest_hash, pa.int64())
+        return read_each(cells, _read_id_or_suggest_hash, pa.int64())
 
 
 def _read_id_or_suggest_hash(cell: str) -> int | None:
@@ -138,7 +138,7 @@ def _composed(cells: pa.StringArray) -> pa.StringArray:
     """An accented letter is one character or two, depending on what saved the file."""
     if not pc.string_is_ascii(cells).false_count:
         return cells
-    return _read_each(cells, partial(unicodedata.normalize, "NFC"), pa.string())
+    return read_each(cells, partial(unicodedata.normalize, "NFC"), pa.string())
 
 
 def _keys_of_text(cells: pa.StringArray) -> pa.Array:
@@ -148,7 +148,7 @@ def _keys_of_text(cells: pa.StringArray) -> pa.Array:
     return pa.array(keys, mask=empty)
 
 
-def _read_each(cells: pa.StringArray, read: Callable[[str], object], kind: pa.DataType) -> pa.Array:
+def read_each(cells: pa.StringArray, read: Callable[[str], object], kind: pa.DataType) -> pa.Array:
     """The slow way, once for each distinct cell."""
     encoded = cells.dictionary_encode()
     values = []
