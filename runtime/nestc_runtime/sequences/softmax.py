@@ -13,6 +13,7 @@ from nestc_runtime.dense.lists import Lists
 from nestc_runtime.dense.randomness import random_words, streams
 from nestc_runtime.dense.seeds import derive
 from nestc_runtime.sequences.tiles import FLOATS, Tile, Tiling, bundles, rows_at
+from nestc_runtime.tensors import on_host, remember_original
 
 _EPS = 1e-6
 _MASKED = -1e30  # finite, so that a query whose every negative is masked has no NaN gradient
@@ -67,7 +68,7 @@ class SampledSoftmax(nn.Module):
         """A sample whose target is `absent`, being the last of an empty list, takes no part."""
         rows, ids = targets
         absent = torch.zeros_like(ids, dtype=torch.bool) if absent is None else absent
-        lists = lists or Lists(torch.ones_like(batch.places), tokens=len(state))
+        lists = lists or _lists(torch.ones_like(ids), torch.ones(len(ids), dtype=torch.int64))
         queries = _Queries(_unit(state) / self.temperature, ids, absent, lists, batch)
         rows = _unit(rows)
         positive = (queries.vectors * rows).sum(1)
@@ -119,7 +120,7 @@ def _segments(tokens: Tensor, floats_each: int) -> Iterable[Tensor]:
 def _against_run(queries: _Queries, targets: Tensor, group: int) -> Tensor:
     """Each query against the targets of its run's other samples."""
     places = queries.batch.places[queries.lists.owners]
-    order, runs = _gather_alike(places // group)
+    order, runs = places.argsort(stable=True), _runs(queries, group)
     places, ids, absent = places[order], queries.targets[order], queries.absent[order]
     groups = bundles(runs, lambda rows, length: length * (rows + targets.shape[1]))
     tiles = [tile for bundle in groups for tile in bundle.tiles(bundle.tokens)]
@@ -132,22 +133,31 @@ def _against_run(queries: _Queries, targets: Tensor, group: int) -> Tensor:
     return sums[order.argsort()]
 
 
+def _runs(queries: _Queries, group: int) -> Lists:
+    """A list of tokens for each run, in the order of places."""
+
+    def count(lengths: Tensor, places: Tensor) -> Tensor:
+        by_place = functional.pad(lengths[places.argsort()], (0, -len(places) % group))
+        return by_place.view(-1, group).sum(1)
+
+    lists, places = queries.lists, queries.batch.places
+    return _lists(count(lists.lengths, places), count(lists.host_lengths, on_host(places)))
+
+
+def _lists(lengths: Tensor, host_lengths: Tensor) -> Lists:
+    """Lengths that were worked out on both sides can be read with no wait for the device."""
+    remember_original(lengths, host_lengths)
+    return Lists(lengths)
+
+
 def _shared_by_position(log_sums: Tensor, queries: _Queries, group: int) -> Tensor:
     """TurboGR's logit sharing: up to `group` times the negatives, for no more products."""
-    lists = queries.lists
-    runs = queries.batch.places[lists.owners] // group
-    order, peers = _gather_alike(runs << 32 | lists.positions)
-    own = log_sums[order, None]
-    peaks = own.new_full((len(peers.lengths), 1), _MASKED)
-    peaks.scatter_reduce_(0, peers.owners[:, None], own.detach(), "amax")
-    shared = peers.sum((own - peers.spread(peaks)).exp()).log() + peaks
-    return peers.spread(shared)[order.argsort(), 0]
-
-
-def _gather_alike(labels: Tensor) -> tuple[Tensor, Lists]:
-    """An order that puts equal labels together, and the lists that they then make."""
-    labels, order = labels.sort(stable=True)
-    return order, Lists(labels.unique_consecutive(return_counts=True)[1], tokens=len(order))
+    lists, places = queries.lists, queries.batch.places
+    rows = places.argsort().argsort()[lists.owners]  # sorted by place, runs lie end to end
+    shape = -(-len(places) // group), group, int(lists.host_lengths.max())
+    at = rows // group, rows % group, lists.positions
+    grid = log_sums.new_full(shape, _MASKED).index_put(at, log_sums)
+    return grid.logsumexp(1, keepdim=True).expand(shape)[at]
 
 
 def _log_sums(

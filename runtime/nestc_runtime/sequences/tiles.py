@@ -44,7 +44,7 @@ class Bundle(NamedTuple):
 def bundles(lists: Lists, floats: Callable[[int, int], int]) -> Iterator[Bundle]:
     """All the lists that have tokens. `floats(a, n)` is the size of a queries of a list of n."""
     lengths, order = lists.lengths.sort(descending=True, stable=True)
-    known: list[int] = [length for length in lengths.tolist() if length]
+    known: list[int] = sorted(filter(None, lists.host_lengths.tolist()), reverse=True)
     first = 0
     while first < len(known):
         stop = _end_of_bundle(known, first, floats)

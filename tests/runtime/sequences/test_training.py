@@ -5,8 +5,11 @@ import torch
 
 from nestc_runtime.data.generated import GeneratedData
 from nestc_runtime.data.shares import Share
+from nestc_runtime.devices.virtual import VirtualDevice
 from nestc_runtime.errors import BatchError
+from nestc_runtime.sequences.blocks import FuXi, Transformer
 from nestc_runtime.sequences.negatives import drawn_ids
+from nestc_runtime.sequences.softmax import SampledSoftmax
 from tests.support import padded
 from tests.support.ranks import build, on_ranks
 from tests.support.reference import shares, split
@@ -128,3 +131,36 @@ def test_generated_data_can_be_learnt():
         before = trainer.evaluate(held_out.batches())["hits"]
         list(trainer.train(data.batches()))
         assert trainer.evaluate(held_out.batches())["hits"] > before + 0.2
+
+
+@pytest.mark.filterwarnings("error::nestc_runtime.errors.DeviceWarning")
+@pytest.mark.parametrize(
+    ("kind", "negatives"),
+    [
+        ("fuxi", ", per = sample"),
+        ("transformer", ", per = token, group = 2, share = logits"),
+    ],
+)
+def test_an_accelerator_gets_the_same_results_and_never_makes_the_host_wait(
+    kind, negatives, monkeypatch
+):
+    package, data = build(program(kind, 0.3, negatives), **NESTED), batches()[:2]
+    device, waits = VirtualDevice(0, "host"), []
+
+    def watched(forward):
+        def call(*arguments):
+            device.driver.take_waits()
+            result = forward(*arguments)
+            waits.append(device.driver.take_waits())
+            return result
+
+        return call
+
+    def body(trainer):
+        return [float(step.loss) for step in trainer.train(data)], trainer.evaluate(data)
+
+    ((losses, metrics),) = on_ranks(package, 1, body)
+    for layer in (FuXi, Transformer, SampledSoftmax):
+        monkeypatch.setattr(layer, "forward", watched(layer.forward))
+    assert on_ranks(package, 1, body, device=lambda: device) == [(pytest.approx(losses), metrics)]
+    assert set(waits) == {()}
