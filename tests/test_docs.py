@@ -9,10 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from nestc.cli import app, launch
+from nestc.cli import app
 from nestc_runtime.data import generated
-from nestc_runtime.job.folder import JobFolder
-from nestc_runtime.job.training import run
+from tests.support.commands import run_ranks_here
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -28,15 +27,9 @@ def relative(path):
 @pytest.fixture
 def workplace(tmp_path, monkeypatch):
     """A folder with the examples, where `nestc train` takes three steps in this process."""
-
-    def run_here(arguments, settings):
-        folder = JobFolder(Path(arguments[1]))
-        folder.put_report(run(folder.job(), rank=0, world_size=1))
-        return 0
-
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(launch, "_run", run_here)
+    run_ranks_here(monkeypatch)
     monkeypatch.setattr(generated, "TRAINING_STEPS", 3)
     monkeypatch.setattr(generated, "HELD_OUT_STEPS", 1)
     monkeypatch.setattr(sys, "path", [str(tmp_path), str(tmp_path / "build"), *sys.path])

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from nestc.cli import app, launch
+from nestc.cli import app
 
 PROGRAM = """\
 pipeline tiny
@@ -62,14 +62,12 @@ def nestc(capfd):
 @pytest.fixture
 def nestc_here(nestc, monkeypatch):
     """The same, but the one rank runs in this process too, which spares it seconds of imports."""
-    from nestc_runtime.job.running import run
-    from nestc_runtime.network import Network
+    from tests.support.commands import run_ranks_here
 
     def run_here(line):
         with monkeypatch.context() as patch:
             patch.setattr(sys, "path", list(sys.path))
-            patch.setattr(launch, "_settings", lambda ranks: {})
-            patch.setattr(launch, "_outcome", lambda folder, _: run(folder.job(), Network()))
+            run_ranks_here(patch)
             return nestc(line)
 
     return run_here

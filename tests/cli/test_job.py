@@ -6,7 +6,7 @@ import re
 import torch
 from rich.console import Console
 
-from nestc_runtime.errors import DataError, StepError
+from nestc_runtime.errors import DataError, NetworkError
 from nestc_runtime.job.__main__ import describe
 from nestc_runtime.job.folder import death
 from nestc_runtime.job.progress import EpochProgress
@@ -36,7 +36,7 @@ def test_progress_on_a_terminal_is_a_bar(monkeypatch):
 
 
 def test_the_failure_nearest_to_the_cause_comes_first():
-    echo = describe(StepError("rank 2 failed"), rank=0)
+    echo = describe(NetworkError("the connection to rank 1 was lost"), rank=0)
     killed, named = death(1, -9), describe(DataError("data.csv:3"), rank=2)
     assert sorted([echo, killed, named]) == [named, killed, echo]
 

@@ -49,11 +49,11 @@ def _initial(table: Table, ids: Ints, dim: int, seed: int) -> Tensor:
         return torch.full((len(ids), dim), float(options["value"]))
     digest = hashlib.sha256(f"{seed} table {table.name}".encode()).digest()
     salts = mix(mix(ids) ^ np.uint64(int.from_bytes(digest[:8], "little")))
-    words = mix(salts[:, None] + np.arange(dim, dtype=np.uint64))
+    words = mix(np.add.outer(salts, np.arange(dim, dtype=np.uint64)))
     bits = (words >> np.uint64(64 - _BITS)).astype(np.int64)
     uniform = torch.from_numpy((2 * bits + 1 - (1 << _BITS)) / (1 << _BITS)).float()
     if kind == "uniform":
         low, high = float(options["low"]), float(options["high"])
         return uniform * ((high - low) / 2) + (high + low) / 2
     mean, std = (0.0, 0.01) if kind == "file" else (float(options["mean"]), float(options["std"]))
-    return uniform.erfinv() * (2.0**0.5 * std) + mean
+    return uniform.erfinv_().mul_(2**0.5 * std).add_(mean)

@@ -9,7 +9,7 @@ import traceback
 from pathlib import Path
 from typing import NoReturn
 
-from nestc_runtime.errors import NestError, StepError
+from nestc_runtime.errors import NestError, NetworkError, StepError
 from nestc_runtime.job.folder import Blame, Failure, JobFolder, Stopped
 
 
@@ -31,8 +31,8 @@ def describe(error: Exception, rank: int) -> Failure:
     if isinstance(error, Stopped):
         return Failure(Blame.STOPPED, rank, str(error))
     if isinstance(error, NestError):
-        blame = Blame.ANOTHER_RANK if isinstance(error, StepError) else Blame.NAMED
-        return Failure(blame, rank, str(error))
+        echo = isinstance(error, StepError | NetworkError)
+        return Failure(Blame.ANOTHER_RANK if echo else Blame.NAMED, rank, str(error))
     frames = traceback.extract_tb(error.__traceback__)
     libraries = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
     frame = ([each for each in frames if not each.filename.startswith(libraries)] or frames)[-1]
