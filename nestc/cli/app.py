@@ -9,6 +9,7 @@ import typer
 
 from nestc.cli.compile import compile_
 from nestc.cli.export import export
+from nestc.cli.histories import histories
 from nestc.cli.output import show_error
 from nestc.cli.predict import predict
 from nestc.cli.prove import prove
@@ -25,6 +26,7 @@ app.command("prove")(prove)
 app.command("train")(train)
 app.command("predict")(predict)
 app.command("export")(export)
+app.command("histories")(histories)
 app.command("simulate")(simulate)
 
 
