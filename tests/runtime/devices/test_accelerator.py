@@ -1,0 +1,170 @@
+"""The rules of a real accelerator, checked on its own code with a driver that keeps clocks."""
+
+import sys
+import threading
+import time
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from nestc_runtime.devices import CpuDevice, VirtualDevice, open_device
+from nestc_runtime.devices.virtual.driver import ClockedStream, VirtualDriver
+from nestc_runtime.errors import DeviceError
+from nestc_runtime.plan import Kind
+from tests.support import reference
+from tests.support.devices import Threaded, watch_stages
+from tests.support.ranks import build, on_ranks
+
+COLLECTIVES = (Kind.ROUTE, Kind.ROWS, Kind.GRADIENTS, Kind.ALLREDUCE)
+EVERYTHING = Path(__file__).parents[2] / "codegen" / "everything.nest"
+
+
+@pytest.fixture
+def package():
+    return build(reference.program(), micro_batches=3)
+
+
+def test_on_real_threads_it_equals_the_plain_loop(package):
+    batches = reference.global_batches(7)
+    shares = reference.shares(batches, 2, seed=1)
+
+    def train(trainer):
+        with trainer._pipeline.device.blocking():  # so that these copies are checked too
+            first = trainer.state_dict()
+            trainer.load_state_dict(first)
+        list(trainer.train(shares[trainer.rank]))
+        with trainer._pipeline.device.blocking():
+            return first, reference.state_of(trainer)
+
+    (first, last), _ = on_ranks(package, 2, train, device=Threaded)
+    plain = reference.Reference(first)
+    plain.train(batches)
+    reference.assert_same_state(last, plain.state())
+
+
+def test_every_wait_of_the_plan_reaches_the_devices_streams(package, monkeypatch):
+    device, starts, ends = Threaded(), {}, {}
+
+    @contextmanager
+    def note_clocks(task):
+        starts[task.operation, task.batch] = device.current.clock.copy()
+        yield
+        ends[task.operation, task.batch] = device.current.record_event().clock
+
+    watch_stages(monkeypatch, note_clocks)
+    with package.Trainer(device=device) as trainer:
+        list(trainer.train(reference.global_batches(8)))
+        plan = trainer._pipeline.package.plan
+    waits = [wait for wait in plan.waits if "host" not in (wait.waiter.stream, wait.target.stream)]
+    assert len(waits) > 10
+    for wait in waits:
+        earlier = 4 - wait.waiter.lead - wait.distance + wait.target.lead
+        assert ends[wait.target, earlier] <= starts[wait.waiter, 4], wait
+
+
+def test_one_thread_launches_the_collectives_and_before_the_users_loop(package, monkeypatch):
+    device, launches = Threaded(), []
+
+    @contextmanager
+    def launch_slowly(task):
+        yield
+        if task.operation.kind in COLLECTIVES:
+            time.sleep(0.002)
+            clock = device.current.record_event().clock
+            launches.append((threading.get_ident(), task.operation, task.batch, clock))
+
+    watch_stages(monkeypatch, launch_slowly)
+    with package.Trainer(device=device) as trainer:
+        users = None
+        for _ in zip(range(3), trainer.train(reference.global_batches(9)), strict=False):
+            launched, (*_, last) = len(launches), launches[-1]
+            assert last <= device.current.clock, "the user's stream follows nestc's"
+            assert users is None or users <= last, "and nestc's follows the user's"
+            users = device.current.record_event().clock
+            time.sleep(0.02)
+            assert len(launches) == launched
+    assert len({thread for thread, *_ in launches}) == 1
+
+
+def waits_in_a_steady_step(package, batch, monkeypatch):
+    """By kind of operation, once the slots have stopped growing."""
+    device, waits = VirtualDevice(kernels="host"), {}
+
+    @contextmanager
+    def count(task):
+        device.driver.take_waits()
+        yield
+        if task.batch == 6 and (causes := device.driver.take_waits()):
+            waits.setdefault(task.operation.kind, []).extend(causes)
+
+    watch_stages(monkeypatch, count)
+    with package.Trainer(device=device) as trainer:
+        losses = [step.loss for step in trainer.train([batch] * 7)]
+    assert not any(map(torch.isnan, losses))
+    return waits
+
+
+def test_the_host_waits_only_for_the_verdict_and_the_rows_written_back(monkeypatch):
+    lists = torch.arange(12) % 5, torch.tensor([3, 0, 2, 1, 4, 0, 1, 1])
+    ids = torch.arange(8) % 4
+    batch = {"user": ids, "genre": ids, "history": lists, "actions": lists}
+    batch |= {"counts": torch.rand(8, 3), "label": (ids % 2).float()}
+    package = build(EVERYTHING.read_text(), micro_batches=2)
+    waits = waits_in_a_steady_step(package, batch, monkeypatch)
+    assert waits == {Kind.ALLREDUCE: ["a stream"], Kind.WRITEBACK: ["a stream"]}
+
+
+def test_a_fault_of_the_device_is_an_error_and_not_a_hang(package, monkeypatch):
+    def fail(*_):
+        raise RuntimeError("an illegal memory access was encountered")
+
+    with package.Trainer(device=Threaded()) as trainer:
+        monkeypatch.setattr(ClockedStream, "wait_event", fail)
+        with pytest.raises(DeviceError, match="the device has failed: an illegal memory access"):
+            list(trainer.train(reference.global_batches(3)))
+
+
+@pytest.mark.parametrize("name", ["cuda", "cuda:1", "npu"])
+def test_a_device_that_is_absent_is_an_error(name, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setitem(sys.modules, "torch_npu", None)
+    with pytest.raises(DeviceError, match=r"is not available: .*`nestc doctor`"):
+        open_device(name, seed=0)
+    assert isinstance(open_device("auto", seed=0), CpuDevice)
+
+
+@pytest.fixture(params=[("cuda", "nccl"), ("npu", "hccl")])
+def machine(request, monkeypatch):
+    """Two devices of a vendor. torch knows the name `npu` only from torch-npu."""
+    kind, backend = request.param
+    driver = VirtualDriver()
+    vars(driver).update(is_available=lambda: True, device_count=lambda: 2, current_device=lambda: 0)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch, kind, driver, raising=False)
+    monkeypatch.setitem(sys.modules, "torch_npu", SimpleNamespace())
+    monkeypatch.setattr(
+        "nestc_runtime.devices.vendors.torch",
+        SimpleNamespace(**{kind: driver}, device=lambda *x: x),
+    )
+    monkeypatch.delenv("TRITON_INTERPRET")
+    return kind, backend
+
+
+def test_each_rank_of_a_machine_takes_its_own_device(machine, monkeypatch):
+    kind, backend = machine
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    for name, index in (("auto", 1), (kind, 1), (f"{kind}:0", 0)):
+        device = open_device(name, seed=0)
+        assert (device.location, device.backend) == ((kind, index), backend)
+    monkeypatch.setenv("LOCAL_RANK", "2")
+    with pytest.raises(DeviceError, match=f"needs {kind}:2, but the machine has only 2"):
+        open_device("auto", seed=0)
+
+
+def test_an_accelerator_never_runs_the_interpreter(machine, monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    with pytest.raises(DeviceError, match="needs compiled kernels"):
+        open_device(machine[0], seed=0)

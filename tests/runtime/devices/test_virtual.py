@@ -1,0 +1,135 @@
+"""The virtual device notices each kind of fault that a CPU would hide."""
+
+import importlib.util
+
+import pytest
+import torch
+
+from nestc_runtime.devices import VirtualDevice
+from nestc_runtime.engine.memory import Memory
+from nestc_runtime.errors import DeviceError, DeviceWarning
+
+KERNELS = """
+import triton
+import triton.language as tl
+
+@triton.jit
+def move(source, target, read_step: tl.constexpr, write_step: tl.constexpr, lanes: tl.constexpr):
+    lane, program = tl.arange(0, 4), tl.program_id(0)
+    values = tl.load(source + program * read_step + lane)
+    tl.store(target + program * write_step + lane % lanes, values)
+"""
+
+
+@pytest.fixture
+def device():
+    device = VirtualDevice(kernels="host")
+    with device.blocking():
+        yield device
+
+
+@pytest.mark.parametrize(
+    "misuse",
+    [
+        lambda x: x + torch.ones(3),
+        lambda x: torch.cat([x[:1].relu(), torch.arange(2.0)]),
+        lambda x: torch.ones(3)[x.long()],
+        lambda x: x.detach().numpy(),
+    ],
+)
+def test_host_and_device_tensors_do_not_mix(device, misuse):
+    x = torch.ones(3, device=device.location)
+    assert (x * torch.tensor(2.0) + torch.arange(3, device=x.device)).cpu().tolist() == [2, 3, 4]
+    with pytest.warns(DeviceWarning, match="on a real accelerator this would fail"):
+        misuse(x)
+
+
+def test_a_kernel_takes_no_host_tensor(device):
+    class Kernels:
+        def gather(self, *tensors): ...
+
+    (kernels,) = device.bind([Kernels()])
+    with pytest.warns(DeviceWarning, match="`gather` is given a tensor in host memory"):
+        kernels.gather(torch.ones(1, device=device.location), (torch.ones(1),))
+
+
+@pytest.mark.parametrize(
+    "reads",
+    [
+        lambda x: int(x.sum()),
+        lambda x: x.tolist(),
+        lambda x: x[x > 0],
+        lambda x: x.unique(),
+        lambda x: x.cpu(),
+        lambda x: x.new_tensor([1]),
+        lambda x: torch.repeat_interleave(x),
+    ],
+)
+def test_whatever_makes_the_host_wait_is_counted(device, reads):
+    x = torch.ones(3, dtype=torch.int64, device=device.location)
+    torch.repeat_interleave(x.cumsum(0)[1:], output_size=5)
+    assert not device.driver.take_waits()
+    reads(x)
+    assert device.driver.take_waits()
+
+
+def test_a_pinned_result_is_rubbish_until_the_host_has_waited(device):
+    pinned = torch.empty(2, pin_memory=True)
+    earlier = device.current.record_event()
+    pinned.copy_(torch.ones(2, device=device.location), non_blocking=True)
+    earlier.synchronize()
+    assert pinned.isnan().all()
+    device.current.record_event().synchronize()
+    assert pinned.tolist() == [1, 1]
+
+
+def test_a_pinned_source_is_in_use_until_the_host_has_waited(device):
+    pinned, target = torch.zeros(2, pin_memory=True), torch.empty(2, device=device.location)
+    target.copy_(pinned, non_blocking=True)
+    with pytest.warns(DeviceWarning, match="has not waited for its last copy"):
+        target.copy_(pinned, non_blocking=True)
+
+
+def test_an_upload_is_one_aligned_copy_that_the_host_does_not_wait_for(device):
+    memory = Memory(device)
+    value = {
+        "a": (torch.arange(3), [torch.ones(2, 3).bfloat16().T]),
+        "b": torch.empty(0, 5),
+        "c": 7,
+    }
+    memory.upload(value)
+    device.driver.take_waits()
+    uploaded = memory.upload(value)
+    assert not device.driver.take_waits()
+    tensors = [uploaded["a"][0], uploaded["a"][1][0]]
+    assert len({tensor.untyped_storage().data_ptr() for tensor in tensors}) == 1
+    assert not any(tensor.is_cpu or tensor.data_ptr() % 16 for tensor in tensors)
+    torch.testing.assert_close(memory.download(uploaded), value)
+
+
+@pytest.mark.parametrize(
+    ("in_place", "steps", "fault"),
+    [
+        (False, (4, 4, 4), None),
+        (False, (5, 4, 4), "reads outside its tensors"),
+        (False, (4, 5, 4), "writes outside its tensors"),
+        (False, (4, 3, 4), "has a race: one program writes an address that another writes"),
+        (True, (0, 4, 4), "has a race: one program reads an address that another writes"),
+        (False, (4, 4, 2), "writes one address from two lanes"),
+    ],
+)
+def test_a_kernel_may_neither_stray_nor_race(tmp_path, in_place, steps, fault):
+    pytest.importorskip("triton")
+    device = VirtualDevice()
+    (tmp_path / "kernels.py").write_text(KERNELS)
+    spec = importlib.util.spec_from_file_location("kernels", tmp_path / "kernels.py")
+    spec.loader.exec_module(kernels := importlib.util.module_from_spec(spec))
+    with device.blocking():
+        source, _, target, _ = torch.arange(32.0, device=device.location).split(8)
+        launch = kernels.move[(2,)]
+        if fault is None:
+            launch(source, target, *steps)
+            assert target.tolist() == source.tolist()
+        else:
+            with pytest.raises(DeviceError, match=f"the kernel `move` {fault}"):
+                launch(source, source if in_place else target, *steps)
