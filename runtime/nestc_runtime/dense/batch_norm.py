@@ -1,5 +1,7 @@
 """Batch normalization within fixed runs of samples, which no schedule splits."""
 
+from functools import cache
+
 import torch
 from torch import Tensor, nn
 
@@ -91,7 +93,9 @@ def _moments(x: Tensor) -> Tensor:
     return torch.cat([wide.new_full((1,), len(x)), wide.sum(0), wide.square().sum(0)])
 
 
+@cache
 def _units(device: torch.device) -> Tensor:
+    """Kept, since copying them to a device waits for it."""
     powers = range(-_FRACTION_DIGITS, _DIGITS - _FRACTION_DIGITS)
     return torch.tensor([[_BASE**power] for power in powers], dtype=torch.float64, device=device)
 

@@ -114,6 +114,7 @@ def test_the_host_waits_only_for_the_verdict_and_the_rows_written_back(monkeypat
     batch |= {"counts": torch.rand(8, 3), "label": (ids % 2).float()}
     package = build(EVERYTHING.read_text(), micro_batches=2)
     waits = waits_in_a_steady_step(package, batch, monkeypatch)
+    assert waits.pop(Kind.DENSE) == ["tolist"] * 2  # in the program's own module, `Tower`
     assert waits == {Kind.ALLREDUCE: ["a stream"], Kind.WRITEBACK: ["a stream"]}
 
 

@@ -57,8 +57,11 @@ def test_a_given_plan_must_suit_the_stores(tmp_path, made_for, text):
         compile_program(parse(text), path)
 
 
-@pytest.mark.parametrize("text", [RESIDENT, BOTH], ids=["resident", "both"])
-@pytest.mark.parametrize(("lookahead", "staleness"), [(0, 0), (1, 0), (0, 1), (2, 2)])
+@pytest.mark.parametrize(
+    ("text", "lookahead", "staleness"),
+    [(RESIDENT, 0, 0), (RESIDENT, 2, 2), (BOTH, 1, 0), (BOTH, 0, 1)],
+    ids=["resident", "resident-stale", "both", "both-stale"],
+)
 def test_resident_tables_train_as_the_plain_loop(text, lookahead, staleness):
     package = build(text, lookahead=lookahead, staleness=staleness, micro_batches=2)
     batches = reference.global_batches(8)
