@@ -90,6 +90,7 @@ def test_parquet_times(nestc, times, expected):
         ("1,1,5\n1,2,2024-01-01", "", "`2024-01-01` is not a number"),
         ("1,1,1.65E+12", "", "has lost its last digits"),
         ("1,1,5\n1,,6", "", "log.csv:3: column 2 (`item`): the value is missing"),
+        ("1,1,5\nNULL,1,6", "", "log.csv:3: column 1 (`user`): `NULL` marks a missing value"),
         ("1,1,5", "", "no user has 2 events"),
         ("", "", "there are no rows"),
         ("1,1,5", "--item items", "there is no column `items`; the nearest is `item`"),

@@ -6,18 +6,20 @@ from functools import partial
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from nestc_runtime.data.chunk import Chunk
 from nestc_runtime.data.files import find_files
 from nestc_runtime.data.moments import read_moments, refuse_missing
 from nestc_runtime.data.names import plain
 from nestc_runtime.data.reader import open_file
-from nestc_runtime.data.values import read_values, simplified
+from nestc_runtime.data.values import read_values, refuse, simplified
 from nestc_runtime.errors import DataError
 from nestc_runtime.spec import Input
 
 _USER, _ITEM, _TIME, _ONLY = range(4)
 _ANY_TEXT = 1  # as a `hash`, it makes the reader give each cell's 64-bit key
+_NO_VALUE = pa.array(["NULL", "null", "\\N", "NaN", "NA", "<NA>", "N/A", "n/a", "#N/A"])
 
 
 @dataclass(frozen=True)
@@ -71,4 +73,5 @@ def _chunks(source: str, inputs: list[Input]) -> Iterator[Chunk]:
 
 def _names(cells: pa.Array) -> tuple[pa.Array, pa.Array]:
     text = refuse_missing(simplified(cells)).cast(pa.string())
+    refuse(text, pc.is_in(text, _NO_VALUE), "marks a missing value, and names no user or item")
     return text.cast(pa.large_string()), read_values(cells, Input("", "id", hash=_ANY_TEXT))
