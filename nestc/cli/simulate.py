@@ -1,13 +1,15 @@
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Option
 
+from nestc.cli.job_options import Device, Ranks
 from nestc.cli.options import AsJson, ClusterFile, PlanFile, Settings, overrides
 from nestc.cli.output import count, show, show_note
-from nestc.cluster import GB, MAX_WORKERS, Cluster, read_cluster
+from nestc.cli.study import Calibrate, Data, Sources, Workers
+from nestc.cluster import GB
 from nestc_runtime.errors import NestError
 
 if TYPE_CHECKING:
@@ -23,9 +25,6 @@ Costs = Annotated[
         metavar="JSON", help="A step's milliseconds for each stage: a file, or the JSON itself."
     ),
 ]
-Workers = Annotated[
-    int | None, Option(metavar="N", min=1, max=MAX_WORKERS, help="If not the cluster's number.")
-]
 Plot = Annotated[Path | None, Option(metavar="SVG", help="Plot scaling up to that many workers.")]
 Trace = Annotated[Path | None, Option(metavar="OUT", help="Write the timeline as a Chrome trace.")]
 
@@ -35,6 +34,10 @@ def simulate(
     costs: Costs = None,
     cluster: ClusterFile = None,
     workers: Workers = None,
+    data: Data = None,
+    calibrate: Calibrate = False,
+    ranks: Ranks = None,
+    device: Device = "auto",
     plot: Plot = None,
     trace: Trace = None,
     plan: PlanFile = None,
@@ -42,22 +45,20 @@ def simulate(
     as_json: AsJson = False,
 ) -> None:
     """Predict a step's time, what limits it, and each worker's memory."""
-    from nestc.simulator.prediction import Simulator
     from nestc_dsl import load
     from nestc_runtime.timeline import write_trace
 
-    if costs is not None and (cluster or plot):
-        other = "--cluster" if cluster else "--plot"
-        raise typer.BadParameter(f"it cannot go with {other}", param_hint="'--costs'")
-    simulator = Simulator(machines(cluster, workers))
+    sources = Sources(cluster, workers, data, calibrate, ranks, device)
     fields: dict[str, object] = {}
     if costs is not None:
-        prediction, title = _from_costs(simulator, file, costs, plan, settings), "from its costs"
+        _refuse_beside_costs(cluster=cluster, data=data, calibrate=calibrate, plot=plot)
+        prediction, title = _from_costs(sources, file, costs, plan, settings), "from its costs"
     elif file.suffix.lower() == ".plan":
         raise typer.BadParameter("a .plan file needs --costs, or give it to a program with --plan")
     else:
         program = load(file, overrides(settings))
-        note_assumptions(simulator, program, cluster)
+        if (simulator := sources.simulator(file, program)) is None:
+            return
         prediction, workers = simulator.predict(program, plan), simulator.cluster.workers
         rate = 1000 * program.train.batch / prediction.step_ms
         title = f"on {count(workers, 'worker')}"
@@ -69,27 +70,17 @@ def simulate(
     show(_report(prediction, title), prediction.to_json() | fields, as_json)
 
 
-def machines(file: Path | None, workers: int | None) -> Cluster:
-    cluster = read_cluster(file)
-    return replace(cluster, workers=workers or cluster.workers)
-
-
-def note_assumptions(simulator: "Simulator", program: "Program", file: Path | None) -> None:
-    batch, workers = program.train.batch, simulator.cluster.workers
-    if file is None:
-        show_note("there is no --cluster, so this is for the default machines")
-    if batch < workers:
-        show_note(f"`batch` is global: {batch:,} samples leave some of {workers:,} workers idle")
-    if program.modules:
-        show_note("what a `module` computes is unknown, and is left out of the dense time")
+def _refuse_beside_costs(**options: object) -> None:
+    for name in (name for name, value in options.items() if value):
+        raise typer.BadParameter(f"it cannot go with --{name}", param_hint="'--costs'")
 
 
 def _from_costs(
-    simulator: "Simulator", file: Path, source: str, plan: Path | None, settings: list[str] | None
+    sources: Sources, file: Path, source: str, plan: Path | None, settings: list[str] | None
 ) -> "Prediction":
     from nestc.compiler import prove_file
     from nestc.simulator.costs import read_costs, work_from
-    from nestc.simulator.prediction import predict
+    from nestc.simulator.prediction import Simulator, predict
     from nestc_dsl import load
     from nestc_runtime.plan import read_plan
 
@@ -98,7 +89,8 @@ def _from_costs(
         prove_file(file, overrides(settings))
         prediction = predict(alone := read_plan(file), work_from(costs, alone))
     else:
-        prediction = simulator.from_costs(load(file, overrides(settings)), costs, plan)
+        program = load(file, overrides(settings))
+        prediction = Simulator(sources.machines()).from_costs(program, costs, plan)
     for kind, ms in costs.items():
         if ms and not prediction.timeline.plan.of_kind(kind):
             show_note(f"this schedule has no `{kind}`, so its {ms:g} ms are not spent")

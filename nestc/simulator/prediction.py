@@ -5,19 +5,21 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Self
 
 from nestc.cluster import DEFAULT_CLUSTER, Cluster
 from nestc.compiler import proved_plan
+from nestc.simulator.calibration import Calibration
 from nestc.simulator.costs import Costs, work_from
 from nestc.simulator.dense import dense_size
-from nestc.simulator.events import Resource, Work, run
+from nestc.simulator.events import Phase, Resource, Work, run
 from nestc.simulator.memory import Memory, memory_of
-from nestc.simulator.stages import Stages
+from nestc.simulator.stages import Cost, Stages
 from nestc.simulator.workload import Workload
 from nestc_codegen.lower import lower
 from nestc_dsl.program import Program
-from nestc_runtime.job.findings import Survey
-from nestc_runtime.plan import Plan
+from nestc_runtime.job.findings import Probe, Survey
+from nestc_runtime.plan import Operation, Plan
 from nestc_runtime.timeline import Breakdown, Timeline, breakdown
 
 
@@ -52,14 +54,14 @@ class Simulator:
 
     cluster: Cluster = DEFAULT_CLUSTER
     survey: Survey | None = None
+    calibration: Calibration | None = None
 
     def predict(self, program: Program, plan_path: Path | None = None) -> Prediction:
         """Raises `Refuted` unless the plan is proved, and `DoesNotFit` unless it fits."""
         stages = self.stages(program, plan_path)
         memory = memory_of(stages)
         memory.check(self.cluster)
-        launch_us = self.cluster.launch_us
-        work = {operation: cost.phases(launch_us) for operation, cost in stages.costs().items()}
+        work = {operation: self._phases(operation, c) for operation, c in stages.costs().items()}
         return replace(predict(stages.plan, work), memory=memory)
 
     def from_costs(
@@ -72,7 +74,29 @@ class Simulator:
         plan, _ = proved_plan(program, plan_path, self.cluster)
         samples = -(-program.train.batch // self.cluster.workers)
         workload = Workload(lower(program), self.cluster, samples, self.survey)
-        return Stages(plan, workload, dense_size(program, workload.length))
+        return Stages(plan, workload, dense_size(program, workload))
+
+    def calibrated(self, probed: Program, probe: Probe) -> Self:
+        """With the speeds that a real run of `probed`, compiled for this cluster, showed."""
+        stages, there = self.stages(probed), replace(self.cluster, workers=probe.ranks)
+        workloads = (
+            replace(stages.workload, cluster=there, samples=t.samples) for t in probe.timings
+        )
+        modelled = [Stages(stages.plan, workload, stages.dense).costs() for workload in workloads]
+        return replace(self, calibration=Calibration.of(probe, modelled))
+
+    def on_links_of(self, probe: Probe) -> Self:
+        """With the link that the run had between all workers, if it had one."""
+        if probe.link_gb_s is None or probe.latency_us is None:
+            return self
+        rates = {"intra_host_gb_s": probe.link_gb_s, "inter_host_gb_s": probe.link_gb_s}
+        cluster = replace(self.cluster, latency_us=probe.latency_us, workers_per_host=1, **rates)
+        return replace(self, cluster=cluster)
+
+    def _phases(self, operation: Operation, cost: Cost) -> list[Phase]:
+        if self.calibration is None:
+            return cost.phases(self.cluster.launch_us)
+        return self.calibration.phases(operation, cost)
 
 
 def predict(plan: Plan, work: Work) -> Prediction:

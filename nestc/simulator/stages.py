@@ -23,9 +23,17 @@ class Cost:
     local: Mapping[Resource, float] = field(default_factory=dict)  # milliseconds, taken in turn
     transfer: Transfer = field(default_factory=Transfer)
 
+    @property
+    def resource(self) -> Resource:
+        """The first that it uses."""
+        return next(iter(self.local), Resource.CPU)
+
+    @property
+    def local_ms(self) -> float:
+        return sum(self.local.values())
+
     def phases(self, launch_us: float) -> list[Phase]:
-        first = next(iter(self.local), Resource.CPU)
-        local = [(first, self.launches * launch_us / 1000), *self.local.items()]
+        local = [(self.resource, self.launches * launch_us / 1000), *self.local.items()]
         return [{resource: ms} for resource, ms in [*local, (Resource.NETWORK, self.transfer.ms)]]
 
 
@@ -36,7 +44,7 @@ class Stages:
         self._tables = [load for load in workload.tables if load.bags]
         self._trained = [load for load in self._tables if not load.group.frozen]
         self._cached = [load for load in self._tables if load.group.store != "device"]
-        self._kernels = len({id(load.group) for load in self._tables})
+        self._kernels = max(len({id(load.group) for load in self._tables}), 1)
         self._ids = sum(load.ids for load in self._tables)
 
     def costs(self) -> dict[Operation, Cost]:

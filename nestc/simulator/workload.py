@@ -1,6 +1,7 @@
 """What one step asks of each table, as the busiest worker sees it."""
 
 import heapq
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -30,6 +31,8 @@ class TableLoad:
     group: Group
     popularity: Popularity
     bags: tuple[Bags, ...]
+    draws: float  # a worker's ids, counting an input once however many lookups it feeds
+    negatives: float  # distinct rows that every worker and micro-batch of a step uses
     workers: int
     copies: int
     held: float  # the share of its rows that the busiest worker has
@@ -65,12 +68,12 @@ class TableLoad:
 
     def owned(self, keys: Keys) -> float:
         """The rows that the owner handles for a batch. Every copy takes all copies' keys."""
-        return self.held * self._distinct(self.workers * self.ids, keys)
+        return self.held * self._distinct(self.workers * self.draws, keys)
 
     def asked(self, keys: Keys, share: float = 1) -> float:
         """The vectors that a worker needs for the first `share` of its samples."""
         if not self.sends_sums:
-            return self._distinct(share * self.ids, keys)
+            return self._distinct(share * self.draws, keys)
         owners = 1 if self.is_whole else self.span
         sums = sum(b.count * owners * _hit(1 / owners, b.length) for b in self.bags)
         return share * sums * self._share_of_sums(keys)
@@ -94,9 +97,14 @@ class TableLoad:
         return newly_seen - seen
 
     def _distinct(self, ids: float, keys: Keys) -> float:
-        everyone = self.workers * self.ids
-        others = [everyone] * len(keys.used - {0})
-        return self.popularity.distinct(ids, *others, unless=everyone * len(keys.unused))
+        everyone = self.workers * self.draws
+        others, unless = [everyone] * len(keys.used - {0}), everyone * len(keys.unused)
+        in_data = self.popularity.distinct(ids, *others, unless=unless)
+        if not (self.negatives and ids):
+            return in_data
+        rows = self.table.rows or DYNAMIC_ROWS
+        could_be = self.popularity.distinct(*others, unless=unless) if keys.batches - {0} else rows
+        return in_data + max(could_be - in_data, 0) * self.negatives / rows
 
     def _share_of_sums(self, keys: Keys) -> float:
         """A sum counts as used by another batch, since one of its rows nearly always is."""
@@ -132,12 +140,22 @@ class Workload:
         asked = workers if shard == "replicated" else getattr(self.spec, "copies", 1)
         copies = next(n for n in range(min(asked, workers), 0, -1) if workers % n == 0)
         surveyed = self.survey.tables.get(table.name) if self.survey else None
-        lookups = (lookup for lookup in self.spec.train.lookups if lookup.table == table.name)
+        lookups = [lookup for lookup in self.spec.train.lookups if lookup.table == table.name]
+        drawn = {draw.name: draw.count or draw.rows for draw in self.spec.train.draws}
+        longest: dict[str, float] = defaultdict(float)
+        for ids in (lookup.ids for lookup in lookups if lookup.ids.input not in drawn):
+            longest[ids.input] = max(longest[ids.input], self.length(ids))
+        negatives = sum(drawn.get(lookup.ids.input, 0) for lookup in lookups)
         return TableLoad(
             table,
             group,
             _popularity(table, surveyed, self.cluster.skew),
-            tuple(map(self._bags, lookups)),
+            tuple(
+                Bags(drawn[x.ids.input], 1) if x.ids.input in drawn else self._bags(x)
+                for x in lookups
+            ),
+            self.samples * sum(longest.values()),
+            min(negatives, table.rows or 0),
             workers,
             copies,
             held=1 if shard == "table" else copies / workers,

@@ -1,10 +1,8 @@
 """What a job measures for the simulator, which reads it without torch."""
 
-import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
-from pathlib import Path
-from typing import Self
+from dataclasses import dataclass
+from typing import Any, Self
 
 
 @dataclass(frozen=True)
@@ -27,14 +25,36 @@ class Survey:
     lengths: Mapping[str, float]  # the mean, for each list
     tables: Mapping[str, TableSurvey]
 
-    def write(self, path: Path) -> None:
-        path.write_text(json.dumps(asdict(self)), encoding="utf-8")
-
     @classmethod
-    def read(cls, path: Path) -> Self:
-        fields = json.loads(path.read_bytes())
+    def from_json(cls, fields: Mapping[str, Any]) -> Self:
         tables = {
-            name: TableSurvey(*({int(n): x for n, x in part.items()} for part in table.values()))
+            name: TableSurvey(**{k: {int(n): x for n, x in v.items()} for k, v in table.items()})
             for name, table in fields["tables"].items()
         }
         return cls(fields["samples"], fields["lengths"], tables)
+
+
+@dataclass(frozen=True)
+class Timing:
+    """A few real steps at one batch size, in milliseconds of a step on a mean rank."""
+
+    samples: float  # of one rank
+    step_ms: float
+    local_ms: Mapping[str, float]  # by kind of operation, less any time spent waiting for a link
+    other_ms: float  # CPU time outside any operation: the executor's, and the network stack's
+
+
+@dataclass(frozen=True)
+class Probe:
+    """A short real run."""
+
+    ranks: int
+    one_core: bool  # whether a rank's streams take turns on it
+    link_gb_s: float | None
+    latency_us: float | None
+    timings: Sequence[Timing]
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> Self:
+        timings = [Timing(**timing) for timing in fields["timings"]]
+        return cls(**{**fields, "timings": timings})

@@ -1,0 +1,159 @@
+"""The calibrated simulator and the tuner against real steps, on two one-core ranks.
+
+    benchmarks/two-hosts 1gbit python -m benchmarks.calibration [WORKLOAD]
+
+Calibrates once, at that rate. Then it reshapes the link of its own two private hosts, and times
+other schedules there. Exits with 1 if a prediction or the tuner's choice is too far out.
+"""
+
+import argparse
+import importlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from functools import cache
+from pathlib import Path
+from statistics import median
+
+import torch
+
+from benchmarks import workloads
+from nestc.cluster import Cluster
+from nestc.compiler import compile_program
+from nestc.simulator.prediction import Simulator
+from nestc.tuner import tune
+from nestc_dsl import Program, load
+from nestc_runtime.data.shares import Batch
+from nestc_runtime.job.findings import Probe
+from nestc_runtime.job.probing import probe
+from nestc_runtime.job.surveying import survey
+from nestc_runtime.network import Network
+from nestc_runtime.trainer import Trainer
+
+LINKS_MBIT = (500, 1000, 4000)
+CALIBRATED = {"lookahead": "1", "micro_batches": "2", "early_rows": "false"}
+SCHEDULES = [
+    {"lookahead": "0", "micro_batches": "1", "early_rows": "false"},
+    *(CALIBRATED | {"micro_batches": count} for count in ("1", "4", "8")),
+]
+WARM_UP_STEPS, TIMED_STEPS, DRAINING_STEPS = 4, 18, 6
+PREDICTION_BOUND, CHOICE_BOUND = 0.20, 0.10
+CLUSTER = Cluster(workers=2, workers_per_host=1)
+
+Choice = Mapping[str, str]
+
+
+class Bench:
+    def __init__(self, workload: str, scratch: Path) -> None:
+        self.network, self._scratch = Network.join(), scratch
+        self._file = Path(__file__).parent / "programs" / f"{workload}.nest"
+        count = WARM_UP_STEPS + TIMED_STEPS + DRAINING_STEPS
+        self._batches = workloads.batches(workload, count, self.network.rank)
+        self._workload = workload
+
+    def program(self, choice: Choice) -> Program:
+        return load(self._file, choice)
+
+    def calibrated(self) -> Simulator:
+        """The same on both ranks, so that both tune alike."""
+        program = self.program(CALIBRATED)
+        with self._trainer(CALIBRATED) as trainer:
+            own = probe(trainer, self._batches_of, program.train.batch // 2)
+        first = json.loads(self.network.all_gather_text(json.dumps(asdict(own)))[0])
+        found = survey(trainer.spec, workloads.batches(self._workload, 64, rank=0))
+        measured = Probe.from_json(first)
+        return Simulator(CLUSTER, found).calibrated(program, measured).on_links_of(measured)
+
+    def step_ms(self, choice: Choice) -> dict[int, float]:
+        """At each link's rate."""
+        with self._trainer(choice) as trainer:
+            return {mbit: self._timed(trainer, mbit) for mbit in LINKS_MBIT}
+
+    def _timed(self, trainer: Trainer, mbit: int) -> float:
+        shaping = f"root tbf rate {mbit}mbit burst 128kb limit 16mb".split()
+        wire = os.environ["GLOO_SOCKET_IFNAME"]
+        subprocess.run(["tc", "qdisc", "change", "dev", wire, *shaping], check=True)
+        ends = [time.perf_counter() for _ in trainer.train(self._batches)][WARM_UP_STEPS - 1 :]
+        thirds = torch.tensor(ends[: TIMED_STEPS + 1 : TIMED_STEPS // 3], dtype=torch.float64)
+        return 1000 * median(thirds.diff().tolist()) / (TIMED_STEPS // 3)
+
+    def _batches_of(self, samples: int) -> Iterator[Batch]:
+        for batch in self._batches:
+            yield {name: _first(samples, column) for name, column in batch.items()}
+
+    @contextmanager
+    def _trainer(self, choice: Choice) -> Iterator[Trainer]:
+        package = compile_program(self.program(choice), cluster=CLUSTER)
+        folder = package.write(Path(tempfile.mkdtemp(dir=self._scratch))).parent
+        for name in [name for name in sys.modules if name.partition(".")[0] == package.name]:
+            del sys.modules[name]
+        sys.path.insert(0, str(folder))
+        with importlib.import_module(package.name).Trainer(device="cpu") as trainer:
+            yield trainer
+
+
+def _first(samples: int, column: torch.Tensor | tuple[torch.Tensor, torch.Tensor]) -> object:
+    if isinstance(column, tuple):
+        values, lengths = column
+        return values[: int(lengths[:samples].sum())], lengths[:samples]
+    return column[:samples]
+
+
+def compare(bench: Bench) -> Iterator[tuple[str, bool]]:
+    """Lines of the report, each with whether it is within its bound."""
+    calibrated = bench.calibrated()
+    measured = cache(lambda settings: bench.step_ms(dict(settings)))
+    simulators = {
+        mbit: replace(calibrated, cluster=replace(calibrated.cluster, inter_host_gb_s=mbit / 8000))
+        for mbit in LINKS_MBIT
+    }
+    tuned = {mbit: tune(bench.program, each, {}).best.choice for mbit, each in simulators.items()}
+    choices = list(dict.fromkeys(tuple(c.items()) for c in (*SCHEDULES, *tuned.values())))
+    yield "| Mbit/s | schedule | predicted ms | measured ms | error |", True
+    for mbit, simulator in simulators.items():
+        for choice in choices:
+            real = measured(choice)[mbit]
+            predicted = simulator.predict(bench.program(dict(choice))).step_ms
+            error = predicted / real - 1
+            line = (
+                f"| {mbit} | {_named(dict(choice))} | {predicted:.1f} | {real:.1f} | {error:+.0%} |"
+            )
+            yield line, abs(error) <= PREDICTION_BOUND
+    for mbit, choice in tuned.items():
+        best = min(measured(each)[mbit] for each in choices)
+        loss = measured(tuple(choice.items()))[mbit] / best - 1
+        line = (
+            f"at {mbit} Mbit/s the tuner chose {_named(choice)}: {loss:.0%} over the best measured"
+        )
+        yield line, loss <= CHOICE_BOUND
+
+
+def _named(choice: Choice) -> str:
+    plain = {("groups", "1"), ("early_rows", "false"), ("cluster", "none")}
+    return ", ".join(f"{k} {v}" for k, v in choice.items() if v != "auto" and (k, v) not in plain)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workload", nargs="?", choices=("sequence", "onehot"), default="sequence")
+    workload = parser.parse_args().workload
+    if not os.environ.get("TWO_HOSTS_INSIDE"):
+        parser.error("this reshapes its network link, so it runs only under benchmarks/two-hosts")
+    with tempfile.TemporaryDirectory() as scratch:
+        bench = Bench(workload, Path(scratch))
+        report = list(compare(bench))
+    if bench.network.rank != 0:
+        return 0
+    for line, within in report:
+        print(line if within else f"{line}  <- out of bounds")
+    return 0 if all(within for _, within in report) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,54 @@
+from typing import TYPE_CHECKING
+
+from nestc.cli.job_options import Device, Ranks
+from nestc.cli.options import AsJson, ClusterFile, ProgramFile, Settings, overrides
+from nestc.cli.output import count, show, show_note
+from nestc.cli.study import Calibrate, Data, Sources, Workers
+
+if TYPE_CHECKING:
+    from nestc.tuner import Tuning
+
+
+def tune(
+    file: ProgramFile,
+    cluster: ClusterFile = None,
+    workers: Workers = None,
+    data: Data = None,
+    calibrate: Calibrate = False,
+    ranks: Ranks = None,
+    device: Device = "auto",
+    settings: Settings = None,
+    as_json: AsJson = False,
+) -> None:
+    """Search proved schedules for the fastest, and print its block. What --set gives is kept."""
+    from nestc_dsl import load
+
+    sources, fixed = Sources(cluster, workers, data, calibrate, ranks, device), overrides(settings)
+    if (simulator := sources.simulator(file, load(file, fixed))) is None:
+        return
+    from nestc import tuner
+
+    tuning = tuner.tune(lambda choice: load(file, choice), simulator, fixed)
+    workers = simulator.cluster.workers
+    if tuning.leaves_sharding:
+        show_note("the compiler shards each table itself: give it a --cluster like this one")
+    fields = {
+        "schedule": tuning.settings,
+        "block": tuning.block,
+        "workers": workers,
+        "proved": True,
+        **tuning.best.prediction.to_json(),
+        "step_ms_before": tuning.before and tuning.before.step_ms,
+        "candidates": [{**c.choice, "step_ms": c.prediction.step_ms} for c in tuning.tried],
+    }
+    show(f"{_comment(tuning, workers)}\n{tuning.block}", fields, as_json)
+
+
+def _comment(tuning: "Tuning", workers: int) -> str:
+    best, before = tuning.best.prediction, tuning.before
+    was = f"from {before.step_ms:,.2f} ms" if before else "where it did not fit"
+    return (
+        f"# The fastest of {count(len(tuning.tried), 'proved schedule')} on "
+        f"{count(workers, 'worker')}.\n"
+        f"# Simulated: {best.step_ms:,.2f} ms a step, {was}; limited by {best.limit}."
+    )

@@ -1,0 +1,136 @@
+"""Searches the settings of a program's `schedule` for the one that the simulator finds fastest."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import product
+
+from nestc.simulator.memory import DoesNotFit
+from nestc.simulator.prediction import Prediction, Simulator
+from nestc_dsl import Program, ProgramError
+
+Choice = Mapping[str, str]
+"""Settings of a `schedule` block, as they are written."""
+
+LOOKAHEADS = (0, 1, 2, 3)
+MICRO_BATCHES = (1, 2, 3, 4, 6, 8, 12, 16)
+_WORTHWHILE = 0.005  # a smaller gain than this does not justify a more elaborate schedule
+# Those in one move change together, because the best of each depends on the other.
+_MOVES = (
+    ("shard", "send"),
+    ("groups",),
+    ("micro_batches", "early_rows"),
+    ("lookahead",),
+    ("cluster",),
+)
+
+
+@dataclass(frozen=True)
+class Candidate:
+    choice: Choice
+    program: Program
+    prediction: Prediction
+
+
+@dataclass(frozen=True)
+class Tuning:
+    best: Candidate
+    tried: Sequence[Candidate]  # each proved, and each fits
+    before: Prediction | None  # of the program as it was, if that fits
+
+    @property
+    def settings(self) -> dict[str, object]:
+        """The best choice, with the program's own `staleness` and `balance`."""
+        asked = self.best.program.schedule
+        kept = {"staleness": asked.staleness, "balance": getattr(asked, "balance", None)}
+        settings = {**self.best.choice, **{key: value for key, value in kept.items() if value}}
+        return {key: value for key, value in settings.items() if value != "auto"}
+
+    @property
+    def leaves_sharding(self) -> bool:
+        return not {"shard", "send"} <= self.settings.keys()
+
+    @property
+    def block(self) -> str:
+        width = max(map(len, self.settings))
+        lines = [f"  {key:{width}} = {value}" for key, value in self.settings.items()]
+        return "\n".join(["schedule {", *lines, "}"])
+
+
+def tune(load: Callable[[Choice], Program], simulator: Simulator, fixed: Choice) -> Tuning:
+    """Improves one move at a time until none helps. `load` gives the program with some settings.
+
+    It never trades exactness for speed: `staleness` stays as the program has it.
+    """
+    options = _options(load(fixed), simulator)
+    options |= {key: (value,) for key, value in fixed.items() if key in options}
+    search = _Search(load, simulator, fixed)
+    start = {key: values[0] for key, values in options.items()}
+    # Pipelined from the first move, or the rest would be chosen for a plain loop.
+    choice, before = start | {"lookahead": fixed.get("lookahead", "1")}, None
+    while choice != before:
+        before = choice
+        for move in _MOVES:
+            for other in _neighbours(choice, move, options):
+                if search.step_ms(other) < (1 - _WORTHWHILE) * search.step_ms(choice):
+                    choice = other
+    if (best := search.candidate(choice)) is None:
+        raise search.refusals[0]
+    tried, as_it_was = list(filter(None, search.seen.values())), search.candidate({})
+    return Tuning(best, tried, as_it_was.prediction if as_it_was else None)
+
+
+def _options(program: Program, simulator: Simulator) -> dict[str, tuple[str, ...]]:
+    """Each setting's values, from the plainest on."""
+    workers = simulator.cluster.workers
+    runs = math.ceil(program.train.batch / workers / program.sample_group)
+    options: dict[str, Sequence[object]] = {
+        "lookahead": LOOKAHEADS,
+        "micro_batches": [count for count in MICRO_BATCHES if count <= runs],
+        # What clustering gains depends on how samples share keys, which only data can tell.
+        "cluster": ("none", "keys") if simulator.survey else ("none",),
+        "early_rows": ("false", "true"),
+        "groups": [count for count in _group_counts(simulator) if workers % count == 0],
+        "shard": ("auto", "rows", "table", "replicated"),
+        "send": ("auto", "rows", "sums"),
+    }
+    return {key: tuple(map(str, values)) for key, values in options.items()}
+
+
+def _group_counts(simulator: Simulator) -> list[int]:
+    """Those that are powers of two, and those that make groups of a power of two."""
+    workers = simulator.cluster.workers
+    powers = [1 << power for power in range(workers.bit_length())]
+    return sorted({*powers, *(workers // size for size in powers if workers % size == 0)})
+
+
+def _neighbours(
+    choice: Choice, move: Sequence[str], options: Mapping[str, Sequence[str]]
+) -> Iterator[dict[str, str]]:
+    for values in product(*(options[key] for key in move)):
+        yield {**choice, **dict(zip(move, values, strict=True))}
+
+
+class _Search:
+    def __init__(
+        self, load: Callable[[Choice], Program], simulator: Simulator, fixed: Choice
+    ) -> None:
+        self._load, self._simulator, self._fixed = load, simulator, fixed
+        self.seen: dict[tuple[str, ...], Candidate | None] = {}
+        self.refusals: list[Exception] = []
+
+    def step_ms(self, choice: Choice) -> float:
+        candidate = self.candidate(choice)
+        return candidate.prediction.step_ms if candidate else math.inf
+
+    def candidate(self, choice: Choice) -> Candidate | None:
+        """None if the program cannot have these settings, or does not fit with them."""
+        key = tuple(choice.values())
+        if key not in self.seen:
+            try:
+                program = self._load({**self._fixed, **choice})
+                self.seen[key] = Candidate(choice, program, self._simulator.predict(program))
+            except (ProgramError, DoesNotFit) as refusal:
+                self.seen[key] = None
+                self.refusals.append(refusal)
+        return self.seen[key]
