@@ -53,7 +53,7 @@ def syntax_error(source: object, language: str, text: str, error: Exception) -> 
     """Shows the line that the parser's message mentions, since that holds the key."""
     number = re.search(r"\bline (\d+)", str(error))
     lines = text.split("\n")[int(number[1]) - 1 :][:1] if number else []
-    shown = "".join(f"\n  | {_shown(line)[1:-1]}" for line in lines if line.strip())
+    shown = "".join(f"\n  | {_shown(line)}" for line in lines if line.strip())
     return FiguresError(f"{source} is not {language}: {error}{shown}")
 
 
@@ -66,14 +66,15 @@ def checked_figures(
         if key not in limits:
             nearest = difflib.get_close_matches(key[:100].lower(), limits, n=1)
             hint = f"did you mean `{nearest[0]}`?" if nearest else f"use {', '.join(limits)}"
-            raise FiguresError(f"{source}: unknown key `{_shown(key)[1:-1]}`\nhelp: {hint}")
+            raise FiguresError(f"{source}: unknown key `{_shown(key)}`\nhelp: {hint}")
         if not limits[key].admit(value):
-            raise FiguresError(f"{source}: `{key}` must be {limits[key]}, not {_shown(value)}")
+            shown = _shown(json.dumps(value, default=str, ensure_ascii=False))
+            raise FiguresError(f"{source}: `{key}` must be {limits[key]}, not {shown}")
         assert isinstance(value, int | float)
         figures[key] = int(value) if limits[key].whole else float(value)
     return figures
 
 
-def _shown(value: object) -> str:
-    text = json.dumps(value, default=str, ensure_ascii=False)
-    return text if len(text) <= 80 else f"{text[:60]}...{text[-1]}"
+def _shown(text: str) -> str:
+    cut = text if len(text) <= 200 else f"{text[:200]}..."
+    return "".join(c if c.isprintable() else " " for c in cut)

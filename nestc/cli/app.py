@@ -16,6 +16,7 @@ from nestc.cli.prove import prove
 from nestc.cli.signals import Signalled, stopping_on
 from nestc.cli.simulate import simulate
 from nestc.cli.train import train
+from nestc.cli.tune import tune
 from nestc_runtime.errors import NestError
 
 FAILED, WRONG_USAGE = 1, 2
@@ -28,6 +29,7 @@ app.command("predict")(predict)
 app.command("export")(export)
 app.command("histories")(histories)
 app.command("simulate")(simulate)
+app.command("tune")(tune)
 
 
 def _show_version(asked: bool) -> None:

@@ -8,6 +8,7 @@ from typer import Option
 from nestc.cli.job_options import Device, Ranks
 from nestc.cli.options import AsJson, ClusterFile, PlanFile, Settings, overrides
 from nestc.cli.output import count, show, show_note
+from nestc.cli.results import check_writable
 from nestc.cli.study import Calibrate, Data, Sources, Workers
 from nestc.cluster import GB
 from nestc_runtime.errors import NestError
@@ -49,6 +50,9 @@ def simulate(
     from nestc_runtime.timeline import write_trace
 
     sources = Sources(cluster, workers, data, calibrate, ranks, device)
+    inputs = [file, cluster, plan, *(Path(each) for each in (costs, data) if each)]
+    for result in (plot, trace):
+        check_writable(result, inputs)
     fields: dict[str, object] = {}
     if costs is not None:
         _refuse_beside_costs(cluster=cluster, data=data, calibrate=calibrate, plot=plot)

@@ -10,10 +10,12 @@ from nestc.cli.job_options import DATA_HELP, Device, Ranks
 from nestc.cli.launch import local_ranks, run_job
 from nestc.cli.options import AsJson, ClusterFile, PlanFile, ProgramFile, Settings, overrides
 from nestc.cli.output import count, show, show_note
+from nestc.cli.results import check_writable
 from nestc_runtime.data.files import find_files
 from nestc_runtime.errors import NestError
 from nestc_runtime.job.folder import Report
 from nestc_runtime.job.tasks import KEEP, Training
+from nestc_runtime.timeline import Breakdown
 
 Data = Annotated[str | None, Option(metavar="PATH", help=f"{DATA_HELP} Generated if left out.")]
 Eval = Annotated[str | None, Option("--eval", metavar="PATH", help="Data for the metrics.")]
@@ -34,6 +36,9 @@ RestartData = Annotated[
     bool, Option("--restart-data", help="If the data has changed mid-epoch, begin it anew.")
 ]
 TensorBoard = Annotated[Path | None, Option(metavar="DIR", help="Log curves for TensorBoard here.")]
+Trace = Annotated[
+    Path | None, Option(metavar="OUT", help="Write the last steps' timeline as a Chrome trace.")
+]
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600}
 
@@ -52,6 +57,7 @@ def train(
     keep: Keep = None,
     restart_data: RestartData = False,
     tensorboard: TensorBoard = None,
+    trace: Trace = None,
     plan: PlanFile = None,
     cluster: ClusterFile = None,
     settings: Settings = None,
@@ -73,9 +79,10 @@ def train(
         keep=keep or KEEP,
         restart_data=restart_data,
         tensorboard=_text(tensorboard),
+        trace=_text(trace),
     )
     program = load(file, overrides(settings))
-    _check_early(task)
+    check_writable(trace, [file, plan, cluster, *_check_early(task)])
     from nestc.compiler import compile_program
 
     package = compile_program(program, plan, read_cluster(cluster))
@@ -109,13 +116,14 @@ def _text(path: Path | None) -> str | None:
     return None if path is None else str(path.expanduser())
 
 
-def _check_early(task: Training) -> None:
-    """These mistakes need not wait for torch."""
-    for source in (task.data, task.eval):
-        if source is not None:
-            find_files(source)
+def _check_early(task: Training) -> list[Path]:
+    """These mistakes need not wait for torch. Gives the data's files."""
+    files = [
+        path for each in (task.data, task.eval) if each is not None for path in find_files(each)
+    ]
     if task.tensorboard is not None and not importlib.util.find_spec("tensorboard"):
         raise NestError("--tensorboard needs TensorBoard: pip install tensorboard")
+    return files
 
 
 def _summary(name: str, report: Report, generated: bool) -> str:
@@ -129,4 +137,7 @@ def _summary(name: str, report: Report, generated: bool) -> str:
     lines.append(f"  {'loss':{width}}  {report['loss']:.4f}  (last step)")
     source = "  (held-out generated data)" if generated else ""
     lines += [f"  {key:{width}}  {value:.4f}{source}" for key, value in metrics.items()]
+    if "trace" in report:
+        traced = Breakdown.from_json(report["trace"])
+        lines += [f"a traced step takes {traced.step_ms:,.2f} ms:", str(traced)]
     return "\n".join(lines)

@@ -41,7 +41,7 @@ def test_every_rank_gets_every_operation_of_every_step_in_the_plans_order(packag
     assert len(waits := list(timeline.waits())) > STEPS * len(timeline.plan.waits)
     # The evaluation makes batches after 3 start again, later than anything that waited for them.
     assert all(a.end <= b.start for a, b in waits if not b.batch <= 3 < a.batch)
-    assert first.summary.steps == 4 and first.summary.shares[Share.DENSE] > 0
+    assert first.summary.shares[Share.DENSE] > 0
 
     again = read_trace(tmp_path / "new" / "trace.json")
     assert again.plan == timeline.plan

@@ -8,7 +8,8 @@ from nestc_runtime.job.exporting import export
 from nestc_runtime.job.folder import JobFolder, Report
 from nestc_runtime.job.predicting import predict
 from nestc_runtime.job.rank import Rank
-from nestc_runtime.job.tasks import Export, Job, Prediction, Training
+from nestc_runtime.job.studying import study
+from nestc_runtime.job.tasks import Export, Job, Prediction, Study, Training
 from nestc_runtime.job.training import train
 from nestc_runtime.network import Network
 
@@ -35,5 +36,7 @@ def run(job: Job, network: Network) -> Report:
             return predict(rank, job.task)
         case Export():
             return export(rank, job.task)
+        case Study():
+            return study(rank, job.task)
         case _:
             assert_never(job.task)

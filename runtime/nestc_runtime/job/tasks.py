@@ -21,6 +21,7 @@ class Training:
     keep: int = KEEP
     restart_data: bool = False
     tensorboard: str | None = None
+    trace: str | None = None
 
 
 @dataclass(frozen=True)
@@ -36,8 +37,15 @@ class Export:
     output: str  # the file of weights
 
 
-Task = Training | Prediction | Export
-_TASKS = {task.__name__: task for task in (Training, Prediction, Export)}
+@dataclass(frozen=True)
+class Study:
+    data: str | None
+    samples: int  # of one worker in a step
+    calibrates: bool
+
+
+Task = Training | Prediction | Export | Study
+_TASKS = {task.__name__: task for task in (Training, Prediction, Export, Study)}
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """`nestc train` on one rank: check the data, take up any checkpoint, train, and evaluate."""
 
 import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -33,15 +33,17 @@ def train(rank: Rank, task: Training) -> Report:
                 curves = Curves(Path(task.tensorboard), rank.spec, trainer.steps)
                 run.curves = logs.enter_context(closing(curves))
             resumed_at, started = trainer.steps, time.monotonic()
-            while run.position.epoch < task.epochs:
-                run.train_epoch(data)
-            seconds = time.monotonic() - started
+            with trainer.trace(task.trace) if task.trace else nullcontext() as trace:
+                while run.position.epoch < task.epochs:
+                    run.train_epoch(data)
+                seconds = time.monotonic() - started
         metrics = trainer.evaluate(held_out.batches()) if held_out else {}
         if run.curves:
             run.curves.add_metrics(metrics, trainer.steps)
     done = {key: getattr(run.position, key) for key in ("steps", "samples", "loss")}
     figures = {"seconds": seconds, "ranks": rank.network.size, "resumed_at": resumed_at}
-    return done | {"metrics": dict(metrics)} | figures
+    traced = {"trace": trace.summary.to_json()} if trace else {}
+    return done | {"metrics": dict(metrics)} | figures | traced
 
 
 class _Run:
@@ -86,6 +88,7 @@ def _require_one_task(rank: Rank, task: Training, start: Position, held_out: Dat
         "--eval": f"files with the fingerprint {fingerprint(task.eval)}" if held_out else "none",
         "--epochs": task.epochs,
         "--shuffle": task.shuffle,
+        "--trace": task.trace is not None,
         "checkpoint options": saving,
     }
     require_same(rank.network, facts)

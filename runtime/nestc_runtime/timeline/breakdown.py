@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
 from itertools import pairwise
+from typing import Self
 
 from nestc_runtime.plan import Kind, Operation
 from nestc_runtime.timeline.model import Span, Timeline
@@ -41,12 +42,15 @@ class Exposure:
 class Breakdown:
     """Milliseconds of a mean step on a mean rank."""
 
-    steps: int
     shares: Mapping[Share, float]
 
     @property
     def step_ms(self) -> float:
         return sum(self.shares.values())
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, float]) -> Self:
+        return cls({share: fields[f"{share}_ms"] for share in Share})
 
     def to_json(self) -> dict[str, float]:
         return {"step_ms": self.step_ms} | {f"{key}_ms": ms for key, ms in self.shares.items()}
@@ -69,7 +73,7 @@ def breakdown(timeline: Timeline, steps: range | None = None) -> Breakdown:
             if span.batch in steps:
                 for share, ms in _up_to_end_of(timeline, span, previous):
                     shares[share] += ms / len(steps) / len(timeline.ranks)
-    return Breakdown(len(steps), shares)
+    return Breakdown(shares)
 
 
 def exposures(timeline: Timeline) -> Iterator[Exposure]:
