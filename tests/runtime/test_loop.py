@@ -200,7 +200,7 @@ def test_the_user_s_own_collective_is_safe_in_the_loop(deep, device):
         ({"logit.bais": torch.zeros(1)}, "did you mean `logit.bias`"),
         ({"logit.bias": torch.zeros(2)}, r"`logit.bias` must have shape \[1\], not \[2\]"),
         ({"logit.bias": [0.0]}, "must be a tensor"),
-        ({}, "the weights lack `tags.weight`"),
+        ({}, "the weights lack `.*`; pass strict=False"),
     ],
 )
 def test_weights_that_do_not_fit_are_refused_whole(deep, change, message):
