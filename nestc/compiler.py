@@ -11,8 +11,8 @@ from pathlib import Path
 from nestc.cluster import DEFAULT_CLUSTER, Cluster
 from nestc.prover import Proof, prove
 from nestc.prover.separability import with_separability
-from nestc.scheduler import dependency_graph, schedule, settings_for
-from nestc.scheduler.settings import tables_of
+from nestc.scheduler import Settings, dependency_graph, schedule, settings_for
+from nestc.scheduler.sharding import Choice, with_sharding
 from nestc_codegen import render
 from nestc_dsl import load
 from nestc_dsl.program import Program
@@ -36,6 +36,7 @@ class Package:
     plan: Plan
     proof: Proof
     files: Mapping[str, str]
+    sharding: Mapping[str, Choice]
 
     @property
     def name(self) -> str:
@@ -52,6 +53,7 @@ class Package:
             "lookahead": max(0, fetched - plan.of_kind(Kind.UPDATE)[0].lead - plan.staleness),
             "micro_batches": plan.micro_batches,
             "cluster": "keys" if plan.cluster else "none",
+            "early_rows": bool(plan.of_kind(Kind.EARLY)),
             "staleness": plan.staleness,
             "streams": len(plan.streams),
             "operations": len(plan.operations),
@@ -92,17 +94,22 @@ class Package:
 def compile_program(
     program: Program, plan_path: Path | None = None, cluster: Cluster = DEFAULT_CLUSTER
 ) -> Package:
-    plan, proof = proved_plan(program, plan_path, cluster)
+    settings = settings_for(program, cluster)
+    plan, proof = proved_plan(program, settings, plan_path)
     text = format_plan(plan)
     certificate = json.dumps(proof.to_json() | {"plan_sha256": plan_digest(text)}, indent=2)
-    return Package(plan, proof, render(program, text, certificate + "\n"))
+    files = render(with_sharding(program, settings.sharding), text, certificate + "\n")
+    return Package(plan, proof, files, settings.sharding)
 
 
 def proved_plan(
-    program: Program, plan_path: Path | None = None, cluster: Cluster = DEFAULT_CLUSTER
+    program: Program, settings: Settings, plan_path: Path | None = None
 ) -> tuple[Plan, Proof]:
     """Schedules the program, or takes a hand-written plan. Raises `Refuted` unless it is proved."""
-    plan = plan_for(program, cluster) if plan_path is None else _plan_from(plan_path, program)
+    if plan_path is None:
+        plan = schedule(dependency_graph(settings, program), settings)
+    else:
+        plan = _plan_from(plan_path, program, settings)
     return plan, with_separability(prove(plan), program)
 
 
@@ -121,7 +128,7 @@ def plan_for(program: Program, cluster: Cluster = DEFAULT_CLUSTER) -> Plan:
     return schedule(dependency_graph(settings, program), settings)
 
 
-def _plan_from(path: Path, program: Program) -> Plan:
+def _plan_from(path: Path, program: Program, settings: Settings) -> Plan:
     """The prover sees that a plan does all that every program needs; this one may need more."""
     plan = read_plan(path)
     if program.train.clip_norm is not None and not plan.of_kind(Kind.NORM):
@@ -129,7 +136,12 @@ def _plan_from(path: Path, program: Program) -> Plan:
             f"{path} has no `norm` operation, which the program's `clip_norm` needs\n"
             "help: add `norm[t]` after the last `gradients`, and before `allreduce[t]`"
         )
-    if program.tables and plan.tables not in (needed := tables_of(program), Tables.BOTH):
+    if settings.merges and not plan.of_kind(Kind.MERGE):
+        raise PlanError(
+            f"{path} has no `merge` operation, which `groups` and replicated tables need\n"
+            "help: add `merge[t]` after the last `gradients`, or set `shard = rows`, `groups = 1`"
+        )
+    if program.tables and plan.tables not in (needed := settings.tables, Tables.BOTH):
         raise PlanError(
             f"{path} has `tables {plan.tables}`, but the program needs `tables {needed}`\n"
             "help: a table with `store = device` is resident, and any other is cached"

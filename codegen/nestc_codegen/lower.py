@@ -27,6 +27,7 @@ def lower(program: ir.Program) -> Spec:
         clip_norm=program.train.clip_norm,
         lr_schedule=_call(schedule) if schedule else None,
         sample_group=program.sample_group,
+        copies=program.schedule.groups,
     )
 
 
@@ -65,7 +66,8 @@ def _groups(tables: Iterable[ir.Table]) -> tuple[Group, ...]:
     for table in tables:
         optimizer = table.optimizer.name, frozenset(table.optimizer.options.items())
         alone = table.name if table.rows is None else None  # its ids leave no room for others'
-        key = table.dim, None if table.frozen else optimizer, table.dtype, table.store, alone
+        storage = table.dtype, table.store, table.shard or "rows", table.send or "rows"
+        key = table.dim, None if table.frozen else optimizer, storage, alone
         alike.setdefault(key, []).append(table)
     return tuple(map(_group, alike.values()))
 
@@ -75,4 +77,5 @@ def _group(tables: list[ir.Table]) -> Group:
     optimizer = Call("sgd", {"lr": 0.0}) if first.frozen else _call(first.optimizer)
     members = tuple(Table(t.name, t.rows, _call(t.init), t.evict_after) for t in tables)
     state = state_of(optimizer, first.dim)
-    return Group(first.dim, optimizer, state, members, first.dtype, first.store, first.frozen)
+    storage = first.dtype, first.store, first.frozen, first.shard or "rows", first.send or "rows"
+    return Group(first.dim, optimizer, state, members, *storage)

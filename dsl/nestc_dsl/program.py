@@ -15,6 +15,8 @@ Options: TypeAlias = Mapping[str, Constant]
 InputKind: TypeAlias = Literal["id", "ids", "float", "floats"]
 DType: TypeAlias = Literal["fp32", "fp16", "bf16"]
 Store: TypeAlias = Literal["memory", "device", "disk"]
+Shard: TypeAlias = Literal["rows", "table", "replicated"]
+Send: TypeAlias = Literal["rows", "sums"]
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,8 @@ class Table:
     optimizer: Call  # its own, or else `train.sparse`
     dtype: DType
     store: Store
+    shard: Shard | None  # its own, or else the schedule's; None leaves the choice to the compiler
+    send: Send | None
     frozen: bool
     evict_after: int | None
     span: Span = field(compare=False, repr=False)
@@ -150,6 +154,10 @@ class Schedule:
     micro_batches: int | None = None
     cluster: Literal["keys", "none"] | None = None
     staleness: int = 0
+    early_rows: bool | None = None
+    groups: int = 1
+    shard: Shard | None = None
+    send: Send | None = None
     fuse: bool | None = None
     merge_repeats: bool = True
     spans: Mapping[str, Span] = field(default_factory=dict, compare=False, repr=False)

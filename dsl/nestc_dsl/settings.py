@@ -163,7 +163,10 @@ LR_SCHEDULES = Family(
     {"warmup": Signature((_STEPS,)), "linear": _DECAY, "cosine": _DECAY, "none": Signature(())},
 )
 
-_PLACEMENT = (_only("shard", "rows", "table", "replicated"), _only("send", "rows", "sums"))
+_PLACEMENT = (
+    Option("shard", or_unset(choice("rows", "table", "replicated"), "auto"), None),
+    Option("send", or_unset(choice("rows", "sums"), "auto"), None),
+)
 TABLE = (
     Option("rows", or_unset(whole(1, limits.ROWS), "dynamic")),
     Option("dim", _SIZE),
@@ -193,9 +196,9 @@ SCHEDULE = (
     Option("fuse", or_unset(BOOLEAN, "auto"), None),
     Option("merge_repeats", BOOLEAN, True),
     Option("staleness", whole(0, limits.STALENESS), 0),
-    Option("early_rows", BOOLEAN, False, fixed=True),
+    Option("early_rows", or_unset(BOOLEAN, "auto"), None),
     _only("balance", "none", "tokens"),
-    Option("groups", whole(1, limits.INTEGER), 1, fixed=True),
+    Option("groups", whole(1, limits.INTEGER), 1),
     *_PLACEMENT,
 )
 

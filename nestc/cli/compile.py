@@ -25,9 +25,11 @@ def compile_(
 
     program = load(file, overrides(settings))
     from nestc.compiler import compile_program  # a wrong program need not wait for the prover
+    from nestc.scheduler.reasons import sharding_fields, sharding_lines
 
     package = compile_program(program, plan, read_cluster(cluster))
     folder = package.write(output)
-    figures = ", ".join(f"{key} = {value}" for key, value in package.summary.items())
+    figures = ", ".join(f"{key} = {str(value).lower()}" for key, value in package.summary.items())
+    lines = [f"proved and wrote {folder}", figures, *sharding_lines(package.sharding)]
     fields = {"name": package.name, "package": str(folder), "proved": True, **package.summary}
-    show(f"proved and wrote {folder}\n  {figures}", fields, as_json)
+    show("\n  ".join(lines), fields | {"tables": sharding_fields(package.sharding)}, as_json)

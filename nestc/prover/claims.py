@@ -51,7 +51,17 @@ def source_and_target(copy: Operation) -> tuple[Place, Place]:
 
 
 def row_operations(plan: Plan) -> tuple[Operation, ...]:
-    return plan.of_kind(Kind.RETRIEVE, Kind.SYNC, Kind.ROWS, Kind.UPDATE, Kind.WRITEBACK)
+    return plan.of_kind(
+        Kind.RETRIEVE, Kind.SYNC, Kind.EARLY, Kind.ROWS, Kind.UPDATE, Kind.WRITEBACK
+    )
+
+
+def last_update_needed(rows: Operation, issued: int, plan: Plan) -> int:
+    """A read need not wait for the update of a batch that has none of its keys."""
+    needed = rows.lead - 1 - plan.staleness
+    while needed > issued and needed in keys_of(rows).unused:
+        needed -= 1
+    return needed
 
 
 def requirements(plan: Plan) -> Iterator[tuple[Operation | None, Claim]]:
@@ -61,9 +71,9 @@ def requirements(plan: Plan) -> Iterator[tuple[Operation | None, Claim]]:
     """
     (update,) = plan.of_kind(Kind.UPDATE)
     issue = IssueOrder(plan)
-    for rows in plan.of_kind(Kind.ROWS):
-        needed = rows.lead - 1 - plan.staleness
-        yield rows, Claim(keys_of(rows), rows.lead, issue.latest_batch(update, rows) - needed)
+    for rows in plan.of_kind(Kind.EARLY, Kind.ROWS):
+        keys, issued = keys_of(rows), issue.latest_batch(update, rows)
+        yield rows, Claim(keys, rows.lead, issued - last_update_needed(rows, issued, plan))
     yield update, Claim(keys_of(update), update.lead)  # whatever the staleness, no update is lost
     leads = [operation.lead for operation in row_operations(plan)]
     drained = Keys(unused=frozenset(range(min(leads), max(leads) + 1)))

@@ -8,8 +8,16 @@ from nestc.prover.counterexample import Counterexample, Event, Obligation
 from nestc.prover.order import IssueOrder
 from nestc_runtime.plan import Buffer, Kind, Operation, Plan, batch_name
 
-_GRADIENT_BUFFERS = (Buffer.GRADS, Buffer.INBOX, Buffer.PARTIALS, Buffer.TOTALS)
-_WINDOW_KINDS = (Kind.DENSE, Kind.GRADIENTS, Kind.NORM, Kind.ALLREDUCE, Kind.UPDATE, Kind.STEP)
+_GRADIENT_BUFFERS = (Buffer.GRADS, Buffer.INBOX, Buffer.MERGED, Buffer.PARTIALS, Buffer.TOTALS)
+_WINDOW_KINDS = (
+    Kind.DENSE,
+    Kind.GRADIENTS,
+    Kind.MERGE,
+    Kind.NORM,
+    Kind.ALLREDUCE,
+    Kind.UPDATE,
+    Kind.STEP,
+)
 
 
 def miscounted_work(plan: Plan) -> Iterator[Counterexample]:
@@ -22,7 +30,7 @@ def miscounted_work(plan: Plan) -> Iterator[Counterexample]:
             if len(found) > 1:
                 events = (Event(found[0], 0, "runs"), Event(found[1], 0, "does the same again"))
                 yield Counterexample(obligation, f"{wanted} runs twice", events, "remove one")
-            elif not found and kind is not Kind.NORM:
+            elif not found and not kind.is_optional:
                 mend = f"add the line `{wanted} on STREAM`"
                 yield Counterexample(obligation, f"{wanted} never runs", (), mend)
 

@@ -13,12 +13,14 @@ from nestc.prover.claims import (
     TABLE,
     Claim,
     keys_of,
+    last_update_needed,
     place_name,
     requirements,
     row_operations,
     source_and_target,
 )
 from nestc.prover.counterexample import Counterexample, Event, Obligation, Refuted
+from nestc.prover.order import IssueOrder
 from nestc_runtime.errors import PlanError
 from nestc_runtime.plan import Keys, Kind, Operation, Plan
 
@@ -137,7 +139,10 @@ def _missed_update(goal: _Goal, update: Operation, batch: int) -> Counterexample
 
 
 def _read_before_update(goal: _Goal, plan: Plan) -> Counterexample:
-    (update,), batch = plan.of_kind(Kind.UPDATE), -1 - plan.staleness
+    (update,), reader = plan.of_kind(Kind.UPDATE), goal.reader
+    assert reader is not None
+    issued = IssueOrder(plan).latest_batch(update, reader)
+    batch = last_update_needed(reader, issued, plan) - reader.lead
     (read,) = _journey(goal, "the old value")
     late = Event(update, batch, "changes the row only afterwards")
     return Counterexample(
@@ -145,7 +150,7 @@ def _read_before_update(goal: _Goal, plan: Plan) -> Counterexample:
         "batch t can read a stale row",
         (read, late),
         f"issue {read} after {late}, or ask for a larger `staleness`",
-        Keys(used=frozenset({batch, 0})),
+        reader.keys & Keys(used=frozenset({batch})),
     )
 
 

@@ -58,7 +58,10 @@ def _issue_order(graph: Graph) -> tuple[Operation, ...]:
             assert distance >= 0, f"{second} runs further ahead than {first} allows"
             if distance == 0:
                 iteration.add_edge(first, second)
-    rank = {stage: place for place, stage in enumerate(stages)}
+    rank: dict[Operation, float] = {stage: place for place, stage in enumerate(stages)}
+    # Early rows may have to wait for their retrieve, and hold up no gradient if they go late.
+    last_dense = max(rank[stage] for stage in stages if stage.kind is Kind.DENSE)
+    rank |= {stage: last_dense - 0.5 for stage in stages if stage.kind is Kind.EARLY}
     # The user's code may be slow, and nothing is issued while it runs: issue all else first.
     rank |= {stage: len(stages) + rank[stage] for stage in stages if _runs_user_code(stage)}
     return tuple(nx.lexicographical_topological_sort(iteration, key=rank.__getitem__))

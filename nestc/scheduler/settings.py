@@ -1,9 +1,11 @@
 """The choices that decide a plan: the program's own, and the compiler's for the rest."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from nestc.cluster import DEFAULT_CLUSTER, Cluster
-from nestc_dsl.program import Index, Node, Program, Vector
+from nestc.scheduler.sharding import Choice, choose_sharding
+from nestc_dsl.program import Program
 from nestc_runtime.plan import Tables
 
 # Each micro-batch adds two exchanges and a pass through autograd. Below this much traffic each,
@@ -21,18 +23,39 @@ class Settings:
     staleness: int = 0
     clips: bool = False
     tables: Tables = Tables.CACHED
+    early_rows: bool = False
+    groups: int = 1
+    sharding: Mapping[str, Choice] = field(default_factory=dict, compare=False)
+    replicates: bool = False  # some table that is trained, on every rank
+
+    @property
+    def merges(self) -> bool:
+        return self.replicates or self.groups > 1
 
 
 def settings_for(program: Program, cluster: Cluster = DEFAULT_CLUSTER) -> Settings:
-    asked = program.schedule
+    asked, sharding = program.schedule, choose_sharding(program, cluster)
+    lookahead = 1 if asked.lookahead is None else asked.lookahead
+    worthwhile = _choose_micro_batches(sharding, cluster)
+    # A sum is early only if all its rows are, which is rare.
+    sends_rows = any(choice.way.send == "rows" for choice in sharding.values())
+    early_rows = worthwhile > 1 and sends_rows if asked.early_rows is None else asked.early_rows
     return Settings(
         program.name,
-        lookahead=1 if asked.lookahead is None else asked.lookahead,
-        micro_batches=asked.micro_batches or _choose_micro_batches(program),
+        lookahead=lookahead,
+        micro_batches=asked.micro_batches or worthwhile,
         cluster=asked.cluster == "keys",
         staleness=asked.staleness,
         clips=program.train.clip_norm is not None,
         tables=tables_of(program),
+        # Without a lookahead no row is at hand early, and with a staleness every row is sent so.
+        early_rows=early_rows and lookahead > 0 and not asked.staleness,
+        groups=asked.groups,
+        sharding=sharding,
+        replicates=any(
+            sharding[table.name].way.shard == "replicated" and not table.frozen
+            for table in program.tables
+        ),
     )
 
 
@@ -43,16 +66,6 @@ def tables_of(program: Program) -> Tables:
     return Tables.RESIDENT if all(resident) else Tables.BOTH
 
 
-def _choose_micro_batches(program: Program) -> int:
-    trained = program.needed_by(loss.node for loss in program.losses)
-    floats = sum(_floats_a_sample(node, program) for node in trained if node.op == "lookup")
-    worthwhile = 4 * floats * program.train.batch // BYTES_A_MICRO_BATCH
-    return max(1, min(worthwhile, MAX_CHOSEN_MICRO_BATCHES))
-
-
-def _floats_a_sample(lookup: Node, program: Program) -> int:
-    index = lookup.args[0].type
-    assert isinstance(lookup.type, Vector) and isinstance(index, Index)
-    if index.tokens is None:
-        return lookup.type.width
-    return lookup.type.width * next(i.size for i in program.inputs if i.name == index.ids.input)
+def _choose_micro_batches(sharding: Mapping[str, Choice], cluster: Cluster) -> int:
+    traffic = sum(choice.bytes_asked for choice in sharding.values()) * cluster.workers
+    return max(1, min(int(traffic // BYTES_A_MICRO_BATCH), MAX_CHOSEN_MICRO_BATCHES))

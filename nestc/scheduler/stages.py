@@ -11,7 +11,7 @@ _STREAMS = {
     HOST: (Kind.READ, Kind.YIELD),
     "prepare": (Kind.PREFETCH,),
     "copy": (Kind.H2D,),
-    "comm": (Kind.ROUTE, Kind.ROWS, Kind.GRADIENTS, Kind.ALLREDUCE),
+    "comm": (Kind.ROUTE, Kind.EARLY, Kind.ROWS, Kind.GRADIENTS, Kind.MERGE, Kind.ALLREDUCE),
     "store": (Kind.INDEX, Kind.RETRIEVE, Kind.WRITEBACK),
     "sparse": (Kind.SYNC, Kind.NORM, Kind.UPDATE),
     "compute": (Kind.DENSE, Kind.STEP),
@@ -49,6 +49,8 @@ def _dual_buffer(settings: Settings) -> Iterator[Operation]:
 def _frozen_window(settings: Settings) -> Iterator[Operation]:
     """All rows are asked for at once, so the link is busy while the first micro-batch computes."""
     numbers = range(settings.micro_batches)
+    if settings.early_rows:
+        yield Operation(Kind.EARLY, lead=1, condition=_unless_in([1]))
     yield from (Operation(Kind.ROWS, number, _rows_lead(settings)) for number in numbers)
     for number in numbers:
         yield Operation(Kind.DENSE, number)
@@ -56,6 +58,8 @@ def _frozen_window(settings: Settings) -> Iterator[Operation]:
         if number == numbers[-1] and not settings.clips:
             yield Operation(Kind.ALLREDUCE)
         yield Operation(Kind.GRADIENTS, number)
+    if settings.merges:
+        yield Operation(Kind.MERGE)
     if settings.clips:
         yield from (Operation(Kind.NORM), Operation(Kind.ALLREDUCE))
 

@@ -9,6 +9,7 @@ from typing import Self
 
 from nestc.cluster import DEFAULT_CLUSTER, Cluster
 from nestc.compiler import proved_plan
+from nestc.scheduler import settings_for
 from nestc.simulator.calibration import Calibration
 from nestc.simulator.costs import Costs, work_from
 from nestc.simulator.dense import dense_size
@@ -71,7 +72,7 @@ class Simulator:
         return predict(stages.plan, work_from(costs, stages.plan, stages.workload.tables))
 
     def stages(self, program: Program, plan_path: Path | None = None) -> Stages:
-        plan, _ = proved_plan(program, plan_path, self.cluster)
+        plan, _ = proved_plan(program, settings_for(program, self.cluster), plan_path)
         samples = -(-program.train.batch // self.cluster.workers)
         workload = Workload(lower(program), self.cluster, samples, self.survey)
         return Stages(plan, workload, dense_size(program, workload))

@@ -29,7 +29,7 @@ class Pipeline:
         self.package, self.device, self.network = package, device, network
         self.seed = seed
         self.model = self._dense_model()
-        placement = Placement(spec.groups, network.size)
+        placement = Placement(spec, network.size, network.rank)
         refuse_too_large(spec.groups, placement.group_rows, network, device.location)
         with device.blocking():
             self.shard = Shard(

@@ -57,6 +57,8 @@ class Group:
     dtype: DType = "fp32"  # of the weights; optimizer state is always fp32
     store: Literal["memory", "device", "disk"] = "memory"
     frozen: bool = False  # no gradient, update or write-back; `optimizer` is never applied
+    shard: Literal["rows", "table", "replicated"] = "rows"
+    send: Literal["rows", "sums"] = "rows"
 
     @property
     def state_width(self) -> int:
@@ -149,8 +151,14 @@ class Spec:
     clip_norm: float | None = None
     lr_schedule: Call | None = None
     sample_group: int = 1  # runs of this many consecutive samples are never split
+    copies: int = 1  # of the tables, each on its own group of ranks; see `copies_on`
 
     def inputs_of(self, needs: Pass) -> tuple[Input, ...]:
         """The inputs that a pass reads, in their declared order."""
         names = set(needs.inputs)
         return tuple(declared for declared in self.inputs if declared.name in names)
+
+
+def copies_on(ranks: int, asked: int) -> int:
+    """The most copies, up to those asked for, among which the ranks divide evenly."""
+    return next(copies for copies in range(min(asked, ranks), 0, -1) if ranks % copies == 0)

@@ -154,9 +154,7 @@ CASES = {
     ],
     "unsupported": [
         *table("dtype = fp8"),
-        *table("shard = table", "send = sums"),
-        *block("schedule", "early_rows = true", "balance = tokens", "groups = 2"),
-        *block("schedule", "shard = replicated", "send = sums"),
+        *block("schedule", "balance = tokens"),
     ],
     "storage": [
         "table t (rows = dynamc, dim = 2)",

@@ -74,13 +74,15 @@ def test_schedule():
     assert program_with("schedule { cluster = none }").schedule.cluster == "none"
 
 
-def test_values_that_describe_the_only_behaviour_are_accepted():
+def test_a_table_takes_the_schedules_sharding_unless_it_has_its_own():
     program = program_with(
-        "table t (9, 2, dtype = fp32, frozen = false, store = memory, shard = rows, send = rows)\n"
-        "schedule { early_rows = false; balance = none; groups = 1; shard = rows; send = rows }"
+        "table t (9, 2, shard = rows, send = auto)\n"
+        "table u (9, 2)\n"
+        "schedule { early_rows = false; groups = 2; shard = table; send = sums }"
     )
-    assert program.schedule == Schedule()
-    assert program.tables[1] == program_with("table t (9, 2)").tables[1]
+    assert program.schedule == Schedule(early_rows=False, groups=2, shard="table", send="sums")
+    ways = {table.name: (table.shard, table.send) for table in program.tables}
+    assert (ways["t"], ways["u"]) == (("rows", None), ("table", "sums"))
 
 
 def test_overrides_replace_constants_before_they_are_used():

@@ -20,6 +20,10 @@ SCHEDULE = {
     "lookahead": [0, 1, 2, 3],
     "micro_batches": [1, 2, 3, 4],
     "cluster": ["none", "keys"],
+    "early_rows": ["false", "true"],
+    "shard": ["rows", "table", "replicated"],
+    "send": ["rows", "sums"],
+    "groups": [1, 1, 2, 3],
 }
 STEPS = 7  # enough for a key to rest for four steps and come back
 

@@ -11,7 +11,7 @@ from nestc_dsl.checking.arguments import (
 )
 from nestc_dsl.checking.constants import Constants
 from nestc_dsl.parsing.syntax import Expression, Statement
-from nestc_dsl.program import Input, InputKind, Schedule, Train
+from nestc_dsl.program import Input, InputKind, Schedule, Send, Shard, Train
 
 
 def read_input(statement: Statement, constants: Constants) -> Input:
@@ -51,6 +51,10 @@ def read_schedule(given: Mapping[str, Expression], constants: Constants) -> Sche
         micro_batches=cast(int | None, options["micro_batches"]),
         cluster=cast(Literal["keys", "none"] | None, options["cluster"]),
         staleness=cast(int, options["staleness"]),
+        early_rows=cast(bool | None, options["early_rows"]),
+        groups=cast(int, options["groups"]),
+        shard=cast(Shard | None, options["shard"]),
+        send=cast(Send | None, options["send"]),
         fuse=cast(bool | None, options["fuse"]),
         merge_repeats=cast(bool, options["merge_repeats"]),
         spans={key: value.span for key, value in given.items()},

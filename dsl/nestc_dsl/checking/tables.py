@@ -10,7 +10,7 @@ from nestc_dsl.checking.constants import Constants
 from nestc_dsl.errors import ProgramError
 from nestc_dsl.parsing import syntax
 from nestc_dsl.parsing.syntax import Argument, Expression, Name, Statement
-from nestc_dsl.program import Call, DType, Schedule, Store, Table
+from nestc_dsl.program import Call, DType, Schedule, Send, Shard, Store, Table
 
 
 def read_table(
@@ -31,6 +31,8 @@ def read_table(
         optimizer=sparse,
         dtype=cast(DType, options["dtype"]),
         store=cast(Store, options["store"]),
+        shard=cast(Shard | None, options["shard"] if "shard" in given else schedule.shard),
+        send=cast(Send | None, options["send"] if "send" in given else schedule.send),
         frozen=cast(bool, options["frozen"]),
         evict_after=cast(int | None, options["evict_after"]),
         span=statement.name.span,

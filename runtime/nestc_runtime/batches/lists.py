@@ -8,6 +8,7 @@ from typing import Self
 import numpy as np
 
 from nestc_runtime.arrays import Ints, joined, starts_of
+from nestc_runtime.tables.jit import host_kernel
 
 
 @dataclass(frozen=True)
@@ -44,5 +45,14 @@ class Lists:
         return self._slices(self.starts[1:] - lengths, lengths)
 
     def _slices(self, firsts: Ints, lengths: Ints) -> Self:
-        shifts = np.repeat(firsts - starts_of(lengths)[:-1], lengths)
-        return type(self)(self.values[np.arange(len(shifts)) + shifts], lengths)
+        return type(self)(_slices(self.values, firsts, lengths), lengths)
+
+
+@host_kernel
+def _slices(values: Ints, firsts: Ints, lengths: Ints) -> Ints:
+    taken, done = np.empty(lengths.sum(), values.dtype), 0
+    for number in range(len(firsts)):
+        for place in range(firsts[number], firsts[number] + lengths[number]):
+            taken[np.uint64(done)] = values[np.uint64(place)]
+            done += 1
+    return taken

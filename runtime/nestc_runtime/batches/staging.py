@@ -1,34 +1,35 @@
 """Cuts a batch into micro-batches, and works out which rows each needs and where they will lie."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from nestc_runtime.arrays import Ints, joined, starts_of
+from nestc_runtime.arrays import Ints, starts_of
 from nestc_runtime.batches.clustering import split
 from nestc_runtime.batches.columns import Columns
 from nestc_runtime.batches.lists import Lists
+from nestc_runtime.batches.vectors import vectors_for
 from nestc_runtime.plan import Plan
 from nestc_runtime.spec import Ids, Lookup, Pass, Spec
 from nestc_runtime.tables.kernels import Segments
-from nestc_runtime.tables.keys import collect, deduplicate
+from nestc_runtime.tables.keys import collect
 from nestc_runtime.tables.placement import Placement
 from nestc_runtime.tables.requests import Layout, Requests
 
 
 class GroupUse(NamedTuple):
-    """One micro-batch's lookups in one group of tables. Each vector looked up is a bag of rows."""
+    """One micro-batch's lookups in one group of tables. Each is the sum of a bag of vectors."""
 
     lookups: Sequence[int]  # their places in `Pass.lookups`
     sizes: Sequence[int]  # how many bags each has
-    bags: Segments  # each bag's offsets in `rows`
-    uses: Segments  # the bags that hold each distinct key
-    gradient_offsets: Tensor  # each distinct key's, in `grads`
+    bags: Segments  # each bag's vectors, as places in `Staged.requests`
+    uses: Segments  # the bags that hold each distinct vector
+    gradient_offsets: Tensor  # each distinct vector's, in `grads`
 
 
 @dataclass(frozen=True)
@@ -41,23 +42,30 @@ class Part:
     targets: Sequence[Tensor]
     groups: Mapping[int, GroupUse]
 
+    def landed_at(self, offsets: Tensor) -> Self:
+        """With each vector of a bag given by its offset in `rows`, as kernels take it."""
+        groups = {
+            group: use._replace(bags=use.bags._replace(items=offsets[use.bags.items]))
+            for group, use in self.groups.items()
+        }
+        return replace(self, groups=groups)
+
 
 @dataclass(frozen=True)
 class Staged:
     parts: Sequence[Part]
-    requests: Requests  # the distinct keys, with their owners as peers
-    rows: Layout
+    requests: Requests  # with the owners as peers
     grads: Layout
 
 
 @dataclass(frozen=True)
-class _GroupKeys:
-    """A whole batch's keys in one group of tables."""
+class _GroupBags:
+    """A whole batch's lookups in one group of tables."""
 
     lookups: Sequence[int]
-    bags: Sequence[Sequence[Lists]]  # by micro-batch, then by lookup
-    distinct: Ints
-    key_of_use: Sequence[Ints]  # by micro-batch: places in `distinct`
+    sizes: Sequence[Sequence[int]]  # by micro-batch, then by lookup: how many bags
+    bags: Sequence[Lists]  # by micro-batch: places in `requests`
+    requests: Requests
 
 
 def stage(columns: Columns, spec: Spec, needs: Pass, placement: Placement, plan: Plan) -> Staged:
@@ -72,11 +80,11 @@ def stage(columns: Columns, spec: Spec, needs: Pass, placement: Placement, plan:
     by_group: dict[int, list[int]] = {}
     for place, lookup in enumerate(needs.lookups):
         by_group.setdefault(placement.group_of[lookup.table], []).append(place)
-    keys = {g: _group_keys(shares, needs, by_group[g], placement) for g in sorted(by_group)}
-    requests = Requests.joined([_requests(g, found, placement) for g, found in keys.items()])
-    rows, grads = requests.layouts(placement, plan.micro_batches)
+    found = {g: _group_bags(shares, needs, g, by_group[g], placement) for g in sorted(by_group)}
+    requests = Requests.joined([bags.requests for bags in found.values()])
+    grads = requests.gradients_layout(placement, plan.micro_batches)
 
-    firsts = starts_of(np.array([len(found.distinct) for found in keys.values()], np.int64))
+    firsts = starts_of(np.array([len(bags.requests.peers) for bags in found.values()], np.int64))
     parts = [
         _part(
             share,
@@ -84,22 +92,30 @@ def stage(columns: Columns, spec: Spec, needs: Pass, placement: Placement, plan:
             spec,
             needs,
             {
-                group: _use(found, number, rows.offsets[first:], grads.offsets[first:])
-                for (group, found), first in zip(keys.items(), firsts, strict=False)
+                group: _use(bags, number, first, grads.offsets[first:])
+                for (group, bags), first in zip(found.items(), firsts, strict=False)
             },
         )
         for number, share in enumerate(shares)
     ]
-    return Staged(parts, requests, rows, grads)
+    return Staged(parts, requests, grads)
 
 
-def _group_keys(
-    shares: Sequence[Columns], needs: Pass, lookups: Sequence[int], placement: Placement
-) -> _GroupKeys:
-    bags = [[_bags(share, needs.lookups[x], placement) for x in lookups] for share in shares]
-    distinct, key_of_use = deduplicate(joined(lists.values for part in bags for lists in part))
-    cuts = np.cumsum([sum(len(lists.values) for lists in part) for part in bags])
-    return _GroupKeys(lookups, bags, distinct.keys, np.split(key_of_use, cuts[:-1]))
+def _group_bags(
+    shares: Sequence[Columns], needs: Pass, group: int, lookups: Sequence[int], placement: Placement
+) -> _GroupBags:
+    keys = [[_bags(share, needs.lookups[x], placement) for x in lookups] for share in shares]
+    sizes = [[len(lists.lengths) for lists in part] for part in keys]
+    vectors = vectors_for(Lists.joined([x for part in keys for x in part]), group, placement)
+    cuts = starts_of(np.array(sizes).sum(axis=1))
+    bags = [vectors.bags.between(first, stop) for first, stop in pairwise(cuts)]
+    first, last = np.empty_like(vectors.owners), np.empty_like(vectors.owners)
+    for number, used in enumerate(bags):
+        last[used.values] = number
+    for number, used in reversed(list(enumerate(bags))):
+        first[used.values] = number
+    requests = Requests(vectors.owners, np.full_like(first, group), first, last, vectors.rows)
+    return _GroupBags(lookups, sizes, bags, requests)
 
 
 def _bags(share: Columns, lookup: Lookup, placement: Placement) -> Lists:
@@ -108,27 +124,15 @@ def _bags(share: Columns, lookup: Lookup, placement: Placement) -> Lists:
     return Lists(placement.keys(lookup.table, lists.values), lengths)
 
 
-def _requests(group: int, found: _GroupKeys, placement: Placement) -> Requests:
-    count = len(found.distinct)
-    first, last = np.empty(count, np.int64), np.empty(count, np.int64)
-    for number, used in enumerate(found.key_of_use):
-        last[used] = number
-    for number, used in reversed(list(enumerate(found.key_of_use))):
-        first[used] = number
-    owners, local_rows = placement.locate(found.distinct)
-    return Requests(owners, np.full(count, group), local_rows, first, last)
-
-
-def _use(found: _GroupKeys, number: int, row_offsets: Ints, gradient_offsets: Ints) -> GroupUse:
-    key_of_use = found.key_of_use[number]
-    lengths = joined(lists.lengths for lists in found.bags[number])
-    bag_of_use = np.repeat(np.arange(len(lengths)), lengths)
-    bags_by_key, starts = collect(key_of_use, bag_of_use, len(found.distinct))
+def _use(found: _GroupBags, number: int, first_request: int, gradient_offsets: Ints) -> GroupUse:
+    bags = found.bags[number]
+    bag_of_use = np.repeat(np.arange(len(bags.lengths)), bags.lengths)
+    bags_by_key, starts = collect(bags.values, bag_of_use, len(found.requests.peers))
     used = np.flatnonzero(starts[1:] != starts[:-1])
     return GroupUse(
         found.lookups,
-        [len(lists.lengths) for lists in found.bags[number]],
-        Segments(torch.from_numpy(row_offsets[key_of_use]), torch.from_numpy(starts_of(lengths))),
+        found.sizes[number],
+        Segments(torch.from_numpy(bags.values + first_request), torch.from_numpy(bags.starts)),
         Segments(
             torch.from_numpy(bags_by_key), torch.from_numpy(np.append(starts[used], starts[-1]))
         ),

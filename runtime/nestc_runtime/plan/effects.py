@@ -43,7 +43,9 @@ def accesses(operation: Operation, plan: Plan) -> tuple[Access, ...]:
         return tuple(_row_accesses(operation, plan))
     if operation.kind.per_micro_batch:
         return tuple(_micro_batch_accesses(operation, plan))
-    return _WHOLE_BATCH[operation.kind]
+    if operation.kind is Kind.EARLY:
+        return tuple(_sending_rows(operation, plan, _EARLY_PART))
+    return (*_WHOLE_BATCH[operation.kind], *_because_of_others(operation.kind, plan))
 
 
 def _reads(*buffers: Buffer) -> tuple[Access, ...]:
@@ -57,17 +59,36 @@ def _writes(buffer: Buffer, parts: range | None = None) -> Access:
 _COLLECTIVE = Access(Mode.MODIFY, Buffer.NETWORK)
 _ADDS_TO_PARTIALS = Access(Mode.MODIFY, Buffer.PARTIALS)
 
+_EARLY_PART = -1
+
 _WHOLE_BATCH = {
     Kind.READ: (Access(Mode.MODIFY, Buffer.SOURCE), _writes(Buffer.RAW)),
     Kind.PREFETCH: (*_reads(Buffer.RAW), _writes(Buffer.STAGED)),
     Kind.H2D: (*_reads(Buffer.STAGED), _writes(Buffer.BATCH)),
     Kind.ROUTE: (*_reads(Buffer.STAGED), _writes(Buffer.REQUESTS), _COLLECTIVE),
     Kind.INDEX: (*_reads(Buffer.REQUESTS), _writes(Buffer.OWNED)),
+    Kind.MERGE: (*_reads(Buffer.OWNED, Buffer.INBOX), _writes(Buffer.MERGED), _COLLECTIVE),
     Kind.NORM: (*_reads(Buffer.OWNED, Buffer.INBOX), _ADDS_TO_PARTIALS),
     Kind.ALLREDUCE: (*_reads(Buffer.PARTIALS), _writes(Buffer.TOTALS), _COLLECTIVE),
     Kind.STEP: (*_reads(Buffer.TOTALS), Access(Mode.MODIFY, Buffer.WEIGHTS)),
     Kind.YIELD: _reads(Buffer.TOTALS),
 }
+
+
+def _because_of_others(kind: Kind, plan: Plan) -> Iterator[Access]:
+    """What an optional operation adds to the work of another."""
+    if kind is Kind.ROUTE:  # it tells each rank which of its rows will come early
+        batches = {batch for early in plan.of_kind(Kind.EARLY) for batch in early.condition.batches}
+        yield from (Access(Mode.READ, Buffer.OWNED, batch) for batch in sorted(batches))
+    elif kind in (Kind.NORM, Kind.UPDATE) and plan.of_kind(Kind.MERGE):
+        yield from _reads(Buffer.MERGED)
+
+
+def _sending_rows(operation: Operation, plan: Plan, part: int) -> Iterator[Access]:
+    own = range(part, part + 1)
+    yield from _reads(Buffer.OWNED)
+    yield from _working_rows(Mode.READ, operation, plan)
+    yield from (_writes(Buffer.OUTBOX, own), _writes(Buffer.ROWS, own), _COLLECTIVE)
 
 
 def _working_rows(mode: Mode, operation: Operation, plan: Plan) -> Iterator[Access]:
@@ -93,6 +114,7 @@ def _row_accesses(operation: Operation, plan: Plan) -> Iterator[Access]:
             yield from (cache, replace(table, mode=Mode.WRITE))
         case _:
             yield from _reads(Buffer.INBOX, Buffer.TOTALS)
+            yield from _because_of_others(operation.kind, plan)
             yield from _working_rows(Mode.MODIFY, operation, plan)
 
 
@@ -100,19 +122,17 @@ def _micro_batch_accesses(operation: Operation, plan: Plan) -> Iterator[Access]:
     """Each row travels once in each direction.
 
     Part i of `rows` holds the keys that micro-batch i is the first to use, and part i of `grads`
-    those that it is the last to use.
+    those that it is the last to use. `early` takes the keys that it selects out of part 0.
     """
     number = operation.number
     assert number is not None
     own = range(number, number + 1)
     match operation.kind:
         case Kind.ROWS:
-            yield from _reads(Buffer.BATCH, Buffer.OWNED)
-            yield from _working_rows(Mode.READ, operation, plan)
-            yield from (_writes(Buffer.OUTBOX, own), _writes(Buffer.ROWS, own), _COLLECTIVE)
+            yield from _sending_rows(operation, plan, number)
         case Kind.DENSE:
-            yield from _reads(Buffer.BATCH, Buffer.REQUESTS, Buffer.WEIGHTS)
-            yield Access(Mode.READ, Buffer.ROWS, parts=range(number + 1))
+            yield from _reads(Buffer.BATCH, Buffer.REQUESTS, Buffer.OWNED, Buffer.WEIGHTS)
+            yield Access(Mode.READ, Buffer.ROWS, parts=range(_EARLY_PART, number + 1))
             yield Access(Mode.MODIFY, Buffer.GRADS, parts=range(number, plan.micro_batches))
             yield _ADDS_TO_PARTIALS
         case _:

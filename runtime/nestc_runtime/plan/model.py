@@ -19,9 +19,11 @@ class Kind(StrEnum):
     INDEX = "index"
     RETRIEVE = "retrieve"
     SYNC = "sync"
+    EARLY = "early"
     ROWS = "rows"
     DENSE = "dense"
     GRADIENTS = "gradients"
+    MERGE = "merge"
     NORM = "norm"
     ALLREDUCE = "allreduce"
     UPDATE = "update"
@@ -35,8 +37,17 @@ class Kind(StrEnum):
 
     @property
     def copies_rows(self) -> bool:
-        """Whether it moves rows between the table and the cache, and so may select keys."""
+        """Whether it moves rows between the table and the cache."""
         return self in (Kind.RETRIEVE, Kind.SYNC, Kind.WRITEBACK)
+
+    @property
+    def selects_keys(self) -> bool:
+        return self.copies_rows or self is Kind.EARLY
+
+    @property
+    def is_optional(self) -> bool:
+        """Whether a plan may lack it. Some programs need a `merge` or a `norm`."""
+        return self in (Kind.EARLY, Kind.MERGE, Kind.NORM)
 
 
 class Buffer(StrEnum):
@@ -52,6 +63,7 @@ class Buffer(StrEnum):
     ROWS = "rows"  # the rows that this rank's samples use
     GRADS = "grads"  # their gradients
     INBOX = "inbox"  # gradients that have reached the rows' owner
+    MERGED = "merged"  # those of tables with several copies, summed over the copies
     PARTIALS = "partials"  # this rank's dense gradients and loss
     TOTALS = "totals"  # the same, summed over ranks
 

@@ -195,8 +195,8 @@ class _Reader:
         """Reads `unless in t, t-1`, counting the batches from the operation's own."""
         if not line.accept(word):
             return frozenset()
-        if not head.kind.copies_rows:
-            raise line.error("only retrieve, sync and writeback can select keys", line.taken - 1)
+        if not head.kind.selects_keys:
+            raise line.error("only retrieve, sync, early and writeback select keys", line.taken - 1)
         line.expect("in")
         batches: set[int] = set()
         while not batches or line.accept(","):

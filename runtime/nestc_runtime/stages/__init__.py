@@ -7,20 +7,22 @@ name. It has no other way to reach anything that changes.
 from collections.abc import Callable, Mapping
 
 from nestc_runtime.plan import Kind
-from nestc_runtime.stages import cache, dense, exchange, intake
+from nestc_runtime.stages import cache, dense, exchange, intake, merging, routing
 from nestc_runtime.stages.values import Totals
 
 STAGES: Mapping[Kind, Callable[..., Totals | None]] = {
     Kind.READ: intake.read,
     Kind.PREFETCH: intake.prefetch,
     Kind.H2D: intake.h2d,
-    Kind.ROUTE: intake.route,
-    Kind.INDEX: intake.index,
+    Kind.ROUTE: routing.route,
+    Kind.INDEX: routing.index,
     Kind.RETRIEVE: cache.retrieve,
     Kind.SYNC: cache.sync,
+    Kind.EARLY: exchange.send_rows,
     Kind.ROWS: exchange.send_rows,
     Kind.DENSE: dense.compute,
     Kind.GRADIENTS: exchange.send_gradients,
+    Kind.MERGE: merging.merge,
     Kind.NORM: cache.norm,
     Kind.ALLREDUCE: exchange.allreduce,
     Kind.UPDATE: cache.update,
@@ -29,5 +31,7 @@ STAGES: Mapping[Kind, Callable[..., Totals | None]] = {
     Kind.YIELD: dense.result,
 }
 
-TRAINING_ONLY = frozenset({Kind.GRADIENTS, Kind.NORM, Kind.UPDATE, Kind.STEP, Kind.WRITEBACK})
+TRAINING_ONLY = frozenset(
+    {Kind.GRADIENTS, Kind.MERGE, Kind.NORM, Kind.UPDATE, Kind.STEP, Kind.WRITEBACK}
+)
 """Evaluation and prediction run the same plan with this work skipped, so no row ever changes."""

@@ -10,10 +10,11 @@ from torch import Tensor
 from nestc_runtime.arrays import Ints
 from nestc_runtime.engine.buffers import Lease
 from nestc_runtime.engine.memory import UNFILLED, Memory
+from nestc_runtime.stages.merging import whole_gradients
+from nestc_runtime.stages.selection import meet, places_in
 from nestc_runtime.stages.values import Cache, Partials, Task, Totals
 from nestc_runtime.tables.initial import initial_rows
 from nestc_runtime.tables.kernels import Rows
-from nestc_runtime.tables.keys import ABSENT
 from nestc_runtime.tables.owned import Owned, OwnedGroup
 from nestc_runtime.tables.rows import DTYPES, empty_rows
 from nestc_runtime.tables.shard import Shard
@@ -50,7 +51,7 @@ def sync(task: Task, owned: Lease[Owned], cache: Lease[Cache]) -> None:
     moves = {}
     for group, places, rows in _selected(task, owned):
         if (anew := _after_eviction(task, group, rows, unused_since=source)) is None:
-            earlier = _places_in(owned, source, group, rows)
+            earlier = places_in(owned, source, group, rows)
             moves[group] = _Move(None, torch.from_numpy(earlier), torch.from_numpy(places))
         else:
             moves[group] = _new(anew, places)
@@ -65,12 +66,20 @@ def writeback(task: Task, owned: Lease[Owned], cache: Lease[Cache], table: Shard
         table.write(group, rows, updated[group], places, task.step)
 
 
-def norm(task: Task, owned: Lease[Owned], inbox: Lease[Tensor], partials: Lease[Partials]) -> None:
+def norm(
+    task: Task,
+    owned: Lease[Owned],
+    inbox: Lease[Tensor],
+    partials: Lease[Partials],
+    merged: Lease[Tensor] | None = None,
+) -> None:
     if task.setup.spec.clip_norm is None:
         return
     for group, wanted in _trained(task, owned):
+        if not task.setup.placement.is_first_copy(group):
+            continue
         squares = inbox.get().new_empty(len(wanted.rows.keys))
-        task.setup.kernels[group].squared_norms(inbox.get(), wanted.arrivals, squares)
+        task.setup.kernels[group].squared_norms(*whole_gradients(wanted, inbox, merged), squares)
         partials.get().sums.sparse_squares.add_(squares.sum())
 
 
@@ -81,12 +90,13 @@ def update(
     totals: Lease[Totals],
     cache: Lease[Cache] | None = None,
     resident: Cache | None = None,
+    merged: Lease[Tensor] | None = None,
 ) -> None:
     held, scale, step = working_rows(cache, resident), totals.get().scale, task.step + 1
     for group, wanted in _trained(task, owned):
         lr = task.setup.spec.groups[group].optimizer.options["lr"] * task.lr_factor
-        kernels = task.setup.kernels[group]
-        kernels.update(held[group], wanted.places, inbox.get(), wanted.arrivals, scale, lr, step)
+        kernels, gradients = task.setup.kernels[group], whole_gradients(wanted, inbox, merged)
+        kernels.update(held[group], wanted.places, *gradients, scale, lr, step)
 
 
 def working_rows(cache: Lease[Cache] | None, resident: Cache | None) -> Cache:
@@ -136,18 +146,7 @@ def _cached(task: Task, owned: Lease[Owned]) -> Iterator[tuple[int, OwnedGroup]]
 
 def _selected(task: Task, owned: Lease[Owned]) -> Iterator[tuple[int, Ints, Ints]]:
     """By group, the keys that meet the operation's condition: in the cache, and in the shard."""
-    keys = task.operation.keys
     for group, wanted in _cached(task, owned):
-        places, rows = np.arange(len(wanted.rows.keys)), wanted.rows.keys
-        for batches, is_used in ((keys.used - {0}, True), (keys.unused, False)):
-            for batch in batches:
-                kept = (_places_in(owned, batch, group, rows) != ABSENT) == is_used
-                places, rows = places[kept], rows[kept]
-        if len(rows):
-            yield group, places, rows
-
-
-def _places_in(owned: Lease[Owned], batch: int, group: int, rows: Ints) -> Ints:
-    if owned.exists(batch) and group in owned.get(batch).groups:
-        return owned.get(batch).groups[group].rows.find(rows)
-    return np.full_like(rows, ABSENT)
+        places = np.flatnonzero(meet(task.operation.keys, owned, group, wanted.rows.keys))
+        if len(places):
+            yield group, places, wanted.rows.keys[places]

@@ -10,6 +10,7 @@ from nestc_runtime.dense.graph import MicroBatch
 from nestc_runtime.dense.model import DenseModel
 from nestc_runtime.engine.buffers import Lease
 from nestc_runtime.stages.values import Partials, PartResult, Purpose, Routed, Task, Totals
+from nestc_runtime.tables.owned import Owned
 from nestc_runtime.tensors import map_tensors, on_host
 
 
@@ -17,6 +18,7 @@ def compute(
     task: Task,
     batch: Lease[Staged],
     requests: Lease[Routed],
+    owned: Lease[Owned],
     weights: DenseModel,
     rows: Lease[Tensor],
     grads: Lease[Tensor],
@@ -31,6 +33,7 @@ def compute(
     row_gradients = grads.open(lambda memory: memory.floats(gradient_size).zero_())
     if not len(part.samples) or own.failure is not None:
         return
+    part = part.landed_at(owned.get().landing_offsets)
     pooled = _look_up(task, part, rows.get())
     try:
         with torch.set_grad_enabled(setup.training):

@@ -11,17 +11,19 @@ from nestc_runtime.engine.buffers import Lease
 from nestc_runtime.engine.executor import EndOfRun
 from nestc_runtime.errors import StepError
 from nestc_runtime.network import Network
+from nestc_runtime.plan import Kind
 from nestc_runtime.stages.cache import working_rows
 from nestc_runtime.stages.faults import end_with_fault
 from nestc_runtime.stages.values import Cache, Partials, Task, Totals
-from nestc_runtime.tables.owned import Owned
+from nestc_runtime.tables.kernels import Segments
+from nestc_runtime.tables.owned import Owned, Send
+from nestc_runtime.tables.requests import EARLY
 
 _CLIP_EPSILON = 1e-6  # as in torch.nn.utils.clip_grad_norm_
 
 
 def send_rows(
     task: Task,
-    batch: Lease[Staged],
     owned: Lease[Owned],
     outbox: Lease[Tensor],
     rows: Lease[Tensor],
@@ -29,13 +31,18 @@ def send_rows(
     cache: Lease[Cache] | None = None,
     resident: Cache | None = None,
 ) -> None:
-    part, sending, receiving = task.micro_batch, owned.get().outbox, batch.get().rows
+    part = EARLY if task.operation.kind is Kind.EARLY else task.micro_batch
+    sending, receiving = owned.get().outbox, owned.get().landing
     outgoing = outbox.open(lambda memory: memory.floats(sending.size))
     incoming = rows.open(lambda memory: memory.floats(receiving.size))
     held = working_rows(cache, resident)
     for group, wanted in owned.get().groups.items():
-        places, offsets = wanted.sends[part]
-        task.setup.kernels[group].gather(held[group].weights, places, outgoing, offsets)
+        kernels = task.setup.kernels[group]
+        match wanted.sends.get(part):
+            case Send(Segments() as lists, offsets):
+                kernels.gather_sums(held[group].weights, lists, outgoing, offsets)
+            case Send(Tensor() as places, offsets):
+                kernels.gather(held[group].weights, places, outgoing, offsets)
     network.exchange(*sending.pieces(outgoing, part), *receiving.pieces(incoming, part))
 
 

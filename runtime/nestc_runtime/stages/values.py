@@ -14,6 +14,7 @@ from nestc_runtime.learning_rate import lr_factor
 from nestc_runtime.plan import Operation, Plan
 from nestc_runtime.spec import Pass, Spec
 from nestc_runtime.tables.kernels import GroupKernels, Rows
+from nestc_runtime.tables.keys import KeySet
 from nestc_runtime.tables.placement import Placement
 from nestc_runtime.tables.requests import Requests
 
@@ -97,7 +98,9 @@ class Share:
 class Routed:
     """What this rank learns of the others' shares."""
 
-    requests: Requests
+    own: Requests  # of this rank to the owners,
+    asked: Requests  # and of all ranks to this one
+    unions: Mapping[int, KeySet]  # by group with other copies: the rows that any of them uses
     has_batch: bool  # on this rank
     first_place: int  # of this rank's samples in the global batch
     samples: int

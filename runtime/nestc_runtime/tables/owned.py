@@ -1,19 +1,28 @@
 """One batch as the owner of its rows sees it."""
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from nestc_runtime.arrays import Ints
+from nestc_runtime.batches.lists import Lists
+from nestc_runtime.tables.copies import Merges
 from nestc_runtime.tables.kernels import Segments
 from nestc_runtime.tables.keys import KeySet, collect, deduplicate
 from nestc_runtime.tables.placement import Placement
-from nestc_runtime.tables.requests import Layout, Requests
+from nestc_runtime.tables.requests import EARLY, Layout, Requests
+
+
+class Send(NamedTuple):
+    """One part's vectors."""
+
+    places: Tensor | Segments  # a row for each or, if the group sends sums, a list of rows
+    offsets: Tensor  # in `outbox`
 
 
 @dataclass(frozen=True)
@@ -22,8 +31,9 @@ class OwnedGroup:
 
     rows: KeySet
     places: Tensor  # where each lies during the window: in the cache, or in a resident table
-    sends: Sequence[tuple[Tensor, Tensor]]  # by micro-batch: places, and offsets in `outbox`
-    arrivals: Segments  # each row's gradients in `inbox`, in rank order
+    sends: Mapping[int, Send]  # by part
+    arrivals: Segments  # each row's gradients in `inbox`
+    merged: Segments | None  # if the group has other copies: each row's one gradient in `merged`
 
 
 @dataclass(frozen=True)
@@ -31,35 +41,65 @@ class Owned:
     groups: Mapping[int, OwnedGroup]  # only those that the batch uses
     outbox: Layout
     inbox: Layout
+    merges: Merges
+    # What this rank itself asked for. Only routing tells which of it comes early.
+    landing: Layout
+    landing_offsets: Tensor
 
     @classmethod
     def of(
-        cls, requests: Requests, placement: Placement, micro_batches: int, resident: Container[int]
+        cls,
+        own: Requests,
+        asked: Requests,
+        unions: Mapping[int, KeySet],
+        placement: Placement,
+        micro_batches: int,
     ) -> Self:
-        outbox, inbox = requests.layouts(placement, micro_batches)
-        everything = np.arange(len(requests.rows))
+        """`unions` holds the rows that any copy uses, of each group that has several."""
+        outbox = asked.rows_layout(placement, micro_batches)
+        inbox = asked.gradients_layout(placement, micro_batches)
+        merges = Merges.of(unions, placement)
+        parts = micro_batches - EARLY
+        pieces = asked.groups * parts + asked.first - EARLY
+        order, starts = collect(pieces, np.arange(len(pieces)), len(placement.groups) * parts)
         groups = {}
-        for group, members in enumerate(
-            _pieces(requests.groups, everything, len(placement.widths))
-        ):
-            if len(members):
-                rows, places = deduplicate(requests.rows[members])
-                parts = _pieces(requests.first[members], np.arange(len(members)), micro_batches)
-                held = rows.keys if group in resident else np.arange(len(rows.keys))
-                sends = [
-                    _tensors(held[places[part]], outbox.offsets[members[part]]) for part in parts
-                ]
-                arrivals = collect(places, inbox.offsets[members], len(rows.keys))
-                groups[group] = OwnedGroup(
-                    rows, torch.from_numpy(held), sends, Segments(*_tensors(*arrivals))
-                )
-        return cls(groups, outbox, inbox)
+        for group in range(len(placement.groups)):
+            cuts = starts[group * parts : (group + 1) * parts + 1]
+            members = order[cuts[0] : cuts[-1]]
+            if not (len(members) or group in unions):
+                continue
+            rows, lists = _number(asked.rows.take(members), unions.get(group))
+            held, sends = _sends(
+                rows, lists, outbox.offsets[members], cuts - cuts[0], group, placement
+            )
+            gradients = np.repeat(inbox.offsets[members], lists.lengths)
+            arrivals = _segments(*collect(lists.values, gradients, len(rows.keys)))
+            groups[group] = OwnedGroup(rows, held, sends, arrivals, merges.gradients(group))
+        landing = own.rows_layout(placement, micro_batches)
+        return cls(groups, outbox, inbox, merges, landing, torch.from_numpy(landing.offsets))
 
 
-def _pieces(labels: Ints, items: Ints, label_count: int) -> list[Ints]:
-    collected, starts = collect(labels, items, label_count)
-    return [collected[first:stop] for first, stop in pairwise(starts)]
+def _number(lists: Lists, union: KeySet | None) -> tuple[KeySet, Lists]:
+    """The distinct rows, and the lists as places among them."""
+    rows, places = deduplicate(lists.values) if union is None else (union, union.find(lists.values))
+    return rows, Lists(places, lists.lengths)
 
 
-def _tensors(first: Ints, second: Ints) -> tuple[Tensor, Tensor]:
-    return torch.from_numpy(first), torch.from_numpy(second)
+def _sends(
+    rows: KeySet, lists: Lists, offsets: Ints, cuts: Ints, group: int, placement: Placement
+) -> tuple[Tensor, dict[int, Send]]:
+    shape, held = placement.groups[group], np.arange(len(rows.keys))
+    if shape.store == "device":
+        held, lists = rows.keys, Lists(rows.keys[lists.values], lists.lengths)
+    sends = {}
+    for part, (first, stop) in enumerate(pairwise(cuts), EARLY):
+        if first < stop:
+            some = lists.between(first, stop)
+            sums = shape.send == "sums"
+            places = _segments(some.values, some.starts) if sums else torch.from_numpy(some.values)
+            sends[part] = Send(places, torch.from_numpy(offsets[first:stop]))
+    return torch.from_numpy(held), sends
+
+
+def _segments(items: Ints, starts: Ints) -> Segments:
+    return Segments(torch.from_numpy(items), torch.from_numpy(starts))

@@ -4,83 +4,131 @@ Both ends work out the layout from the same requests, so no offset ever travels.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, Self
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
-from nestc_runtime.arrays import Ints, joined, starts_of
+from nestc_runtime.arrays import Bools, Ints, joined, starts_of
+from nestc_runtime.batches.lists import Lists
 from nestc_runtime.tables.jit import host_kernel
-from nestc_runtime.tables.keys import collect
 from nestc_runtime.tables.placement import Placement
 
 ALIGNMENT = 4  # floats: a GPU loads 128 bits at once only from such an offset
-_FIELD_BITS = 16
-_FIELD_MASK = (1 << _FIELD_BITS) - 1
+EARLY = -1
+"""The part of the rows that travels before the previous batch's update."""
+
+Words = NDArray[np.int32] | Ints
+_HEADER_WORDS = 3
+_PART_BITS = 16
 
 
 @dataclass(frozen=True)
 class Layout:
-    """Rows of every width in one flat buffer, by micro-batch and then by peer.
+    """Vectors of every width in one flat buffer, by part and then by peer.
 
-    Each micro-batch is therefore one exchange, however many tables there are.
+    Each part is therefore one exchange, however many tables there are.
     """
 
-    offsets: Ints  # of each request's row
-    sizes: Ints  # [micro-batches, peers], in floats
+    offsets: Ints  # of each request's vector
+    sizes: Ints  # [the early part and the micro-batches, peers], in floats
 
     @property
     def size(self) -> int:
         return int(self.sizes.sum())
 
     def pieces(self, flat: Tensor, part: int) -> tuple[Tensor, list[int]]:
-        """One micro-batch's stretch of the buffer, and each peer's share of it."""
-        sizes: list[int] = self.sizes[part].tolist()
-        return flat.narrow(0, int(self.sizes[:part].sum()), sum(sizes)), sizes
+        """One part's stretch of the buffer, and each peer's share of it."""
+        sizes: list[int] = self.sizes[part - EARLY].tolist()
+        return flat.narrow(0, int(self.sizes[: part - EARLY].sum()), sum(sizes)), sizes
 
 
-class Requests(NamedTuple):
-    """Rows that one rank wants of another, each once for the whole batch."""
+@dataclass(frozen=True)
+class Requests:
+    """Vectors that one rank wants of another, each once for the whole batch."""
 
     peers: Ints  # the owner, to the rank that asks; to the owner, who asks
     groups: Ints
-    rows: Ints  # in the owner's shard of the group
-    first: Ints  # the row travels before this micro-batch,
+    first: Ints  # the vector travels before this micro-batch,
     last: Ints  # and its gradient returns after this one
+    rows: Lists  # it is their sum: one row of the owner's shard, or all that it has of a bag
 
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:
-        return cls(*(joined(part[field] for part in parts) for field in range(len(cls._fields))))
+        if len(parts) == 1:
+            return parts[0]
+        fields = ("peers", "groups", "first", "last")
+        peers, groups, first, last = (joined(getattr(p, name) for p in parts) for name in fields)
+        return cls(peers, groups, first, last, Lists.joined([part.rows for part in parts]))
 
-    def packed(self, ranks: int) -> tuple[Ints, Ints]:
-        """Two words for each request, sorted by peer, and how many each peer gets."""
-        order, starts = collect(self.peers, np.arange(len(self.peers)), ranks)
-        tags = (self.groups << _FIELD_BITS | self.first) << _FIELD_BITS | self.last
-        return np.stack([self.rows[order], tags[order]], axis=1), np.diff(starts)
+    def packed(self, placement: Placement) -> tuple[Words, Ints]:
+        """The words that say it, sorted by peer, and how many each peer gets."""
+        lengths = self.rows.lengths
+        counts = np.bincount(self.peers, lengths + _HEADER_WORDS, placement.ranks).astype(np.int64)
+        words = np.empty(counts.sum(), np.int32 if placement.has_short_rows else np.int64)
+        parts = self.first << _PART_BITS | self.last
+        _pack(self.peers, self.groups, parts, lengths, self.rows.values, starts_of(counts), words)
+        return words, counts
 
     @classmethod
-    def unpacked(cls, words: Ints, counts: Ints) -> Self:
-        rows, tags = np.ascontiguousarray(words.T)
-        peers = np.repeat(np.arange(len(counts)), counts)
-        first, last = tags >> _FIELD_BITS & _FIELD_MASK, tags & _FIELD_MASK
-        return cls(peers, tags >> 2 * _FIELD_BITS, rows, first, last)
+    def unpacked(cls, words: Words, counts: Ints) -> Self:
+        peers, groups, parts, lengths, rows = _unpack(words, starts_of(counts))
+        first, last = np.divmod(parts, 1 << _PART_BITS)
+        return cls(peers, groups, first, last, Lists(rows, lengths))
 
-    def layouts(self, placement: Placement, micro_batches: int) -> tuple[Layout, Layout]:
-        """That of the rows, and that of their gradients."""
-        widths = placement.widths[self.groups]
+    def rows_of(self, group: int) -> Ints:
+        return self.rows.take(np.flatnonzero(self.groups == group)).values
 
-        def by(parts: Ints) -> Layout:
-            pieces = parts * placement.ranks + self.peers
-            offsets, sizes = _pack(pieces, widths, micro_batches * placement.ranks)
-            return Layout(offsets + starts_of(sizes)[pieces], sizes.reshape(micro_batches, -1))
+    def sent_early(self, which: Bools) -> Self:
+        return replace(self, first=np.where(which, EARLY, self.first))
 
-        return by(self.first), by(self.last)
+    def rows_layout(self, placement: Placement, micro_batches: int) -> Layout:
+        return self._layout(self.first, placement.widths, placement.ranks, micro_batches)
+
+    def gradients_layout(self, placement: Placement, micro_batches: int) -> Layout:
+        return self._layout(self.last, placement.gradient_widths, placement.ranks, micro_batches)
+
+    def _layout(self, parts: Ints, widths: Ints, ranks: int, micro_batches: int) -> Layout:
+        pieces = (parts - EARLY) * ranks + self.peers
+        offsets, sizes = _lay_out(pieces, widths[self.groups], (micro_batches - EARLY) * ranks)
+        return Layout(offsets + starts_of(sizes)[pieces], sizes.reshape(-1, ranks))
+
+
+@host_kernel(allocates=False)
+def _pack(
+    peers: Ints, groups: Ints, parts: Ints, lengths: Ints, rows: Ints, cursors: Ints, words: Words
+) -> None:
+    done = 0
+    for request in range(len(peers)):
+        at, length = cursors[peers[request]], lengths[request]
+        words[at], words[at + 1], words[at + 2] = groups[request], parts[request], length
+        for row in range(length):
+            words[np.uint64(at + _HEADER_WORDS + row)] = rows[np.uint64(done + row)]
+        cursors[peers[request]] += _HEADER_WORDS + length
+        done += length
 
 
 @host_kernel
-def _pack(pieces: Ints, widths: Ints, piece_count: int) -> tuple[Ints, Ints]:
-    """Each row's offset within its piece, and the size of each piece."""
+def _unpack(words: Words, starts: Ints) -> tuple[Ints, Ints, Ints, Ints, Ints]:
+    fields = np.empty((4, len(words) // _HEADER_WORDS), np.int64)
+    rows, count, done = np.empty(len(words), np.int64), 0, 0
+    for peer in range(len(starts) - 1):
+        at = starts[peer]
+        while at < starts[peer + 1]:
+            length = words[at + 2]
+            fields[0, count], fields[1, count] = peer, words[at]
+            fields[2, count], fields[3, count] = words[at + 1], length
+            for row in range(length):
+                rows[np.uint64(done + row)] = words[np.uint64(at + _HEADER_WORDS + row)]
+            count, done, at = count + 1, done + length, at + _HEADER_WORDS + length
+    return fields[0][:count], fields[1][:count], fields[2][:count], fields[3][:count], rows[:done]
+
+
+@host_kernel
+def _lay_out(pieces: Ints, widths: Ints, piece_count: int) -> tuple[Ints, Ints]:
+    """Each vector's offset within its piece, and the size of each piece."""
     offsets, sizes = np.empty_like(pieces), np.zeros(piece_count, np.int64)
     for row in range(len(pieces)):
         offset = sizes[pieces[row]]

@@ -68,8 +68,13 @@ class Shard:
         return named_columns(group, empty_rows(group, 0)) | ages
 
     def dump(self, table: Table) -> Iterator[tuple[Tensor, dict[str, Tensor]]]:
-        """Copies of this rank's rows, a few megabytes at a time: their ids, and their columns."""
+        """Copies of this rank's rows, a few megabytes at a time: their ids, and their columns.
+
+        A row that several ranks hold comes from only one.
+        """
         number, _ = self._group_of(table)
+        if not self.placement.is_first_copy(number):
+            return
         for rows, ids in self._own(table):
             _, columns = self._copies(number, rows)
             yield torch.from_numpy(ids), {name: c.contiguous() for name, c in columns.items()}
@@ -80,7 +85,9 @@ class Shard:
         given, store = np.ascontiguousarray(ids, np.int64), self._stores[number]
         self._check(table, given, columns)
         for piece in pieces(group, len(given)):
-            owners, rows = self.placement.locate(self.placement.keys(table.name, given[piece]))
+            owners, rows = self.placement.locate(
+                number, self.placement.keys(table.name, given[piece])
+            )
             own = np.flatnonzero(owners == self.rank)
             copies, views = self._copies(number, rows[own])
             for name, column in columns.items():
@@ -160,7 +167,7 @@ class Shard:
             yield rows[real], ids[real]
 
     def _ids(self, table: Table, rows: Ints) -> Ints:
-        return self.placement.ids(table.name, self.rank, rows)
+        return self.placement.ids(table.name, rows)
 
     def _copies(self, number: int, rows: Ints) -> tuple[Rows, dict[str, Tensor]]:
         """Copies of some rows, and their columns, which are views."""
