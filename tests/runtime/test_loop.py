@@ -121,6 +121,18 @@ def test_a_loader_may_be_endless_and_may_refill_its_tensors(deep):
         assert_holds(trainer, first, BATCHES[:4])
 
 
+@pytest.mark.parametrize("device", [lambda: "cpu", hostile()], ids=["cpu", "hostile"])
+def test_the_caller_s_autocast_and_inference_mode_do_not_reach_a_step(deep, device):
+    with deep.Trainer(device=device()) as trainer, torch.autocast("cpu"):
+        first = trainer.state_dict()
+        with torch.inference_mode():
+            trainer.evaluate(BATCHES)
+        for _ in trainer.train(BATCHES[:3]):
+            with torch.inference_mode():
+                state = state_of(trainer)
+    assert_same_state(state, after(first, BATCHES[:3], **OPTIMIZERS))
+
+
 def test_a_bad_batch_fails_at_its_own_step_and_training_can_go_on_without_it(package):
     def body(trainer):
         first, mine, yielded = trainer.state_dict(), copy.deepcopy(HALVES[trainer.rank]), []

@@ -5,6 +5,8 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import torch
+
 from nestc_runtime.devices.accelerator import Guarded, Launch
 from nestc_runtime.devices.base import Device, Event, Work
 from nestc_runtime.errors import PlanError
@@ -69,7 +71,9 @@ class VirtualStream:
         if isinstance(head, VirtualEvent):
             head.passed = True
         elif callable(head):
-            head()
+            # A real stream has a thread of its own, which the caller's modes do not reach.
+            with torch.inference_mode(False), torch.autocast("cpu", enabled=False):
+                head()
 
 
 def _work_in(item: object) -> Work | None:
