@@ -75,7 +75,7 @@ def tune(load: Callable[[Choice], Program], simulator: Simulator, fixed: Choice)
                 if search.step_ms(other) < (1 - _WORTHWHILE) * search.step_ms(choice):
                     choice = other
     if (best := search.candidate(choice)) is None:
-        raise search.refusals[0]
+        raise max(search.refusals, key=lambda refusal: isinstance(refusal, DoesNotFit))
     tried, as_it_was = list(filter(None, search.seen.values())), search.candidate({})
     return Tuning(best, tried, as_it_was.prediction if as_it_was else None)
 

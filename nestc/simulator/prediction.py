@@ -90,9 +90,8 @@ class Simulator:
         """With the link that the run had between all workers, if it had one."""
         if probe.link_gb_s is None or probe.latency_us is None:
             return self
-        rates = {"intra_host_gb_s": probe.link_gb_s, "inter_host_gb_s": probe.link_gb_s}
-        cluster = replace(self.cluster, latency_us=probe.latency_us, workers_per_host=1, **rates)
-        return replace(self, cluster=cluster)
+        apart = replace(self.cluster, workers_per_host=1, latency_us=probe.latency_us)
+        return replace(self, cluster=replace(apart, inter_host_gb_s=probe.link_gb_s))
 
     def _phases(self, operation: Operation, cost: Cost) -> list[Phase]:
         if self.calibration is None:

@@ -129,10 +129,10 @@ def test_tuning_what_cannot_fit_says_so(nestc):
     assert result.status == 1 and "does not fit" in result.err
 
 
-def test_calibrating_runs_real_ranks(nestc):
-    result = nestc("simulate tiny.nest --calibrate --ranks 2 --json")
-    assert "on 2 ranks, over a link of" in result.err
-    assert result.json["workers"] == 2 and result.json["busy_ms"]["network"] > 0
+def test_calibrating_predicts_for_the_ranks_that_ran(nestc_here):
+    result = nestc_here("simulate tiny.nest --calibrate --json")
+    assert "ms a step on 1 rank" in result.err and "generated data" in result.err
+    assert result.json["workers"] == 1 and "network" not in result.json["busy_ms"]
 
 
 def test_train_writes_its_trace_and_summary(nestc_here, monkeypatch):
