@@ -63,6 +63,7 @@ def many_tables(count):
 PROGRAMS = {
     **{path.stem: path.read_text() for path in ROOT.glob("benchmarks/programs/*.nest")},
     **{name: path.read_text() for name, path in GOLDEN.items()},
+    "sequences": (Path(__file__).parent / "sequences.nest").read_text(),
     "bare": "pipeline p\ninput x : float\ngraph { y = linear(x, 1) }\nloss mse(y, x)",
     "statements": chain(AWKWARD),
     "floats": columns("float", "{}"),

@@ -1,5 +1,7 @@
 """Whole programs, on several ranks, against each other and against the padded model."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -101,6 +103,26 @@ def test_no_split_changes_dropout_or_negatives(kind, negatives):
     sizes = ([4, 0, 8], [2, 10, 0], [4, 4, 4])
     own = list(zip(*(split(batch, sizes[n % 3]) for n, batch in enumerate(data)), strict=True))
     assert_same_training(train(build(text, **NESTED), own), losses, weights)
+
+
+def test_every_kind_of_target_survives_a_checkpoint_and_a_change_of_ranks(tmp_path):
+    text = (Path(__file__).parents[2] / "codegen" / "sequences.nest").read_text()
+    data = [batch | {"user": torch.arange(12) % 9} for batch in batches()[:6]]
+
+    def first_half(trainer):
+        list(trainer.train(data[:3]))
+        trainer.save(tmp_path)
+        list(trainer.train(data[3:]))
+        return trainer.state_dict(), trainer.evaluate(data)
+
+    def second_half(trainer):
+        trainer.load(tmp_path)
+        list(trainer.train(shares(data[3:], 2)[trainer.rank]))
+        return trainer.state_dict(), trainer.evaluate(shares(data, 2)[trainer.rank])
+
+    (expected,) = on_ranks(build(text, **PLAIN), 1, first_half, seed=5)
+    found, _ = on_ranks(build(text, **NESTED), 2, second_half, seed=6)
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize(
