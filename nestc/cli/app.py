@@ -8,6 +8,7 @@ from typing import Annotated, Protocol, runtime_checkable
 import typer
 
 from nestc.cli.compile import compile_
+from nestc.cli.doctor import doctor
 from nestc.cli.export import export
 from nestc.cli.histories import histories
 from nestc.cli.output import show_error
@@ -30,6 +31,7 @@ app.command("export")(export)
 app.command("histories")(histories)
 app.command("simulate")(simulate)
 app.command("tune")(tune)
+app.command("doctor")(doctor)
 
 
 def _show_version(asked: bool) -> None:

@@ -79,6 +79,26 @@ class Network:
         encoded = torch.tensor(list(text.encode(errors="replace")), dtype=torch.uint8)
         return [bytes(part.tolist()).decode() for part in self.all_gather(encoded)]
 
+    def test(self) -> None:
+        """A misconfigured library can return zeros and no error. This also loads its kernels."""
+        peers = torch.arange(self.size)
+        sizes = 1 + (peers + self.rank) % 2
+        marker = -1 << 40
+        sent = (marker + self.rank * self.size + peers).repeat_interleave(sizes)
+        expected = (marker + peers * self.size + self.rank).repeat_interleave(sizes)
+        received, total = torch.zeros_like(sent), torch.tensor([1.0, self.rank % 8])
+        self.exchange(sent, sizes.tolist(), received, sizes.tolist())
+        self.all_reduce(total)
+        for collective, is_right in (
+            ("all-to-all", received.equal(expected)),
+            ("all-reduce", total.tolist() == [self.size, int((peers % 8).sum())]),
+        ):
+            if not is_right:
+                raise NetworkError(
+                    f"a test of {collective} gave rank {self.rank} wrong values; check the version "
+                    "and the network settings of the collectives' library on every machine"
+                )
+
     def close(self) -> None:
         if self._owned and self._group is not None and dist.is_initialized():
             dist.destroy_process_group(self._group)
@@ -147,26 +167,6 @@ class DeviceNetwork(Network):
                 tensor.copy_(summed)
         else:  # Ascend has no float64
             tensor.copy_(torch.stack([*self.all_gather(tensor[None])]).sum(0)[0])
-
-    def test(self) -> None:
-        """A misconfigured library can return zeros and no error. This also loads its kernels."""
-        peers = torch.arange(self.size)
-        sizes = 1 + (peers + self.rank) % 2
-        marker = -1 << 40
-        sent = (marker + self.rank * self.size + peers).repeat_interleave(sizes)
-        expected = (marker + peers * self.size + self.rank).repeat_interleave(sizes)
-        received, total = torch.zeros_like(sent), torch.tensor([1.0, self.rank % 8])
-        self.exchange(sent, sizes.tolist(), received, sizes.tolist())
-        self.all_reduce(total)
-        for collective, is_right in (
-            ("all-to-all", received.equal(expected)),
-            ("all-reduce", total.tolist() == [self.size, int((peers % 8).sum())]),
-        ):
-            if not is_right:
-                raise NetworkError(
-                    f"{self._device.backend}'s {collective} gave rank {self.rank} wrong values "
-                    "in a test; check its version and its network settings on every machine"
-                )
 
     def _share(self, tensor: Tensor, gathered: Tensor, sizes: list[int]) -> None:
         self.exchange(torch.cat([tensor] * self.size), [len(tensor)] * self.size, gathered, sizes)

@@ -25,6 +25,7 @@ class Rank:
         self.console = Console(stderr=True, quiet=not self.leads)
         self._job = job
         self._package = _import_package(Path(job.package))
+        self.trainer_class: type[Trainer] = self._package.Trainer
         self.spec: Spec = importlib.import_module(".spec", self._package.__name__).SPEC
         self.share = Share(self.spec.batch, network.rank, network.size, self.spec.sample_group)
 
@@ -35,7 +36,7 @@ class Rank:
     def trainer(self, seed: int) -> Iterator[Trainer]:
         """After a fault it is not closed: that would wait for ranks which know nothing of it."""
         sys.path[:0] = self._job.module_folders
-        trainer = self._package.Trainer(seed=seed, device=self._job.device)
+        trainer = self.trainer_class(seed=seed, device=self._job.device)
         yield trainer
         trainer.close()
 

@@ -4,12 +4,13 @@ from typing import assert_never
 
 import torch.distributed as dist
 
+from nestc_runtime.job.diagnosis import diagnose
 from nestc_runtime.job.exporting import export
 from nestc_runtime.job.folder import JobFolder, Report
 from nestc_runtime.job.predicting import predict
 from nestc_runtime.job.rank import Rank
 from nestc_runtime.job.studying import study
-from nestc_runtime.job.tasks import Export, Job, Prediction, Study, Training
+from nestc_runtime.job.tasks import Diagnosis, Export, Job, Prediction, Study, Training
 from nestc_runtime.job.training import train
 from nestc_runtime.network import Network
 
@@ -38,5 +39,7 @@ def run(job: Job, network: Network) -> Report:
             return export(rank, job.task)
         case Study():
             return study(rank, job.task)
+        case Diagnosis():
+            return diagnose(rank, job.device)
         case _:
             assert_never(job.task)

@@ -44,8 +44,13 @@ class Study:
     calibrates: bool
 
 
-Task = Training | Prediction | Export | Study
-_TASKS = {task.__name__: task for task in (Training, Prediction, Export, Study)}
+@dataclass(frozen=True)
+class Diagnosis:
+    """Of the job's device and ranks."""
+
+
+Task = Training | Prediction | Export | Study | Diagnosis
+_TASKS = {task.__name__: task for task in (Training, Prediction, Export, Study, Diagnosis)}
 
 
 @dataclass(frozen=True)

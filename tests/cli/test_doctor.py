@@ -1,0 +1,60 @@
+"""`nestc doctor`, and the device benchmark at toy size."""
+
+import json
+
+import pytest
+
+from nestc.cli import launch
+from nestc_runtime.devices.probes import _InTorch
+from nestc_runtime.errors import NestError
+
+
+def outcomes(result):
+    return {check["name"]: check["ok"] for check in result.json["checks"]}
+
+
+def test_a_sound_machine_passes_every_check(nestc_here):
+    pytest.importorskip("triton")
+    result = nestc_here("doctor --device virtual --json")
+    assert result.status == 0
+    assert outcomes(result) == dict.fromkeys(["device", "collectives", "kernels", "training"], True)
+    assert {"python", "torch", "triton"} <= result.json["versions"].keys()
+
+
+def test_an_absent_device_fails_with_advice(nestc_here):
+    result = nestc_here("doctor --device npu")
+    assert result.status == 1
+    assert "FAILED: device `npu` is not available" in result.out
+    assert "install CANN" in " ".join(result.out.split())
+
+
+def test_a_wrong_kernel_is_named(nestc_here, monkeypatch):
+    monkeypatch.setattr(_InTorch, "pool", lambda self, flat, bags, out: out.zero_())
+    result = nestc_here("doctor --device cpu --json")
+    assert (result.status, result.json["ok"]) == (1, False)
+    assert outcomes(result) == {"device": True, "collectives": True, "kernels": False}
+    assert "`pool` differs from torch at width 16" in result.json["checks"][-1]["detail"]
+
+
+def test_the_versions_are_shown_even_if_torch_cannot_start(nestc, monkeypatch):
+    def fail(*_):
+        raise NestError("rank 0 was killed by signal 11")
+
+    monkeypatch.setattr(launch, "_settings", lambda ranks: {})
+    monkeypatch.setattr(launch, "_outcome", fail)
+    result = nestc("doctor")
+    assert result.status == 1
+    assert "numba" in result.out and "FAILED: rank 0 was killed by signal 11" in result.out
+
+
+def test_the_device_benchmark_runs_on_virtual_and_refuses_a_cpu(capsys):
+    pytest.importorskip("triton")
+    from benchmarks.device import main
+
+    assert main(["--device", "virtual"]) == 0
+    findings = json.loads(capsys.readouterr().out)
+    assert [run["ranks"] for run in findings["parity"]] == [1, 2]
+    assert {"gather", "update"} < {each["kernel"] for each in findings["kernels"]}
+    assert "hidden" in findings["steps"][-1]
+    assert main(["--device", "cpu"]) == 1
+    assert "needs an accelerator" in capsys.readouterr().err
