@@ -5,11 +5,14 @@ import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib import import_module, resources
+from types import ModuleType
 from typing import Self
 
 from nestc_runtime.dense.graph import DenseGraph
 from nestc_runtime.devices.base import KernelSet
 from nestc_runtime.errors import DeviceError, PlanError
+from nestc_runtime.fused.backend import Backend
+from nestc_runtime.fused.fusion import FusedPass
 from nestc_runtime.plan import Plan, parse_plan, plan_digest
 from nestc_runtime.spec import Spec
 from nestc_runtime.tables.kernels import GroupKernels
@@ -22,6 +25,7 @@ class LoadedPackage:
     dense: Callable[[int], DenseGraph]
     host_kernels: Sequence[GroupKernels]
     kernels: Sequence[GroupKernels]  # the device's
+    fused: FusedPass | None
     digest: str  # the same exactly for packages of one program and plan
 
     @classmethod
@@ -30,8 +34,9 @@ class LoadedPackage:
             import_module(f"{package}.spec").SPEC,
             _proved_plan(package),
             import_module(f"{package}.dense").Dense,
-            _kernels(package, "host"),
-            _kernels(package, kernels),
+            _kernels(package, "host").KERNELS,
+            _kernels(package, kernels).KERNELS,
+            _fused(package, kernels),
             _digest(package),
         )
 
@@ -56,11 +61,21 @@ def _proved_plan(package: str) -> Plan:
     return parse_plan(text, str(folder / "schedule.plan"))
 
 
-def _kernels(package: str, kernel_set: KernelSet) -> Sequence[GroupKernels]:
+def _fused(package: str, kernel_set: KernelSet) -> FusedPass | None:
+    module = _kernels(package, kernel_set)
+    if not hasattr(module, "FUSED"):
+        return None
+    on_host = kernel_set == "host"
+    losses = import_module(f"{package}.fused").losses
+    return FusedPass(
+        losses, Backend(module.FUSED, on_host), None if on_host else module.warm_up_fused
+    )
+
+
+def _kernels(package: str, kernel_set: KernelSet) -> ModuleType:
     try:
-        kernels: Sequence[GroupKernels] = import_module(f"{package}.kernels_{kernel_set}").KERNELS
+        return import_module(f"{package}.kernels_{kernel_set}")
     except ModuleNotFoundError as error:
         if error.name != "triton":
             raise
         raise DeviceError("this device runs the Triton kernels, but Triton is absent") from error
-    return kernels

@@ -76,9 +76,18 @@ class DenseModel:
             zip(self._statistical, _cut(sums.statistics, self._statistics_sizes), strict=True)
         )
 
+    def totals_in(self, sums: Sums) -> dict[Tensor, Tensor]:
+        """Each parameter's gradient so far."""
+        pairs = zip(self.parameters, _cut(sums.gradients, self._gradient_sizes), strict=True)
+        return {parameter: total.view(parameter.shape) for parameter, total in pairs}
+
     def accumulate(self, sums: Sums, gradients: Sequence[Tensor | None]) -> None:
-        pairs = zip(_cut(sums.gradients, self._gradient_sizes), gradients, strict=True)
-        found = [(total.view(x.shape), x.to_dense()) for total, x in pairs if x is not None]
+        """A gradient that is its own total has been added already."""
+        found = [
+            (total, x.to_dense())
+            for total, x in zip(self.totals_in(sums).values(), gradients, strict=True)
+            if x is not None and not (x.layout == total.layout and x.data_ptr() == total.data_ptr())
+        ]
         used = tuple(gradient is not None for gradient in gradients)
         if used not in self._flags:  # making it waits for the device
             self._flags[used] = sums.used.new_tensor(used)

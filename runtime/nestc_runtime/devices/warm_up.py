@@ -8,9 +8,17 @@ from collections.abc import Sequence
 
 import torch
 
+from nestc_runtime.fused.fusion import FusedPass
 from nestc_runtime.spec import Group
 from nestc_runtime.tables.kernels import GroupKernels, Rows, Segments
 from nestc_runtime.tables.rows import empty_rows
+
+
+def warm_up_fused(fused: FusedPass | None, device: torch.device) -> None:
+    if fused is not None and fused.warm_up is not None:
+        fused.warm_up(
+            torch.zeros(1, device=device), torch.zeros(1, dtype=torch.int64, device=device)
+        )
 
 
 def warm_up(groups: Sequence[Group], kernels: Sequence[GroupKernels], device: torch.device) -> None:

@@ -9,11 +9,12 @@ from torch.autograd.function import once_differentiable
 
 from nestc_runtime.dense.graph import MicroBatch
 from nestc_runtime.dense.lists import Lists
+from nestc_runtime.fused.backend import Backend
 from nestc_runtime.fused.chain import Chain
 from nestc_runtime.fused.kernels import Kernel
 from nestc_runtime.fused.lookups import InPlace, Lookups
 from nestc_runtime.fused.repeats import Tokens, merge_repeats
-from nestc_runtime.fused.steps import Backend, Formula, Operand, Product, Step
+from nestc_runtime.fused.steps import Formula, Operand, Product, Step
 from nestc_runtime.fused.tiles import Tile, blocks_of, host_tiles, one_tile, starts_of
 
 
@@ -113,6 +114,7 @@ class FusedPass(NamedTuple):
 
     losses: Callable[[Any, MicroBatch, Fusion], Sequence[Tensor]]
     backend: Backend
+    warm_up: Callable[[Tensor, Tensor], None] | None  # Triton's; given floats and indices
 
 
 class _Pairs(torch.autograd.Function):

@@ -1,25 +1,15 @@
 """The two kinds of step in a chain. Each works on one tile at a time, forwards and backwards."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol, cast
 
 import torch
 from torch import Tensor, nn
 
+from nestc_runtime.fused.backend import Backend
 from nestc_runtime.fused.kernels import Kernel, Role
 from nestc_runtime.fused.matmul import add_weight_gradient, product
 from nestc_runtime.fused.tiles import Array, Tile
-
-
-class Backend(NamedTuple):
-    """The fused kernels of a package, for one kind of device."""
-
-    kernels: Mapping[str, Callable[..., None]]
-    on_host: bool
-
-    def array(self, tensor: Tensor) -> Array:
-        """Of a tensor that is not in autograd's graph."""
-        return tensor.numpy() if self.on_host else tensor
 
 
 class Step(Protocol):

@@ -1,0 +1,31 @@
+"""A package's fused kernels, as the runtime calls them on one kind of device."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from nestc_runtime.fused.tiles import Array
+from nestc_runtime.tables.jit import arrays
+
+
+class Backend(NamedTuple):
+    kernels: Mapping[str, Callable[..., None]]
+    on_host: bool
+
+    def array(self, tensor: Tensor) -> Array:
+        """Of a tensor that is not in autograd's graph."""
+        return tensor.numpy() if self.on_host else tensor
+
+    def for_memory_of(self, tensor: Tensor) -> "Backend":
+        """On a virtual device, host kernels may stand in for Triton's."""
+        if tensor.is_cpu or not self.on_host:
+            return self
+        return Backend({name: partial(_stand_in, k) for name, k in self.kernels.items()}, False)
+
+
+def _stand_in(kernel: Callable[..., None], count: int, *tensors: Tensor) -> None:
+    with torch._C.DisableTorchFunction():
+        kernel(count, *arrays(*tensors))

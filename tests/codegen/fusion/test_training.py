@@ -1,0 +1,93 @@
+"""Training on `fused.py` moves every weight as training on `dense.py` does."""
+
+from functools import cache
+
+import pytest
+import torch
+
+from nestc_runtime.devices import VirtualDevice
+from nestc_runtime.fused import matmul, tiles
+from tests.codegen.fusion.samples import PROGRAM
+from tests.support import reference
+from tests.support.ranks import build, hostile, on_ranks
+
+ROWS = {"user": 9, "item": 11, "shop": 5}
+LISTS = {"history": 11, "actions": 3, "tags": 7}
+
+
+def batch(seed, samples=10, longest=40):
+    """With so few ids, most tokens of a long list are repeats."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def ids(rows, count):
+        return torch.randint(rows, (count,), generator=generator)
+
+    long, short = ids(longest + 1, samples), ids(min(longest, 5) + 1, samples)
+    long[0] = short[-1] = 0
+    lengths = {"history": long, "actions": long, "tags": short}
+    return {
+        **{name: ids(rows, samples) for name, rows in ROWS.items()},
+        **{name: (ids(n, int(lengths[name].sum())), lengths[name]) for name, n in LISTS.items()},
+        "counts": torch.randn(samples, 3, generator=generator),
+        "label": ids(2, samples).float(),
+    }
+
+
+BATCHES = [batch(0), batch(1, longest=0), batch(2, samples=70, longest=1), batch(3, samples=1)]
+
+
+def train(ranks=1, device=lambda: "cpu", steps=None, **settings):
+    shares = reference.shares(BATCHES[:steps], ranks)
+
+    def body(trainer):
+        first = trainer.state_dict()
+        losses = [float(step.loss) for step in trainer.train(shares[trainer.rank])]
+        return first, losses, trainer.state_dict()
+
+    return on_ranks(build(PROGRAM.read_text(), **settings), ranks, body, device=device)[0]
+
+
+@cache
+def unfused(steps):
+    first, losses, last = train(steps=steps, fuse="false")
+    still = [name for name in first if (first[name] - last[name]).abs().max() < 1e-4]
+    assert still == ["shops.weight"]
+    return losses, last
+
+
+def assert_as_unfused(result, steps=None):
+    (_, losses, weights), (expected_losses, expected) = result, unfused(steps)
+    assert losses == pytest.approx(expected_losses, abs=1e-6)
+    torch.testing.assert_close(weights, expected, rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize(("ranks", "micro_batches"), [(1, 1), (2, 3)])
+def test_on_the_host(ranks, micro_batches):
+    assert_as_unfused(train(ranks, micro_batches=micro_batches))
+
+
+@pytest.mark.parametrize("rows", [1, 7])
+def test_with_lists_cut_by_tiles_and_every_product_that_can_be_in_onednn(rows, monkeypatch):
+    monkeypatch.setattr(tiles, "_TILE_FLOATS", 0)
+    monkeypatch.setattr(tiles, "_FEWEST_ROWS", rows)
+    monkeypatch.setattr(matmul, "_WORTH_A_CALL", 0)
+    assert_as_unfused(train(micro_batches=2))
+
+
+def test_the_same_bits_on_every_run():
+    torch.testing.assert_close(train(2), train(2), rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("error")
+def test_as_a_device_runs_it():
+    assert_as_unfused(train(2, hostile(), micro_batches=2))
+
+
+@pytest.mark.filterwarnings("error::nestc_runtime.errors.DeviceWarning")
+def test_in_triton():
+    pytest.importorskip("triton")
+    assert_as_unfused(train(device=VirtualDevice, steps=1, micro_batches=1), steps=1)
+
+
+def test_with_repeats_left_unmerged():
+    assert_as_unfused(train(merge_repeats="false"))
