@@ -1,7 +1,7 @@
 """Compiles host kernels with numba on first use, and keeps the machine code on disk.
 
-numba's own cache goes by a file's path. A package is often regenerated in a new folder, so this
-one goes by content.
+numba's own cache goes by a file's path. Packages are often regenerated, and have many kernels in
+common, so this one goes by each kernel's own code.
 """
 
 import contextlib
@@ -11,10 +11,10 @@ import os
 import pickle
 import sys
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from types import FunctionType
-from typing import TYPE_CHECKING, TypeVar, cast, overload
+from types import CodeType, FunctionType, ModuleType
+from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
 
 import llvmlite
 import numba
@@ -79,38 +79,50 @@ def _kernel(function: Function, allocates: bool) -> Function:
         no_cfunc_wrapper=True,
         _nrt=allocates,
     )
-    if is_jitted(kernel) and not plain.__closure__ and (content := _content(plain)):
-        # The name becomes the symbol. Two cached versions of a kernel can meet in one process,
-        # and the linker would hand out the first for both.
-        plain.__qualname__ += f"_{content[:16]}"
-        kernel._cache = _DiskCache(plain.__name__, content)
+    if is_jitted(kernel) and not plain.__closure__:
+        kernel._cache = _DiskCache(kernel)
     return cast(Function, kernel)
 
 
-def _content(function: FunctionType) -> str | None:
-    """A digest of all the text that decides a kernel's code; None if it has no source file."""
+def _ingredients(value: object, seen: set[int]) -> Iterator[object]:
+    """All that decides the machine code of a kernel, or of something that it names."""
+    if is_jitted(value):
+        kernel: Any = value
+        yield sorted(kernel.targetoptions.items())
+        value = kernel.py_func
+        if id(value) not in seen:
+            seen.add(id(value))
+            yield from _function(value, seen)
+    elif isinstance(value, ModuleType):
+        yield value.__name__, getattr(value, "__version__", None) or _source(value.__name__)
+    elif isinstance(value, np.ndarray):
+        yield value.dtype, value.shape, value.tobytes()
+    elif callable(value):  # an intrinsic, whose code may come from anywhere in its module
+        yield getattr(value, "__name__", None), _source(value.__module__)
+    else:
+        yield value
+
+
+def _function(function: Any, seen: set[int]) -> Iterator[object]:
+    yield function.__name__, function.__defaults__
+    for cell in function.__closure__ or ():
+        yield from _ingredients(cell.cell_contents, seen)
+    codes = [function.__code__]
+    for code in codes:
+        codes += (inner for inner in code.co_consts if isinstance(inner, CodeType))
+        constants = [value for value in code.co_consts if not isinstance(value, CodeType)]
+        yield code.co_code, code.co_argcount, code.co_names, constants
+        for name in code.co_names:
+            yield from _ingredients(function.__globals__.get(name), seen)
+
+
+@functools.cache
+def _source(module: str) -> str | None:
+    path = getattr(sys.modules.get(module), "__file__", None)
     try:
-        texts = list(_texts(function.__globals__, seen=set()))
-    except (KeyError, OSError):
-        return None
-    return _digest(function.__qualname__, function.__code__.co_firstlineno, texts)
-
-
-def _texts(module: Mapping[str, object], seen: set[object]) -> Iterator[object]:
-    """A module's name, source and constants, then those of the modules it takes code from."""
-    seen.add(module["__name__"])
-    yield module["__name__"], Path(str(module["__file__"])).read_bytes()
-    for name, value in list(module.items()):
-        if name.isupper() and isinstance(value, int | float | np.number):
-            yield name, value
-        elif _is_compiled_in(value) and value.__module__ not in seen:
-            yield from _texts(vars(sys.modules[value.__module__]), seen)
-
-
-def _is_compiled_in(value: object) -> bool:
-    """Whether this is the decorator, another kernel or an intrinsic."""
-    from_numba = type(value).__module__.startswith("numba.")
-    return value is host_kernel or (from_numba and hasattr(value, "__wrapped__"))
+        return hashlib.sha256(Path(path).read_bytes()).hexdigest() if path else None
+    except OSError:  # it is in an archive; a name that no other process has is safe
+        return uuid.uuid4().hex
 
 
 def _digest(*parts: object) -> str:
@@ -126,9 +138,18 @@ class _DiskCache:
 
     cache_path = None
 
-    def __init__(self, name: str, content: str) -> None:
-        self._name = name
-        self._content = content
+    def __init__(self, kernel: Any) -> None:
+        self._kernel = kernel
+
+    @functools.cached_property
+    def _content(self) -> str:
+        """Found just before the first compilation, when all that the kernel names is defined."""
+        content = _digest(_source(__name__), *_ingredients(self._kernel, set()))
+        # These names become the symbol. It must not depend on a package, and two versions of a
+        # kernel must not share it, or the linker would hand out the first for both.
+        function = self._kernel.py_func
+        function.__module__, function.__qualname__ = __name__, f"{function.__name__}_{content[:16]}"
+        return content
 
     def load_overload(self, signature: object, context: BaseContext) -> CompileResult | None:
         context.refresh()
@@ -155,4 +176,4 @@ class _DiskCache:
         tools = (sys.implementation.cache_tag, numba.__version__, llvmlite.__version__)
         checks = numba.config.BOUNDSCHECK
         key = _digest(self._content, signature, tools, checks, context.codegen().magic_tuple())
-        return cache_folder() / "kernels" / f"{self._name}-{key[:32]}.nbc"
+        return cache_folder() / "kernels" / f"{self._kernel.__name__}-{key[:32]}.nbc"

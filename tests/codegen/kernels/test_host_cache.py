@@ -38,15 +38,15 @@ def cache(tmp_path, monkeypatch):
 def run(tmp_path_factory, monkeypatch):
     """Writes the modules in a new folder. Returns the kernel's answer, and whether it compiled."""
 
-    def run(factor):
+    def run(factor, name="cached_kernel", neighbours=""):
         folder = tmp_path_factory.mktemp("package")
         (folder / "cached_helper.py").write_text(HELPER.format(factor=factor))
-        (folder / "cached_kernel.py").write_text(KERNEL)
+        (folder / f"{name}.py").write_text(neighbours + KERNEL)
         monkeypatch.syspath_prepend(folder)
-        kernel = importlib.import_module("cached_kernel").scaled
+        kernel = importlib.import_module(name).scaled
         shutil.rmtree(folder)
         answer = kernel(10)
-        del sys.modules["cached_kernel"], sys.modules["cached_helper"]
+        del sys.modules[name], sys.modules["cached_helper"]
         return answer, "compiled" if kernel.stats.cache_misses else "loaded"
 
     return run
@@ -55,6 +55,14 @@ def run(tmp_path_factory, monkeypatch):
 def test_the_cache_follows_the_text_of_a_kernel_and_of_what_it_calls(cache, run):
     assert [run(2), run(3)] == [(20, "compiled"), (30, "compiled")]
     assert [run(2), run(3)] == [(20, "loaded"), (30, "loaded")]
+
+
+def test_packages_share_a_kernel_that_they_have_in_common(cache, run):
+    assert [run(2), run(2, "another", "OTHER = 1")] == [(20, "compiled"), (20, "loaded")]
+
+
+def test_the_cache_follows_the_constants_that_a_kernel_names(cache, run):
+    assert [run(f"LATER\nLATER = {n}") for n in (2, 3)] == [(20, "compiled"), (30, "compiled")]
 
 
 def test_a_damaged_file_is_replaced(cache, run):
