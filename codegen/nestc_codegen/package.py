@@ -3,6 +3,8 @@
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from nestc_codegen.dense.module import dense_source
+from nestc_codegen.fusion.regions import fuse
+from nestc_codegen.fusion.source import fused_source
 from nestc_codegen.kernels import render_kernels
 from nestc_codegen.lower import lower
 from nestc_codegen.syntax import import_lines, literal
@@ -26,9 +28,12 @@ def render(program: Program, plan_text: str, proof_json: str) -> dict[str, str]:
         "spec.py": {"imports": import_lines(source.imports), "spec": source.lines(head="SPEC = ")},
         "dense.py": {"dense": dense_source(program)},
     }
+    fused = fuse(program)
+    if fused.kernels:
+        fillings["fused.py"] = {"fused": fused_source(program, fused)}
     return {
         **{name: TEMPLATES.get_template(f"{name}.jinja").render(f) for name, f in fillings.items()},
-        **render_kernels(spec.groups),
+        **render_kernels(spec.groups, fused.kernels),
         "schedule.plan": plan_text,
         "proof.json": proof_json,
     }

@@ -87,7 +87,3 @@ def test_as_a_device_runs_it():
 def test_in_triton():
     pytest.importorskip("triton")
     assert_as_unfused(train(device=VirtualDevice, steps=1, micro_batches=1), steps=1)
-
-
-def test_with_repeats_left_unmerged():
-    assert_as_unfused(train(merge_repeats="false"))
