@@ -62,7 +62,7 @@ def tile_columns(first, DIM: tl.constexpr, COLUMNS: tl.constexpr):
     if DIM % 4 != 0:
         column = tl.minimum(column, DIM - 1)
     elif DIM % COLUMNS != 0:
-        column = tl.where(exists, column, column % 4)
+        column = tl.where(exists, column, first + column % 4)
         column = tl.max_contiguous(tl.multiple_of(column, 4), 4)
     return column[None, :], exists[None, :]
 
