@@ -10,6 +10,7 @@ from nestc_runtime.batches.staging import Staged
 from nestc_runtime.dense.graph import Output
 from nestc_runtime.dense.model import Sums, SumsShape
 from nestc_runtime.engine.memory import Memory
+from nestc_runtime.fused.fusion import FusedPass
 from nestc_runtime.learning_rate import lr_factor
 from nestc_runtime.plan import Operation, Plan
 from nestc_runtime.spec import Pass, Spec
@@ -40,6 +41,7 @@ class Setup:
     purpose: Purpose
     first_step: int
     seed: int
+    fused: FusedPass | None = None
 
     @property
     def training(self) -> bool:
