@@ -24,6 +24,10 @@ def vectors_for(bags: Lists, group: int, placement: Placement) -> Vectors:
         owners, rows = placement.locate(group, distinct.keys)
         return Vectors(owners, Lists(rows, np.ones_like(rows)), Lists(places, bags.lengths))
     owners, rows = placement.locate(group, bags.values)
+    if placement.groups[group].shard != "rows":  # a bag then has one owner
+        filled = bags.lengths > 0
+        parts = Lists(np.arange(np.count_nonzero(filled)), filled.astype(np.int64))
+        return Vectors(owners[bags.starts[:-1][filled]], Lists(rows, bags.lengths[filled]), parts)
     owners, vector_of_use, counts = _split_by_owner(owners, bags.lengths, placement.ranks)
     rows, starts = collect(vector_of_use, rows, len(owners))
     return Vectors(owners, Lists(rows, np.diff(starts)), Lists(np.arange(len(owners)), counts))

@@ -3,18 +3,22 @@
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nestc_runtime.arrays import Ints
 from nestc_runtime.tables.jit import host_kernel
+from nestc_runtime.tables.simd import prefetch
 
 ABSENT = -1
+Cells = NDArray[np.int32] | Ints
+_AHEAD = 16  # how many keys before its turn a cell is fetched from memory
 
 
 class KeySet(NamedTuple):
     """Distinct keys in order of first use, with an open-addressing index into them."""
 
     keys: Ints
-    cells: Ints
+    cells: Cells
 
     def find(self, keys: Ints) -> Ints:
         """Each key's place in this set, or `ABSENT`."""
@@ -23,7 +27,7 @@ class KeySet(NamedTuple):
 
 def deduplicate(keys: Ints) -> tuple[KeySet, Ints]:
     """The distinct keys, and each given key's place among them."""
-    cells = empty_cells(len(keys))
+    cells = np.full(cell_count(len(keys)), ABSENT, np.int32 if len(keys) < 2**31 else np.int64)
     distinct, places = np.empty_like(keys), np.empty_like(keys)
     count = insert(keys, cells, distinct, 0, places)
     return KeySet(distinct[:count], cells), places
@@ -48,19 +52,25 @@ def mix(value: int | np.int64) -> np.uint64:
 
 
 @host_kernel(allocates=False)
-def _cell_for(key: int, keys: Ints, cells: Ints) -> np.uint64:
+def _home(key: int, cells: Cells) -> np.uint64:
+    return mix(key) & np.uint64(len(cells) - 1)
+
+
+@host_kernel(allocates=False)
+def _cell_for(key: int, keys: Ints, cells: Cells) -> np.uint64:
     """The cell that holds the key, or the empty one where it belongs."""
     mask = np.uint64(len(cells) - 1)
-    cell = mix(key) & mask
+    cell = _home(key, cells)
     while cells[cell] != ABSENT and keys[np.uint64(cells[cell])] != key:
         cell = (cell + np.uint64(1)) & mask
     return cell
 
 
 @host_kernel(allocates=False)
-def insert(keys: Ints, cells: Ints, distinct: Ints, count: int, places: Ints) -> int:
+def insert(keys: Ints, cells: Cells, distinct: Ints, count: int, places: Ints) -> int:
     """Adds the new keys after the first `count` of `distinct`, and returns how many it then has."""
     for use in range(len(keys)):
+        prefetch(cells, _home(keys[min(use + _AHEAD, len(keys) - 1)], cells), 1)
         cell = _cell_for(keys[use], distinct, cells)
         if cells[cell] == ABSENT:
             cells[cell], distinct[count] = count, keys[use]
@@ -70,9 +80,10 @@ def insert(keys: Ints, cells: Ints, distinct: Ints, count: int, places: Ints) ->
 
 
 @host_kernel
-def _find(keys: Ints, cells: Ints, wanted: Ints) -> Ints:
+def _find(keys: Ints, cells: Cells, wanted: Ints) -> Ints:
     places = np.empty_like(wanted)
     for place in range(len(wanted)):
+        prefetch(cells, _home(wanted[min(place + _AHEAD, len(wanted) - 1)], cells), 1)
         places[place] = cells[_cell_for(wanted[place], keys, cells)]
     return places
 
@@ -82,12 +93,12 @@ def collect(labels: Ints, items: Ints, label_count: int) -> tuple[Ints, Ints]:
     """The items sorted by label, stably, and where each label's begin."""
     starts = np.zeros(label_count + 2, np.int64)
     for label in labels:
-        starts[label + 2] += 1
+        starts[np.uint64(label + 2)] += 1
     for label in range(label_count):
         starts[label + 2] += starts[label + 1]
     collected = np.empty_like(items)
     for place in range(len(items)):
-        cursor = labels[place] + 1
-        collected[starts[cursor]] = items[place]
+        cursor = np.uint64(labels[place] + 1)
+        collected[np.uint64(starts[cursor])] = items[place]
         starts[cursor] += 1
     return collected, starts[:-1]
