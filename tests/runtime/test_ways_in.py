@@ -1,0 +1,97 @@
+"""TorchRec's batches and weights, here as stand-ins with the same methods, and torch's loaders."""
+
+import pickle
+from dataclasses import dataclass, replace
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+from nestc_runtime.errors import BatchError, StateError
+from tests.support.ranks import build
+from tests.support.resumable import PROGRAM, assert_same
+
+
+@dataclass
+class JaggedTensor:
+    flat: list
+    counts: list
+    weights: list | None = None
+
+    def values(self):
+        return torch.tensor(self.flat, dtype=torch.int32)
+
+    def lengths(self):
+        return torch.tensor(self.counts, dtype=torch.int32)
+
+    def weights_or_none(self):
+        return self.weights
+
+
+@dataclass
+class KeyedJaggedTensor(JaggedTensor):
+    names: tuple = ("city", "unused", "seen", "user")
+    uneven: bool = False
+
+    def keys(self):
+        return list(self.names)
+
+    def variable_stride_per_key(self):
+        return self.uneven
+
+
+KEYED = KeyedJaggedTensor([7, 8, 99, 1, 2, 3, 4, 5, 6], [1, 1, 0, 1, 0, 4, 1, 1])
+FLOATS = {"price": torch.tensor([0.5, 2.0]), "click": torch.tensor([0.0, 1.0])}
+IDS = {"city": torch.tensor([7, 8]), "user": torch.tensor([5, 6])}
+PLAIN = FLOATS | IDS | {"seen": (torch.tensor([1, 2, 3, 4]), torch.tensor([0, 4]))}
+SAMPLES = [
+    {"city": 7, "user": 5, "seen": [], "price": 0.5, "click": False, "note": "text"},
+    {"city": 8, "user": 6, "seen": [1, 2, 3, 4], "price": 2, "click": True, "note": "text"},
+]
+
+
+@pytest.fixture(scope="module")
+def trainer():
+    with build(PROGRAM).Trainer() as trainer:
+        yield trainer
+
+
+def test_jagged_tensors_and_a_loader_of_samples_equal_a_plain_batch(trainer):
+    jagged = FLOATS | IDS | {"seen": JaggedTensor([1, 2, 3, 4], [0, 4])}
+    wanted, *others = trainer.predict([PLAIN, FLOATS | {"sparse": KEYED}, jagged])
+    collate = pickle.loads(pickle.dumps(trainer.collate))  # as a loader's workers get it
+    others += trainer.predict(DataLoader(SAMPLES, batch_size=2, collate_fn=collate))
+    assert_same(others, [wanted] * 3)
+
+
+@pytest.mark.parametrize(
+    ("batch", "message"),
+    [
+        (KEYED, "the batch has no input `price`"),
+        (PLAIN | {"sparse": KEYED}, "the batch has input `city` twice"),
+        ({"sparse": replace(KEYED, weights=[1.0] * 9)}, "has weights"),
+        ({"sparse": replace(KEYED, uneven=True)}, "the same number of samples for every key"),
+        ({"sparse": replace(KEYED, flat=[1])}, "has 1 values, but lengths that sum to 9"),
+        (PLAIN | {"user": JaggedTensor([5, 6], [2, 0])}, "`user` is one id a sample"),
+    ],
+)
+def test_what_has_no_meaning_here_is_refused(trainer, batch, message):
+    with pytest.raises(BatchError, match=message):
+        list(trainer.predict([batch]))
+
+
+def test_samples_that_cannot_be_joined_are_named(trainer):
+    with pytest.raises(BatchError, match="only some samples have input `user`"):
+        trainer.collate([{"user": 1}, {}])
+    with pytest.raises(BatchError, match="the samples' `user` cannot be joined"):
+        trainer.collate([{"user": 1}, {"user": "ann"}])
+
+
+def test_tables_load_under_torchrecs_names(trainer):
+    users, cities = torch.rand(50, 4), torch.rand(13, 4)
+    theirs = {"sparse.ebc.embedding_bags.users.weight": users, "embeddings.cities.weight": cities}
+    trainer.load_state_dict(theirs, strict=False)
+    loaded = trainer.state_dict()
+    assert_same([loaded["users.weight"], loaded["cities.weight"]], [users, cities])
+    with pytest.raises(StateError, match=r"would both be `users\.weight`"):
+        trainer.load_state_dict(theirs | {"users.weight": users}, strict=False)
