@@ -26,9 +26,15 @@ BATCHES = global_batches(6)
 HALVES = shares(BATCHES, 2)
 
 
-@pytest.fixture(scope="module", params=[0, 1, 3], ids="lookahead={}".format)
+SCHEDULES = {
+    "no lookahead": {"lookahead": 0},
+    "early rows": {"lookahead": 3, "early_rows": "true"},
+}
+
+
+@pytest.fixture(scope="module", params=SCHEDULES)
 def package(request):
-    return build(program(**OPTIMIZERS), lookahead=request.param, micro_batches=2)
+    return build(program(**OPTIMIZERS), micro_batches=2, **SCHEDULES[request.param])
 
 
 @pytest.fixture(scope="module")

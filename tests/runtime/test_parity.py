@@ -5,12 +5,14 @@ NESTC_TEST_EFFORT=20 tries twenty times as many runs.
 
 import math
 import os
+import random
 from dataclasses import dataclass, field
 
 import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
+from nestc_runtime.errors import BatchError
 from tests.support import reference
 from tests.support.ranks import build, hostile, on_ranks
 from tests.support.reference import DENSE, SPARSE, Reference, assert_same_state, state_of
@@ -42,20 +44,20 @@ class Run:
         return hostile(self.seed)() if self.hostile else "cpu"
 
 
-def random_run(random):
+def random_run(chance):
     return Run(
-        {setting: random.choice(values) for setting, values in SCHEDULE.items()},
-        ranks=random.choice([1, 2, 3]),
-        hostile=random.random() < 0.6,
-        uneven=random.random() < 0.6,
-        seed=random.randrange(1000),
+        {setting: chance.choice(values) for setting, values in SCHEDULE.items()},
+        ranks=chance.choice([1, 2, 3]),
+        hostile=chance.random() < 0.6,
+        uneven=chance.random() < 0.6,
+        seed=chance.randrange(1000),
     )
 
 
 # Hypothesis favours the simplest values; a generator that it seeds spreads a few runs evenly.
 RANDOMS = st.randoms(use_true_random=True)
 RUNS = RANDOMS.map(random_run)
-OPTIMIZERS = RANDOMS.map(lambda random: (random.choice([*SPARSE]), random.choice([*DENSE])))
+OPTIMIZERS = RANDOMS.map(lambda chance: (chance.choice([*SPARSE]), chance.choice([*DENSE])))
 
 
 def examples(count):
@@ -87,7 +89,7 @@ def compare(run, sparse="sgd", dense="sgd", clip_norm=None, staleness=0, rates=(
     return plain
 
 
-@examples(24)
+@examples(20)
 @given(RUNS, OPTIMIZERS)
 def test_weights_and_optimizer_state_equal_the_plain_loop(run, optimizers):
     compare(run, *optimizers)
@@ -100,6 +102,7 @@ def test_every_nesting_of_lookahead_and_micro_batches(lookahead, micro_batches):
     case = 4 * lookahead + micro_batches
     cluster = "keys" if case % 5 < 2 else "none"
     schedule = {"lookahead": lookahead, "micro_batches": micro_batches, "cluster": cluster}
+    schedule |= {"shard": "rows", "early_rows": "true" if case % 3 else "false"}
     sparse, dense = [*SPARSE][(lookahead + micro_batches) % 4], [*DENSE][lookahead]
     compare(Run(schedule, ranks=[2, 3, 1, 2][micro_batches - 1], seed=case), sparse, dense)
 
@@ -114,10 +117,47 @@ def test_a_norm_below_the_limit_is_left_alone():
     assert max(compare(Run(), clip_norm=100).norms) < 100
 
 
-@pytest.mark.parametrize(("staleness", "lookahead"), [(1, 1), (1, 3), (2, 2)])
+@pytest.mark.parametrize(("staleness", "lookahead"), [(1, 0), (1, 3), (2, 0), (2, 1)])
 def test_staleness_reads_rows_exactly_that_old_and_loses_no_update(staleness, lookahead):
-    schedule = {"lookahead": lookahead, "micro_batches": 2}
-    compare(Run(schedule, seed=lookahead), "adagrad", staleness=staleness)
+    run = random_run(random.Random(4 * staleness + lookahead))
+    run.schedule["lookahead"] = lookahead
+    compare(run, "adagrad", staleness=staleness)
+
+
+ACTIONS = ["go on", "go on", "go on", "evaluate", "load", "break", "fail"]
+
+
+@examples(8)
+@given(RUNS, RANDOMS)
+def test_no_interruption_of_the_loop_shows_the_schedule(run, chance):
+    """After each step the user does something, or the last rank has a bad batch in its place."""
+    actions = chance.choices(ACTIONS, k=STEPS)
+    batches = reference.global_batches(STEPS, seed=run.seed)
+    shares = reference.shares(batches, run.ranks, run.seed if run.uneven else None)
+    last = [
+        {} if does == "fail" else share for share, does in zip(shares[-1], actions, strict=True)
+    ]
+
+    def body(trainer):
+        first, stream = trainer.state_dict(), iter([*shares[:-1], last][trainer.rank])
+        plain, steps = Reference(first, "adam"), trainer.train(stream)
+        for batch, action in zip(batches, actions, strict=True):
+            if action == "fail":
+                with pytest.raises(BatchError):
+                    next(steps)
+            else:
+                assert [float(next(steps).loss)] == pytest.approx(plain.train([batch]), abs=1e-5)
+            if action == "evaluate":
+                found = trainer.evaluate(shares[trainer.rank][:2])
+                assert found == pytest.approx(plain.metrics(batches[:2]), abs=1e-5)
+            elif action == "load":
+                trainer.load_state_dict(first)
+                plain.model.load_state_dict(first)
+            elif action in ("break", "fail"):
+                steps = trainer.train(stream)
+        assert_same_state(state_of(trainer), plain.state())
+
+    on_ranks(build(reference.program("adam"), **run.schedule), run.ranks, body, 0, run.device)
 
 
 RATES = {
