@@ -3,6 +3,7 @@
 from nestc_runtime.plan.effects import Access, Mode, accesses
 from nestc_runtime.plan.model import (
     HOST,
+    ROW_COPIES,
     Buffer,
     Keys,
     Kind,
@@ -17,6 +18,7 @@ from nestc_runtime.plan.printer import format_plan, format_wait, plan_digest
 
 __all__ = [
     "HOST",
+    "ROW_COPIES",
     "Access",
     "Buffer",
     "Keys",

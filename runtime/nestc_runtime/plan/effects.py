@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
-from nestc_runtime.plan.model import Buffer, Keys, Kind, Operation, Plan
+from nestc_runtime.plan.model import ROW_COPIES, Buffer, Keys, Kind, Operation, Plan
 
 
 class Mode(StrEnum):
@@ -60,6 +60,8 @@ _COLLECTIVE = Access(Mode.MODIFY, Buffer.NETWORK)
 _ADDS_TO_PARTIALS = Access(Mode.MODIFY, Buffer.PARTIALS)
 
 _EARLY_PART = -1
+# Keys are looked up in earlier batches well before the operations that select by them.
+_SELECTS_FOR = {Kind.ROUTE: (Kind.EARLY,), Kind.INDEX: ROW_COPIES}
 
 _WHOLE_BATCH = {
     Kind.READ: (Access(Mode.MODIFY, Buffer.SOURCE), _writes(Buffer.RAW)),
@@ -76,10 +78,10 @@ _WHOLE_BATCH = {
 
 
 def _because_of_others(kind: Kind, plan: Plan) -> Iterator[Access]:
-    """What an optional operation adds to the work of another."""
-    if kind is Kind.ROUTE:  # it tells each rank which of its rows will come early
-        batches = {batch for early in plan.of_kind(Kind.EARLY) for batch in early.condition.batches}
-        yield from (Access(Mode.READ, Buffer.OWNED, batch) for batch in sorted(batches))
+    """What other operations of the plan add to the work of this one."""
+    if kind in _SELECTS_FOR:
+        batches = plan.consulted_by(*_SELECTS_FOR[kind])
+        yield from (Access(Mode.READ, Buffer.OWNED, batch) for batch in batches)
     elif kind in (Kind.NORM, Kind.UPDATE) and plan.of_kind(Kind.MERGE):
         yield from _reads(Buffer.MERGED)
 
@@ -101,8 +103,7 @@ def _working_rows(mode: Mode, operation: Operation, plan: Plan) -> Iterator[Acce
 
 def _row_accesses(operation: Operation, plan: Plan) -> Iterator[Access]:
     keys = operation.keys
-    for batch in sorted(keys.batches):
-        yield Access(Mode.READ, Buffer.OWNED, batch)
+    yield from _reads(Buffer.OWNED)
     table = Access(Mode.READ, Buffer.TABLE, keys=keys)
     cache = Access(Mode.READ, Buffer.CACHE, keys=keys)
     match operation.kind:

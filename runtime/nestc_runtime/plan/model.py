@@ -38,7 +38,7 @@ class Kind(StrEnum):
     @property
     def copies_rows(self) -> bool:
         """Whether it moves rows between the table and the cache."""
-        return self in (Kind.RETRIEVE, Kind.SYNC, Kind.WRITEBACK)
+        return self in ROW_COPIES
 
     @property
     def selects_keys(self) -> bool:
@@ -48,6 +48,9 @@ class Kind(StrEnum):
     def is_optional(self) -> bool:
         """Whether a plan may lack it. Some programs need a `merge` or a `norm`."""
         return self in (Kind.EARLY, Kind.MERGE, Kind.NORM)
+
+
+ROW_COPIES = (Kind.RETRIEVE, Kind.SYNC, Kind.WRITEBACK)
 
 
 class Buffer(StrEnum):
@@ -187,6 +190,10 @@ class Plan:
 
     def of_kind(self, *kinds: Kind) -> tuple[Operation, ...]:
         return tuple(operation for operation in self.operations if operation.kind in kinds)
+
+    def consulted_by(self, *kinds: Kind) -> list[int]:
+        """The earlier batches by which those operations select keys, counted from their own."""
+        return sorted({batch for o in self.of_kind(*kinds) for batch in o.keys.batches} - {0})
 
     def waits_of(self, waiter: Operation) -> tuple[Wait, ...]:
         return tuple(wait for wait in self.waits if wait.waiter == waiter)

@@ -11,7 +11,7 @@ from nestc_runtime.arrays import Ints
 from nestc_runtime.engine.buffers import Lease
 from nestc_runtime.engine.memory import UNFILLED, Memory
 from nestc_runtime.stages.merging import whole_gradients
-from nestc_runtime.stages.selection import meet, places_in
+from nestc_runtime.stages.selection import meet
 from nestc_runtime.stages.values import Cache, Partials, Task, Totals
 from nestc_runtime.tables.initial import initial_rows
 from nestc_runtime.tables.kernels import Rows
@@ -51,7 +51,7 @@ def sync(task: Task, owned: Lease[Owned], cache: Lease[Cache]) -> None:
     moves = {}
     for group, places, rows in _selected(task, owned):
         if (anew := _after_eviction(task, group, rows, unused_since=source)) is None:
-            earlier = places_in(owned, source, group, rows)
+            earlier = owned.get().earlier[group][source][places]
             moves[group] = _Move(None, torch.from_numpy(earlier), torch.from_numpy(places))
         else:
             moves[group] = _new(anew, places)
@@ -147,6 +147,7 @@ def _cached(task: Task, owned: Lease[Owned]) -> Iterator[tuple[int, OwnedGroup]]
 def _selected(task: Task, owned: Lease[Owned]) -> Iterator[tuple[int, Ints, Ints]]:
     """By group, the keys that meet the operation's condition: in the cache, and in the shard."""
     for group, wanted in _cached(task, owned):
-        places = np.flatnonzero(meet(task.operation.keys, owned, group, wanted.rows.keys))
+        earlier = owned.get().earlier[group]
+        places = np.flatnonzero(meet(task.operation.keys, earlier, len(wanted.rows.keys)))
         if len(places):
             yield group, places, wanted.rows.keys[places]

@@ -1,5 +1,6 @@
 """Keys go to their owners, a step ahead, so that every later exchange knows its sizes."""
 
+from dataclasses import replace
 from typing import TypeVar
 
 import numpy as np
@@ -11,9 +12,9 @@ from nestc_runtime.engine.buffers import Lease
 from nestc_runtime.engine.executor import EndOfRun
 from nestc_runtime.errors import BatchError
 from nestc_runtime.network import Network
-from nestc_runtime.plan import Keys, Kind
+from nestc_runtime.plan import ROW_COPIES, Keys, Kind
 from nestc_runtime.stages.faults import end_with_fault
-from nestc_runtime.stages.selection import meet
+from nestc_runtime.stages.selection import meet, places_in
 from nestc_runtime.stages.values import Routed, Share, Task
 from nestc_runtime.tables.copies import announcements, unions_of
 from nestc_runtime.tables.keys import KeySet, collect
@@ -66,7 +67,13 @@ def index(task: Task, requests: Lease[Routed], owned: Lease[Owned]) -> None:
     setup, routed = task.setup, requests.get()
     micro_batches = setup.plan.micro_batches
     wanted = Owned.of(routed.own, routed.asked, routed.unions, setup.placement, micro_batches)
-    owned.open(lambda memory: memory.upload(wanted))
+    # Found here, a step ahead, since a sync lies between one batch's update and the next's rows.
+    earlier = {
+        group: places_in(setup.plan.consulted_by(*ROW_COPIES), owned, group, held.rows.keys)
+        for group, held in wanted.groups.items()
+        if group not in setup.resident
+    }
+    owned.open(lambda memory: memory.upload(replace(wanted, earlier=earlier)))
 
 
 def _can_go_early(asked: Requests, keys: Keys, owned: Lease[Owned] | None) -> Bools:
@@ -76,7 +83,8 @@ def _can_go_early(asked: Requests, keys: Keys, owned: Lease[Owned] | None) -> Bo
         for group in np.flatnonzero(np.bincount(asked.groups[chosen])):
             members = np.flatnonzero(chosen & (asked.groups == group))
             rows = asked.rows.take(members)
-            met = meet(keys, owned, int(group), rows.values)
+            places = places_in(keys.batches - {0}, owned, int(group), rows.values)
+            met = meet(keys, places, len(rows.values))
             chosen[members] = np.logical_and.reduceat(met, rows.starts[:-1])
     return chosen
 

@@ -1,5 +1,7 @@
 """Which keys meet an operation's condition on earlier batches."""
 
+from collections.abc import Iterable, Mapping
+
 import numpy as np
 
 from nestc_runtime.arrays import Bools, Ints
@@ -9,16 +11,23 @@ from nestc_runtime.tables.keys import ABSENT
 from nestc_runtime.tables.owned import Owned
 
 
-def meet(keys: Keys, owned: Lease[Owned], group: int, rows: Ints) -> Bools:
-    """The rows are taken to be of the operation's own batch."""
-    kept = np.ones(len(rows), np.bool_)
-    for batches, is_used in ((keys.used - {0}, True), (keys.unused, False)):
-        for batch in batches:
-            kept &= (places_in(owned, batch, group, rows) != ABSENT) == is_used
+def places_in(
+    batches: Iterable[int], owned: Lease[Owned], group: int, rows: Ints
+) -> dict[int, Ints]:
+    """By batch, each row's place among that batch's, or `ABSENT`."""
+    return {
+        batch: owned.get(batch).groups[group].rows.find(rows)
+        if owned.exists(batch) and group in owned.get(batch).groups
+        else np.full_like(rows, ABSENT)
+        for batch in batches
+    }
+
+
+def meet(keys: Keys, places: Mapping[int, Ints], count: int) -> Bools:
+    """Of so many rows of the operation's own batch, given their places in the earlier ones."""
+    kept = np.ones(count, np.bool_)
+    for batch in keys.used - {0}:
+        kept &= places[batch] != ABSENT
+    for batch in keys.unused:
+        kept &= places[batch] == ABSENT
     return kept
-
-
-def places_in(owned: Lease[Owned], batch: int, group: int, rows: Ints) -> Ints:
-    if owned.exists(batch) and group in owned.get(batch).groups:
-        return owned.get(batch).groups[group].rows.find(rows)
-    return np.full_like(rows, ABSENT)

@@ -1,7 +1,7 @@
 """One batch as the owner of its rows sees it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import NamedTuple, Self
 
@@ -45,6 +45,8 @@ class Owned:
     # What this rank itself asked for. Only routing tells which of it comes early.
     landing: Layout
     landing_offsets: Tensor
+    earlier: Mapping[int, Mapping[int, Ints]] = field(default_factory=dict)
+    """By cached group, then by earlier batch: each row's place in that batch, if it has one."""
 
     @classmethod
     def of(
