@@ -6,6 +6,7 @@ does not exist is one that does not use the key, so those cases need no proof of
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import takewhile
 
 from nestc.prover.order import IssueOrder
 from nestc_runtime.plan import Keys, Kind, Operation, Plan, batch_name
@@ -54,6 +55,12 @@ def row_operations(plan: Plan) -> tuple[Operation, ...]:
     return plan.of_kind(
         Kind.RETRIEVE, Kind.SYNC, Kind.EARLY, Kind.ROWS, Kind.UPDATE, Kind.WRITEBACK
     )
+
+
+def row_changes(plan: Plan, before: Operation | None = None) -> tuple[Operation, ...]:
+    """An iteration's operations that change what a place holds: all, or those before another."""
+    issued = takewhile(lambda operation: operation is not before, plan.operations)
+    return tuple(o for o in issued if o.kind.copies_rows or o.kind is Kind.UPDATE)
 
 
 def last_update_needed(rows: Operation, issued: int, plan: Plan) -> int:

@@ -16,6 +16,7 @@ from nestc.prover.claims import (
     last_update_needed,
     place_name,
     requirements,
+    row_changes,
     row_operations,
     source_and_target,
 )
@@ -24,12 +25,12 @@ from nestc.prover.order import IssueOrder
 from nestc_runtime.errors import PlanError
 from nestc_runtime.plan import Keys, Kind, Operation, Plan
 
-MAX_CLAIMS = 200_000
+MAX_CLAIMS = 50_000  # the scheduler's largest plan takes a fifth of this
 
 
 @dataclass(frozen=True)
 class _Goal:
-    """A claim that must hold after `done` of an iteration's row operations, and why."""
+    """A claim that must hold after `done` of an iteration's changes to rows, and why."""
 
     done: int
     claim: Claim
@@ -41,9 +42,9 @@ class _Goal:
 
 def find_invariant(plan: Plan) -> tuple[Claim, ...]:
     """The claims that hold as each iteration begins."""
-    operations = row_operations(plan)
-    horizon = max(operation.lead for operation in operations)
-    queue = deque(_first_goals(plan, operations))
+    operations = row_changes(plan)
+    horizon = max(operation.lead for operation in row_operations(plan))
+    queue = deque(_first_goals(plan))
     if not plan.tables.cached:
         return ()  # a resident row has one place, so it is fresh if its reads follow its updates
     seen: dict[tuple[int, Claim], None] = {}
@@ -61,9 +62,9 @@ def find_invariant(plan: Plan) -> tuple[Claim, ...]:
     return tuple(claim for done, claim in seen if done == 0)
 
 
-def _first_goals(plan: Plan, operations: tuple[Operation, ...]) -> Iterator[_Goal]:
+def _first_goals(plan: Plan) -> Iterator[_Goal]:
     for reader, claim in requirements(plan):
-        done, lead = (0, 0) if reader is None else (operations.index(reader), reader.lead)
+        done, lead = (0, 0) if reader is None else (len(row_changes(plan, reader)), reader.lead)
         goal = _Goal(done, claim, reader, -lead)
         if claim.lag < 0:
             raise Refuted(_read_before_update(goal, plan))

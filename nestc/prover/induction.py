@@ -16,7 +16,7 @@ from nestc.prover.claims import (
     Place,
     keys_of,
     requirements,
-    row_operations,
+    row_changes,
     source_and_target,
 )
 from nestc_runtime.plan import Keys, Kind, Operation, Plan
@@ -34,11 +34,11 @@ _Reason = tuple[Keys, _Fresh | None]
 
 def is_inductive(plan: Plan, invariant: Sequence[Claim]) -> bool:
     """Whether it holds at first, and then implies every requirement and itself a step later."""
-    operations = row_operations(plan)
-    goals = [(len(operations), claim.shifted(1)) for claim in invariant]
-    goals += [(operations.index(at) if at else 0, claim) for at, claim in requirements(plan)]
+    goals = {(row_changes(plan, at) if at else (), claim) for at, claim in requirements(plan)}
+    iteration = row_changes(plan)
+    goals |= {(iteration, claim.shifted(1)) for claim in invariant}
     return all(map(_holds_at_first, invariant)) and all(
-        _follows(claim, operations[:done], invariant) for done, claim in goals
+        _follows(claim, operations, invariant) for operations, claim in goals
     )
 
 
@@ -88,8 +88,7 @@ def _last_change(operations: Sequence[Operation], place: Place, lag: int) -> _Fr
     changes = (
         done
         for done, operation in enumerate(operations, 1)
-        if operation.kind is Kind.UPDATE
-        or (operation.kind.copies_rows and source_and_target(operation)[1] == place)
+        if operation.kind is Kind.UPDATE or source_and_target(operation)[1] == place
     )
     return _Fresh(max(changes, default=0), place, lag)
 
