@@ -24,14 +24,23 @@ FORMS = {
     "ahead1_micro2_stale2": {"lookahead": 1, "micro_batches": 2, "staleness": 2},
     "resident": {"lookahead": 1, "micro_batches": 2, "a.store": "device", "b.store": "device"},
     "both": {"lookahead": 2, "micro_batches": 1, "b.store": "device"},
+    "early": {"lookahead": 2, "micro_batches": 2, "early_rows": "true"},
+    "early_both": {"lookahead": 1, "micro_batches": 1, "early_rows": "true", "b.store": "device"},
+    "groups_clip": {"lookahead": 1, "micro_batches": 2, "groups": 2, "clip_norm": 0.2},
     "both_stale1": {"lookahead": 1, "micro_batches": 2, "staleness": 1, "b.store": "device"},
 }
 """Each golden plan's settings. A table's options are named like `b.store`."""
 
 
+# What the compiler would otherwise choose for itself.
+PINNED = {"cluster": "none", "shard": "rows", "send": "rows", "early_rows": "false", "groups": 1}
+
+
 def probe_text(**settings):
     def options(owner):
-        own = {k.rpartition(".")[2]: v for k, v in settings.items() if _owner(k) == owner}
+        own = {
+            k.rpartition(".")[2]: v for k, v in (PINNED | settings).items() if _owner(k) == owner
+        }
         return "".join(f", {key} = {value}" for key, value in own.items())
 
     inputs = "\n".join(f"input {name} : id" for name in INPUTS)
@@ -48,7 +57,7 @@ train {{
   sparse = adagrad(lr = {SPARSE_LR}, eps = {SPARSE_EPS})
   dense = sgd(lr = {DENSE_LR}, momentum = {MOMENTUM}){options("train")}
 }}
-schedule {{ cluster = none{options("schedule")} }}
+schedule {{ {options("schedule").removeprefix(", ")} }}
 """
 
 

@@ -69,7 +69,7 @@ def _any_operation(plan, draw):
     on_rows = [
         operation
         for operation in plan.operations
-        if operation.kind.copies_rows or operation.kind in (Kind.ROWS, Kind.UPDATE)
+        if operation.kind.selects_keys or operation.kind in (Kind.ROWS, Kind.UPDATE)
     ]
     return draw.choice(draw.choice((on_rows, plan.operations)))
 
@@ -105,7 +105,7 @@ def change_stream(plan, draw):
 
 
 def change_condition(plan, draw):
-    old = draw.choice([o for o in plan.operations if o.kind.copies_rows or o.kind is Kind.ROWS])
+    old = draw.choice([o for o in plan.operations if o.kind.selects_keys])
     batch, none = frozenset({-draw.randint(1, 3)}), frozenset()
     kept = Keys(old.condition.used - batch, old.condition.unused - batch)
     added = draw.choice((Keys(), Keys(batch, none), Keys(none, batch)))
