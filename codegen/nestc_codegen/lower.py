@@ -25,6 +25,8 @@ def lower(program: ir.Program) -> Spec:
         batch=program.train.batch,
         dense_optimizer=_call(program.train.dense),
         clip_norm=program.train.clip_norm,
+        autocast=program.train.autocast,
+        compile=program.train.compile,
         lr_schedule=_call(schedule) if schedule else None,
         sample_group=program.sample_group,
         copies=program.schedule.groups,

@@ -143,6 +143,8 @@ class Train:
     dense: Call  # the options are keywords of the torch optimizer of that name
     clip_norm: float | None
     lr_schedule: Call | None
+    autocast: bool = False
+    compile: bool = False
     spans: Mapping[str, Span] = field(default_factory=dict, compare=False, repr=False)
 
 

@@ -182,6 +182,8 @@ DEFAULT_INIT = "normal"
 TRAIN = (
     Option("batch", whole(1, limits.BATCH), 1024),
     Option("clip_norm", or_unset(POSITIVE, "none"), None),
+    Option("autocast", BOOLEAN, False),
+    Option("compile", BOOLEAN, False),
 )
 TRAIN_CALLS = {
     "sparse": (SPARSE_OPTIMIZERS, "rowwise_adagrad"),

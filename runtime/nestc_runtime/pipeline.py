@@ -99,7 +99,7 @@ class Pipeline:
     def _dense_model(self) -> DenseModel:
         graph = self.package.dense(self.seed)  # on the host, whose random numbers define it
         with self.device.blocking():
-            return DenseModel(graph.to(self.device.location), self.package.spec.dense_optimizer)
+            return DenseModel(graph, self.package.spec, self.device)
 
     def _until_settled(self, purpose: Purpose, feed: Feed) -> Generator[Totals, None, bool]:
         """Returns whether the run was cut short with batches still to come."""

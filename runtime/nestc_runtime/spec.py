@@ -149,6 +149,8 @@ class Spec:
     batch: int
     dense_optimizer: Call  # the options are keywords of the torch optimizer of that name
     clip_norm: float | None = None
+    autocast: bool = False  # training's matrix products are in bfloat16
+    compile: bool = False  # training's dense pass goes through torch.compile
     lr_schedule: Call | None = None
     sample_group: int = 1  # runs of this many consecutive samples are never split
     copies: int = 1  # of the tables, each on its own group of ranks; see `copies_on`

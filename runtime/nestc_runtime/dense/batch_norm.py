@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from nestc_runtime.dense.graph import MicroBatch, Statistical
 from nestc_runtime.dense.lists import Lists
+from nestc_runtime.dense.precision import in_float32
 
 # A variance taken from float32 sums of x and x² cancels to noise when the mean is large. So each
 # sum travels as fixed-point digits, small whole numbers that float32 adds exactly, up to 2**14
@@ -38,6 +39,7 @@ class BatchNorm(Statistical):
     def extra_repr(self) -> str:
         return f"{len(self.weight)}, group={self.group}"
 
+    @in_float32
     def forward(self, x: Tensor, batch: MicroBatch, lists: Lists | None = None) -> Tensor:
         if self.training:
             batch.statistics[self].add_(_to_digits(_moments(x.detach())))

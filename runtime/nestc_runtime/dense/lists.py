@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from nestc_runtime.dense.precision import in_float32
 from nestc_runtime.tensors import on_host
 
 
@@ -57,11 +58,13 @@ class Lists:
     def empty(self) -> Tensor:
         return self.lengths == 0
 
+    @in_float32
     def spread(self, vectors: Tensor) -> Tensor:
         """Repeats each sample's vector for each of its tokens."""
         spread: Tensor = _Spread.apply(vectors, self)  # type: ignore[no-untyped-call]
         return spread
 
+    @in_float32
     def sum(self, values: Tensor) -> Tensor:
         sums: Tensor = _Sum.apply(values, self)  # type: ignore[no-untyped-call]
         return sums

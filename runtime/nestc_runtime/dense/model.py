@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from nestc_runtime.dense.graph import DenseGraph, Statistical
-from nestc_runtime.spec import Call
+from nestc_runtime.devices import Device
+from nestc_runtime.spec import Spec
 
 _OPTIMIZERS: Mapping[str, type[torch.optim.Optimizer]] = {
     "sgd": torch.optim.SGD,
@@ -54,8 +55,11 @@ class SumsShape:
 
 
 class DenseModel:
-    def __init__(self, graph: DenseGraph, optimizer: Call) -> None:
-        self.graph = graph
+    def __init__(self, graph: DenseGraph, spec: Spec, device: Device) -> None:
+        self.graph, optimizer = graph.to(device.location), spec.dense_optimizer
+        self.losses = device.compile(graph.losses) if spec.compile else graph.losses
+        if spec.autocast:
+            self.losses = torch.autocast(device.location.type, torch.bfloat16)(self.losses)
         self.parameters = [parameter for parameter in graph.parameters() if parameter.requires_grad]
         self.optimizer = (
             _OPTIMIZERS[optimizer.name](self.parameters, **optimizer.options)

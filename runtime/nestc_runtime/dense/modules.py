@@ -14,6 +14,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
 
 from nestc_runtime.dense.graph import Output
+from nestc_runtime.dense.precision import in_float32
 from nestc_runtime.dense.seeds import seeded
 from nestc_runtime.errors import ModuleError
 
@@ -48,6 +49,7 @@ def load_module(
     return module
 
 
+@in_float32
 def call_module(
     module: nn.Module,
     statement: str,

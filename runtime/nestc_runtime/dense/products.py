@@ -8,11 +8,14 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from nestc_runtime.dense.precision import in_float32
+
 
 def dot(a: Tensor, b: Tensor) -> Tensor:
     return (a * b).sum(1, keepdim=True)
 
 
+@in_float32
 def dot_interaction(vectors: Sequence[Tensor]) -> Tensor:
     """Every pair's dot product, in the order of `torch.triu_indices(n, n, 1)`."""
     stacked = torch.stack(list(vectors), dim=1)

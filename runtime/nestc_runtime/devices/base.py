@@ -4,7 +4,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Literal, Protocol
+from typing import Literal, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,6 +13,8 @@ from nestc_runtime.tables.kernels import GroupKernels
 
 Work = Callable[[], None]
 Mark = Callable[[], float]
+Given = TypeVar("Given")
+Result = TypeVar("Result")
 KernelSet = Literal["host", "triton"]
 
 
@@ -62,6 +64,10 @@ class Device(ABC):
     def bind(self, kernels: Sequence[GroupKernels]) -> Sequence[GroupKernels]:
         """A package's kernels, as the stages should call them."""
         return kernels
+
+    def compile(self, function: Callable[[Given], Result]) -> Callable[[Given], Result]:
+        """For any batch size, and with no tuning, which would stall every rank in mid-run."""
+        return torch.compile(function, dynamic=True, options={"triton.autotune_pointwise": False})
 
     def blocking(self) -> AbstractContextManager[object]:
         """For work that no plan orders: on leaving, the device has done it."""

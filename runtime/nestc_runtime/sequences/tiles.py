@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from nestc_runtime.dense.lists import Lists
+from nestc_runtime.dense.precision import in_float32
 
 FLOATS = 1 << 19  # in a tile's largest tensor: about what a core's cache holds
 _ROWS = 128  # of one list's queries in a tile; causal tiles waste half a square of these
@@ -78,6 +79,7 @@ class Tiling:
     width: int
     key_dtype: torch.dtype | None = None  # keys are held in this; their gradients are not
 
+    @in_float32
     def __call__(
         self, queries: Tensor, keys: Sequence[Tensor], shared: Sequence[Tensor] = ()
     ) -> Tensor:

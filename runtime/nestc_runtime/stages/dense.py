@@ -82,7 +82,7 @@ def _losses(
 ) -> Sequence[Tensor]:
     """The fused pass asks for each lookup in the form that its kernels take."""
     if (fused := task.setup.fused) is None:
-        return weights.graph.losses(_micro_batch(task, part, lookups.everything(), weights, own))
+        return weights.losses(_micro_batch(task, part, lookups.everything(), weights, own))
     backend = fused.backend.for_memory_of(own.sums.vector)
     fusion = Fusion(backend, lookups, weights.totals_in(own.sums))
     return fused.losses(weights.graph, _micro_batch(task, part, (), weights, own), fusion)

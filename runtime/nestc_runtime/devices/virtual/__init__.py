@@ -5,13 +5,14 @@ driver that tells device memory from the host's, and Triton's compiler by its in
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import cast
 
+import torch
 from torch import Tensor
 
 from nestc_runtime.devices.accelerator import Accelerator
-from nestc_runtime.devices.base import KernelSet
+from nestc_runtime.devices.base import Given, KernelSet, Result
 from nestc_runtime.devices.virtual.driver import VirtualDriver
 from nestc_runtime.devices.virtual.memory import LOCATION, HostKernelsOnDevice
 from nestc_runtime.devices.virtual.streams import HostileStreams, VirtualStream
@@ -43,6 +44,16 @@ class VirtualDevice(Accelerator):
         if self.kernels == "triton":
             return kernels
         return [cast(GroupKernels, HostKernelsOnDevice(each)) for each in kernels]
+
+    def compile(self, function: Callable[[Given], Result]) -> Callable[[Given], Result]:
+        """The compiler would trace the checks of memory, so compiled code goes without them."""
+        compiled = super().compile(function)
+
+        def unchecked(given: Given) -> Result:
+            with torch.overrides._pop_mode_temporarily():
+                return compiled(given)
+
+        return unchecked
 
     def choose(self, ready: Sequence[VirtualStream]) -> VirtualStream:
         """Override this to force an order, such as a counterexample's."""
