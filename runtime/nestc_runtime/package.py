@@ -14,6 +14,7 @@ from nestc_runtime.errors import DeviceError, PlanError
 from nestc_runtime.fused.backend import Backend
 from nestc_runtime.fused.fusion import FusedPass
 from nestc_runtime.plan import Plan, parse_plan, plan_digest
+from nestc_runtime.sequences.kernels import KernelsByShape
 from nestc_runtime.spec import Spec
 from nestc_runtime.tables.kernels import GroupKernels
 
@@ -26,6 +27,7 @@ class LoadedPackage:
     host_kernels: Sequence[GroupKernels]
     kernels: Sequence[GroupKernels]  # the device's
     fused: FusedPass | None
+    attention: KernelsByShape  # the host has none: it attends in PyTorch
     digest: str  # the same exactly for packages of one program and plan
 
     @classmethod
@@ -37,6 +39,7 @@ class LoadedPackage:
             _kernels(package, "host").KERNELS,
             _kernels(package, kernels).KERNELS,
             _fused(package, kernels),
+            getattr(_kernels(package, kernels), "ATTENTION", {}),
             _digest(package),
         )
 

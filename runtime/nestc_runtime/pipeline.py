@@ -6,7 +6,7 @@ from contextlib import contextmanager, nullcontext
 from nestc_runtime.batches.feed import Feed, Feeds
 from nestc_runtime.dense.model import DenseModel, SumsShape
 from nestc_runtime.devices import Device
-from nestc_runtime.devices.warm_up import warm_up, warm_up_fused
+from nestc_runtime.devices.warm_up import warm_up, warm_up_attention, warm_up_fused
 from nestc_runtime.engine.buffers import Buffers
 from nestc_runtime.engine.executor import Executor
 from nestc_runtime.errors import StepError
@@ -39,6 +39,7 @@ class Pipeline:
             if device.kernels == "triton":
                 warm_up(spec.groups, self._kernels, device.location)
                 warm_up_fused(package.fused, device.location)
+                warm_up_attention(package.attention, device.location)
         self.steps = 0
         self.recorder: Recorder | None = None
         self._buffers = Buffers(package.plan, device)
@@ -137,6 +138,7 @@ class Pipeline:
             first_step=self.steps,
             seed=self.seed,
             fused=package.fused,
+            attention=package.attention,
         )
         lasting = {
             Buffer.SOURCE: feed,

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 DType = Literal["fp32", "fp16", "bf16"]
+GAP_BUCKETS = 128  # of a bias by time gap: two for each doubling of a 64-bit gap
 
 
 @dataclass(frozen=True)

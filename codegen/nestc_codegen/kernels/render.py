@@ -9,9 +9,10 @@ from dataclasses import dataclass
 import jinja2
 
 from nestc_codegen.kernels import tiles
+from nestc_codegen.kernels.attention import Attention
 from nestc_codegen.kernels.formulas import Formula, Pairs
 from nestc_codegen.kernels.optimizers import Rule, rule_of
-from nestc_runtime.spec import DType, Group
+from nestc_runtime.spec import GAP_BUCKETS, DType, Group
 
 FILES = ("kernels_host.py", "kernels_triton.py")
 _VECTOR_FUNCTIONS = ("dot", "gate", "load", "prefetch", "sqrt", "store", "zeros")
@@ -33,7 +34,9 @@ class Update:
 
 
 def render_kernels(
-    groups: Sequence[Group], fused: Mapping[Formula | Pairs, str] | None = None
+    groups: Sequence[Group],
+    fused: Mapping[Formula | Pairs, str] | None = None,
+    attention: Sequence[Attention] = (),
 ) -> dict[str, str]:
     """The text of each kernel module, by file name. Their `KERNELS` follow `groups`."""
     updates: list[Update] = []
@@ -42,6 +45,7 @@ def render_kernels(
         "groups": of_groups,
         "updates": updates,
         "fused": fused or {},
+        "attention": attention,
         "dims": sorted({update.dim for update in updates}),
         "layouts": sorted({(update.dim, update.rule.state_width) for update in updates}),
     }
@@ -79,7 +83,7 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    templates.globals["tiles"] = tiles
+    templates.globals.update(tiles=tiles, GAP_BUCKETS=GAP_BUCKETS)
     templates.tests["pairs"] = lambda kernel: isinstance(kernel, Pairs)
     templates.filters["in_triton"] = _in_triton
     return templates

@@ -10,6 +10,9 @@ DEVICE_TILE = 1024  # floats in a Triton program: two 128-bit loads for each of 
 DEVICE_MIN_COLUMNS = {"fp32": 8, "fp16": 16, "bf16": 16}  # Ascend needs 32 bytes in a last axis
 DEVICE_MAX_ROWS = 64  # with their indices, more would not be sure to fit on Ascend's chip
 MOST_PAIRED_FLOATS = 4096  # of one sample, in a `dot_interaction`: a third of Ascend's chip or less
+ATTENTION_ROWS = 32  # a side of a square of scores, whose exact products take many registers
+ATTENTION_DEPTH = 16  # columns that one product sums over: the least that `tl.dot` takes
+ATTENTION_MAX_COLUMNS = 32
 
 
 class DeviceTile(NamedTuple):
@@ -32,3 +35,9 @@ def device_tile(dim: int, dtype: DType = "fp32") -> DeviceTile:
 def pairs_tile(vectors: int, dim: int) -> DeviceTile:
     """Holds all of one sample's vectors."""
     return DeviceTile(max(8, 1 << (vectors - 1).bit_length()), device_tile(dim).columns)
+
+
+def attention_tile(dim: int) -> DeviceTile:
+    """A wider head is shared among programs, each of which computes the scores."""
+    columns = min(device_tile(dim).columns, ATTENTION_MAX_COLUMNS)
+    return DeviceTile(ATTENTION_ROWS, max(columns, ATTENTION_DEPTH))

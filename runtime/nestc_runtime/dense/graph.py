@@ -2,10 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 from torch import Tensor, nn
+
+from nestc_runtime.sequences.kernels import KernelsByShape
 
 Output = Tensor | tuple[Tensor, Tensor]
 """`[samples, width]`, or `(values [tokens, width], lengths [samples])`."""
@@ -22,6 +24,7 @@ class MicroBatch:
     places: Tensor  # [samples]: each one's place in the global batch, in no fixed order
     step: int
     statistics: Mapping[nn.Module, Tensor]  # in training, where each `Statistical` layer adds
+    attention: KernelsByShape = field(default_factory=dict)  # the device's, if it has any
 
 
 class Statistical(nn.Module, ABC):

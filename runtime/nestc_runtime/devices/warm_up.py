@@ -9,7 +9,8 @@ from collections.abc import Sequence
 import torch
 
 from nestc_runtime.fused.fusion import FusedPass
-from nestc_runtime.spec import Group
+from nestc_runtime.sequences.kernels import KernelsByShape
+from nestc_runtime.spec import GAP_BUCKETS, Group
 from nestc_runtime.tables.kernels import GroupKernels, Rows, Segments
 from nestc_runtime.tables.rows import empty_rows
 
@@ -19,6 +20,18 @@ def warm_up_fused(fused: FusedPass | None, device: torch.device) -> None:
         fused.warm_up(
             torch.zeros(1, device=device), torch.zeros(1, dtype=torch.int64, device=device)
         )
+
+
+def warm_up_attention(attention: KernelsByShape, device: torch.device) -> None:
+    """On one list of one token. The results have room for any kind's channels."""
+    integers = torch.arange(2, device=device)
+    tiles, times = torch.cat([integers, integers[:1]])[None], integers[:1]
+    for (_, timed, heads, dim), kernels in attention.items():
+        sizes = (*[3 * heads * dim] * 3, GAP_BUCKETS, 2 * kernels.rows, GAP_BUCKETS)
+        qkv, out, gradient, bias, *sums = (torch.zeros(size, device=device) for size in sizes)
+        operands = [tiles, qkv, bias, *([bias, times] if timed else []), 1.0]
+        kernels.forward(operands, out)
+        kernels.backward(operands, out, gradient, sums[: 1 + timed])
 
 
 def warm_up(groups: Sequence[Group], kernels: Sequence[GroupKernels], device: torch.device) -> None:

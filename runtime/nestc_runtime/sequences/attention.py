@@ -1,7 +1,8 @@
-"""Causal attention with relative biases, on jagged lists, in plain PyTorch."""
+"""Causal attention with relative biases, on jagged lists, in PyTorch or a package's kernels."""
 
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache, cached_property, partial
 from typing import Literal
 
 import torch
@@ -9,11 +10,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from nestc_runtime.dense.lists import Lists
+from nestc_runtime.sequences.kernels import KernelsByShape, Launch, tiles_of
 from nestc_runtime.sequences.tiles import Tile, Tiling, bundles, rows_at
 
 Kind = Literal["hstu", "fuxi", "softmax"]
 
-GAP_BUCKETS = 128
 _HIDDEN = -1e30  # a score whose SiLU, softmax weight and gradients are all exactly zero
 
 
@@ -24,6 +25,12 @@ class Timeline:
     lists: Lists
     longest: int  # the declared maximum length
     times: Tensor | None = None  # [tokens] of int64
+    kernels: KernelsByShape = field(default_factory=dict)
+
+    @cached_property
+    def tiles(self) -> Callable[[int], Tensor]:
+        """The kernels' tiles of so many rows, which all layers share."""
+        return cache(partial(tiles_of, self.lists))
 
 
 def attend(
@@ -49,6 +56,9 @@ def attend(
     _, heads, dim = q.shape
     biases = [bias for bias in (by_distance, by_gap) if bias is not None]
     channels = 1 + len(biases) if kind == "fuxi" else 1
+    if kernels := timeline.kernels.get((kind, by_gap is not None, heads, dim)):
+        tiled, width = timeline.tiles(kernels.rows), channels * heads * dim
+        return Launch(kernels, tiled, timeline.times, timeline.longest, width)(q, k, v, *biases)
     groups = bundles(timeline.lists, lambda rows, length: heads * rows * length)
     tiles = [tile for bundle in groups for tile in bundle.tiles()]
     compute = partial(_attend_tile, kind, timeline, by_distance is not None, by_gap is not None)

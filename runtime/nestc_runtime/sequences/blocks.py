@@ -10,7 +10,8 @@ from torch.nn import functional
 from nestc_runtime.dense.dropout import Dropout
 from nestc_runtime.dense.graph import MicroBatch
 from nestc_runtime.dense.lists import Lists
-from nestc_runtime.sequences.attention import GAP_BUCKETS, Timeline, attend
+from nestc_runtime.sequences.attention import Timeline, attend
+from nestc_runtime.spec import GAP_BUCKETS
 
 _EPS = 1e-6
 _BIAS_STD = 0.02
@@ -123,7 +124,7 @@ class _Stack(nn.Module):
     def forward(
         self, x: Tensor, batch: MicroBatch, lists: Lists, times: Tensor | None = None
     ) -> Tensor:
-        timeline = Timeline(lists, len(self.positions), times)
+        timeline = Timeline(lists, len(self.positions), times, batch.attention)
         x = functional.embedding(lists.positions, self.positions).add(x, alpha=x.shape[1] ** 0.5)
         for layer in self.layers:
             x = layer(x, batch, timeline)

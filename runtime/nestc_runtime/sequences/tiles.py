@@ -113,7 +113,7 @@ class _Tiled(torch.autograd.Function):
             parts = torch.autograd.grad(found, leaves, rows_at(padded, tile.results))
             places = [tile.queries, *[tile.keys] * len(keys), *[None] * len(shared)]
             for total, rows, part in zip(totals, places, parts, strict=True):
-                _add(total, rows, part)
+                add_rows(total, rows, part)
         return None, None, *totals
 
 
@@ -127,7 +127,8 @@ def _gathered(tile: Tile, queries: Tensor, keys: Sequence[Tensor]) -> list[Tenso
     return [rows_at(queries, tile.queries), *met]
 
 
-def _add(total: Tensor, rows: Tensor | None, part: Tensor) -> None:
+def add_rows(total: Tensor, rows: Tensor | None, part: Tensor) -> None:
+    """`total[rows] += part`, for `rows` of two axes, in a fixed order."""
     if rows is None:
         total.add_(part)
     elif total.is_cpu:

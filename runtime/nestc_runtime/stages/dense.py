@@ -74,6 +74,7 @@ def _micro_batch(
         places=part.samples + own.routed.first_place,
         step=task.step,
         statistics=weights.statistics_in(own.sums) if task.setup.training else {},
+        attention=task.setup.attention,
     )
 
 

@@ -13,6 +13,7 @@ from nestc_runtime.engine.memory import Memory
 from nestc_runtime.fused.fusion import FusedPass
 from nestc_runtime.learning_rate import lr_factor
 from nestc_runtime.plan import Operation, Plan
+from nestc_runtime.sequences.kernels import KernelsByShape
 from nestc_runtime.spec import Pass, Spec
 from nestc_runtime.tables.kernels import GroupKernels, Rows
 from nestc_runtime.tables.keys import KeySet
@@ -42,6 +43,7 @@ class Setup:
     first_step: int
     seed: int
     fused: FusedPass | None = None
+    attention: KernelsByShape = field(default_factory=dict)
 
     @property
     def training(self) -> bool:

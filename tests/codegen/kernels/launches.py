@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 
+from nestc_runtime.devices.warm_up import warm_up_attention
 from nestc_runtime.tables.rows import DTYPES
 from tests.codegen.kernels.samples import KERNELS, Arguments, load
 
@@ -26,8 +27,8 @@ class Compiled(NamedTuple):
         return self.folder / f"{self.name}.{stage}"
 
 
-def compile_all(groups, folder, target, python=sys.executable, fused=None):
-    launches = record(groups, folder, fused)
+def compile_all(groups, folder, target, python=sys.executable, fused=None, attention=()):
+    launches = record(groups, folder, fused, attention)
     (folder / "launches.json").write_text(json.dumps(launches))
     script = Path(__file__).with_name("compile_ahead.py")
     environment = {**os.environ, "TRITON_INTERPRET": "0"}
@@ -41,9 +42,9 @@ def compile_all(groups, folder, target, python=sys.executable, fused=None):
     ]
 
 
-def record(groups, folder, fused):
+def record(groups, folder, fused, attention):
     """Each distinct launch, by name: its kernel and arguments, a tensor standing as its type."""
-    module, launches = load("triton", groups, folder, fused), {}
+    module, launches = load("triton", groups, folder, fused, attention), {}
 
     def note(kernel, tile, count, *arguments):
         plain = [POINTERS[value.dtype] if torch.is_tensor(value) else value for value in arguments]
@@ -59,4 +60,9 @@ def record(groups, folder, fused):
         for name, launcher in module.FUSED.items():
             module.FUSED[name] = partial(note, *launcher.args)
         module.warm_up_fused(torch.empty(0), torch.empty(0, dtype=torch.int64))
+    if attention:
+        module.launch_attention = lambda kernel, of, across, *arguments: note(
+            kernel, (of.heads, *of.tile), 1, *arguments
+        )
+        warm_up_attention(module.ATTENTION, torch.device("cpu"))
     return launches

@@ -9,6 +9,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from nestc_codegen.kernels import render_kernels, state_of
+from nestc_codegen.kernels.attention import Attention, Form
 from nestc_runtime.spec import Call, Group
 from nestc_runtime.tables.kernels import Rows, Segments
 from nestc_runtime.tables.rows import DTYPES
@@ -53,11 +54,23 @@ GROUPS = with_every_width(
     group("rowwise_adagrad", 12, "bf16"),
 )
 
+# Every form, and each way a head can meet a tile: odd, padded, exact, and several with a rest.
+ATTENTION = (
+    Attention(Form("hstu", timed=False), heads=3, dim=5),
+    Attention(Form("hstu", timed=True), heads=2, dim=32),
+    Attention(Form("fuxi", timed=False), heads=1, dim=12),
+    Attention(Form("fuxi", timed=True), heads=2, dim=35),
+)
+if os.environ.get("NESTC_TEST_EVERY_WIDTH"):
+    ATTENTION += tuple(
+        Attention(each.form, 2, dim) for each in ATTENTION for dim in (1, 16, 50, 64, 128, 131)
+    )
 
-def load(backend, groups, folder, fused=None):
+
+def load(backend, groups, folder, fused=None, attention=()):
     """Writes and imports `kernels_host.py` or `kernels_triton.py`."""
     path = folder / f"kernels_{backend}.py"
-    path.write_text(render_kernels(groups, fused)[path.name], encoding="utf-8")
+    path.write_text(render_kernels(groups, fused, attention)[path.name], encoding="utf-8")
     spec = importlib.util.spec_from_file_location(path.stem, path)
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)

@@ -3,9 +3,10 @@ import torch
 
 from nestc_runtime.dense.lists import Lists
 from nestc_runtime.dense.seeds import seeded
-from nestc_runtime.sequences.attention import GAP_BUCKETS, gap_buckets
+from nestc_runtime.sequences.attention import gap_buckets
 from nestc_runtime.sequences.blocks import HSTU, FuXi, Transformer
 from nestc_runtime.sequences.tiles import FLOATS, bundles
+from nestc_runtime.spec import GAP_BUCKETS
 from tests.support import padded
 from tests.support.micro_batches import assert_same_with_gradients, placed
 from tests.support.saved_tensors import saved_bytes

@@ -9,7 +9,8 @@ from nestc_runtime.data.generated import GeneratedData
 from nestc_runtime.data.shares import Share
 from nestc_runtime.devices.virtual import VirtualDevice
 from nestc_runtime.errors import BatchError
-from nestc_runtime.sequences.blocks import FuXi, Transformer
+from nestc_runtime.sequences import attention
+from nestc_runtime.sequences.blocks import HSTU, FuXi, Transformer
 from nestc_runtime.sequences.negatives import drawn_ids
 from nestc_runtime.sequences.softmax import SampledSoftmax
 from tests.support import padded
@@ -51,7 +52,7 @@ def batches(longest=LONGEST):
     return [batch_of(each, step) for step, each in enumerate(lengths)]
 
 
-def train(package, own):
+def train(package, own, device="cpu"):
     """The first weights, each step's loss, and the last weights."""
 
     def body(trainer):
@@ -59,7 +60,7 @@ def train(package, own):
         losses = [float(step.loss) for step in trainer.train(own[trainer.rank])]
         return first, losses, trainer.state_dict()
 
-    return on_ranks(package, len(own), body, seed=3)[0]
+    return on_ranks(package, len(own), body, seed=3, device=lambda: device)[0]
 
 
 def assert_same_training(found, losses, weights):
@@ -125,14 +126,16 @@ def test_every_kind_of_target_survives_a_checkpoint_and_a_change_of_ranks(tmp_pa
     torch.testing.assert_close(found, expected, rtol=0, atol=1e-4)
 
 
+@pytest.mark.filterwarnings("error::nestc_runtime.errors.DeviceWarning")
+@pytest.mark.parametrize("device", ["cpu", "virtual"])
 @pytest.mark.parametrize(
     ("kind", "negatives"),
     [("hstu", ""), ("fuxi", ", per = sample"), ("transformer", ", per = token, dtype = fp16")],
 )
-def test_short_long_and_empty_lists_train(kind, negatives):
+def test_short_long_and_empty_lists_train(kind, negatives, device):
     data = [batch_of(lengths) for lengths in ([0, 1, 1, 0], [0, 0], [1, 2, 40, 0], [1, 1])]
     package = build(program(kind, 0.3, negatives), dense="adam", sparse="adam", **NESTED)
-    _, losses, weights = train(package, shares(data, 2))
+    _, losses, weights = train(package, shares(data, 2), device)
     assert [loss > 0 for loss in losses] == [False, False, True, False]
     assert all(weight.isfinite().all() for weight in weights.values())
 
@@ -155,6 +158,24 @@ def test_generated_data_can_be_learnt():
         assert trainer.evaluate(held_out.batches())["hits"] > before + 0.2
 
 
+def watch_waits(monkeypatch, device, *layers):
+    """For each call of one of the layers, what made the host wait for the device."""
+    waits = []
+
+    def watched(forward):
+        def call(*arguments):
+            device.driver.take_waits()
+            result = forward(*arguments)
+            waits.append(device.driver.take_waits())
+            return result
+
+        return call
+
+    for layer in layers:
+        monkeypatch.setattr(layer, "forward", watched(layer.forward))
+    return waits
+
+
 @pytest.mark.filterwarnings("error::nestc_runtime.errors.DeviceWarning")
 @pytest.mark.parametrize(
     ("kind", "negatives"),
@@ -167,22 +188,32 @@ def test_an_accelerator_gets_the_same_results_and_never_makes_the_host_wait(
     kind, negatives, monkeypatch
 ):
     package, data = build(program(kind, 0.3, negatives), **NESTED), batches()[:2]
-    device, waits = VirtualDevice(0, "host"), []
-
-    def watched(forward):
-        def call(*arguments):
-            device.driver.take_waits()
-            result = forward(*arguments)
-            waits.append(device.driver.take_waits())
-            return result
-
-        return call
+    device = VirtualDevice(0, "host")
 
     def body(trainer):
         return [float(step.loss) for step in trainer.train(data)], trainer.evaluate(data)
 
     ((losses, metrics),) = on_ranks(package, 1, body)
-    for layer in (FuXi, Transformer, SampledSoftmax):
-        monkeypatch.setattr(layer, "forward", watched(layer.forward))
+    waits = watch_waits(monkeypatch, device, FuXi, Transformer, SampledSoftmax)
     assert on_ranks(package, 1, body, device=lambda: device) == [(pytest.approx(losses), metrics)]
+    assert set(waits) == {()}
+
+
+@pytest.mark.filterwarnings("error::nestc_runtime.errors.DeviceWarning")
+@pytest.mark.parametrize(("kind", "timed"), [("hstu", False), ("fuxi", True)])
+def test_the_attention_kernels_train_as_the_cpu_does_and_never_make_the_host_wait(
+    kind, timed, monkeypatch
+):
+    package = build(program(kind, 0.3, timed=timed), lookahead=2, micro_batches=2)
+    data = [batch_of(lengths, n) for n, lengths in enumerate(([9, 0, 4], [2, 12, 1], [5, 7]))]
+
+    def body(trainer):
+        losses = [step.loss for step in trainer.train(data)]
+        return losses, trainer.state_dict(), list(trainer.predict(data[:1]))
+
+    expected, device = on_ranks(package, 1, body), VirtualDevice()
+    monkeypatch.delattr(attention, "_attend_tile")  # the twin
+    waits = watch_waits(monkeypatch, device, HSTU, FuXi)
+    found = on_ranks(package, 1, body, device=lambda: device)
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-5)
     assert set(waits) == {()}

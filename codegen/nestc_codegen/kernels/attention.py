@@ -1,0 +1,41 @@
+"""Which attention kernels a program needs."""
+
+from typing import NamedTuple, cast
+
+from nestc_dsl.program import Program, Vector
+
+
+class Form(NamedTuple):
+    """What a kernel's text depends on."""
+
+    kind: str
+    timed: bool
+
+    @property
+    def name(self) -> str:
+        return f"{self.kind}_timed" if self.timed else self.kind
+
+    @property
+    def biases(self) -> tuple[str, ...]:
+        return ("distance", "gap") if self.timed else ("distance",)
+
+    @property
+    def channels(self) -> int:
+        """HSTU adds its biases to the scores; FuXi gives each a channel of the result."""
+        return 1 + len(self.biases) if self.kind == "fuxi" else 1
+
+
+class Attention(NamedTuple):
+    form: Form
+    heads: int
+    dim: int  # of one head
+
+
+def attention_of(program: Program) -> list[Attention]:
+    """One for each form and size, however many blocks and layers have it."""
+    found = set()
+    for node in program.nodes:
+        if node.op in ("hstu", "fuxi"):
+            heads, width = cast(int, node.options["heads"]), cast(Vector, node.type).width
+            found.add(Attention(Form(node.op, timed=len(node.args) > 1), heads, width // heads))
+    return sorted(found)
