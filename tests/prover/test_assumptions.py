@@ -104,7 +104,7 @@ def contents(pipeline):
     return {key: tensor.detach().numpy().tobytes() for key, tensor in tensors.items()}
 
 
-@pytest.mark.parametrize("form", ["both", "ahead1_micro2_clip"])
+@pytest.mark.parametrize("form", ["early_both", "groups_clip"])
 def test_an_operation_changes_nothing_but_what_it_declares_as_changed(form, monkeypatch):
     plan, changes = golden_plan(form), set()
 

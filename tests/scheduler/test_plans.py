@@ -2,16 +2,18 @@
 
 import itertools
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 from nestc.compiler import compile_program, plan_for
 from nestc.prover import prove
 from nestc_dsl import parse
-from nestc_runtime.plan import format_plan, format_wait
+from nestc_runtime.plan import format_plan, format_wait, read_plan
 from tests.support.plans import FORMS, golden_plan, probe_text, refutation, reread, without_wait
 
 every_form = pytest.mark.parametrize("form", FORMS)
+GOLDEN_PLANS = sorted(Path(__file__).parents[1].glob("golden/**/*.plan"))
 
 
 @every_form
@@ -21,9 +23,9 @@ def test_golden_plan_and_its_proof(form, golden):
     golden(f"plans/{form}.invariant", invariant + "\n")
 
 
-@every_form
-def test_every_wait_is_needed_and_is_the_one_suggested(form):
-    plan = golden_plan(form)
+@pytest.mark.parametrize("path", GOLDEN_PLANS, ids=lambda path: f"{path.parent.name}/{path.stem}")
+def test_every_wait_is_needed_and_is_the_one_suggested(path):
+    plan = read_plan(path)
     assert plan.waits
     for wait in plan.waits:
         counterexample = refutation(without_wait(plan, wait))

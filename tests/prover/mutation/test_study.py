@@ -24,7 +24,7 @@ def example(name):
     return read_plan(EXAMPLES / f"{name}.plan")
 
 
-@pytest.mark.parametrize("form", ["ahead2_micro2", "ahead1_micro2_stale2", "resident"])
+@pytest.mark.parametrize("form", ["early", "groups_clip", "ahead1_micro2_stale2", "resident"])
 def test_verdicts_agree_with_what_running_the_mutants_does(form):
     done = list(trials(form, count=14, orders=1))
     assert not "\n\n".join(str(trial) for trial in done if trial.is_fault)
