@@ -18,6 +18,7 @@ from nestc.cli.signals import Signalled, stopping_on
 from nestc.cli.simulate import simulate
 from nestc.cli.train import train
 from nestc.cli.tune import tune
+from nestc.cli.viz import viz
 from nestc_runtime.errors import NestError
 
 FAILED, WRONG_USAGE = 1, 2
@@ -29,6 +30,7 @@ app.command("train")(train)
 app.command("predict")(predict)
 app.command("export")(export)
 app.command("histories")(histories)
+app.command("viz")(viz)
 app.command("simulate")(simulate)
 app.command("tune")(tune)
 app.command("doctor")(doctor)

@@ -6,6 +6,8 @@ from pathlib import Path
 
 from nestc_runtime.errors import NestError
 
+PICTURES = (".html", ".svg")
+
 
 def check_writable(path: Path | None, inputs: Iterable[Path | None]) -> None:
     if path is None:

@@ -41,11 +41,18 @@ class Counterexample:
     def __str__(self) -> str:
         return "\n".join(self._lines())
 
+    @property
+    def key(self) -> str:
+        """The key that comes to harm, in words. Empty if the fault is not about one."""
+        if not self.keys.used:
+            return ""
+        unused = f", but not by {_listed(self.keys.unused, 'or')}" if self.keys.unused else ""
+        return f"a key used by {_listed(self.keys.used, 'and')}{unused}"
+
     def _lines(self) -> Iterator[str]:
         yield f"error: {self.summary} [{self.obligation}]"
-        if self.keys.used:
-            unused = f", but not by {_listed(self.keys.unused, 'or')}" if self.keys.unused else ""
-            yield f"  a key used by {_listed(self.keys.used, 'and')}{unused}:"
+        if self.key:
+            yield f"  {self.key}:"
         width = max((len(str(event)) for event in self.events), default=0)
         for event in self.events:
             line = "" if event.operation.line is None else f"line {event.operation.line:<4}"

@@ -1,9 +1,10 @@
 """A timeline as Chrome's Trace Event JSON, which Perfetto opens, and back again."""
 
 import json
+import math
 import os
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +16,14 @@ from nestc_runtime.timeline.model import Span, Timeline
 _US = 1000  # the format counts microseconds
 
 
-def chrome_trace(timeline: Timeline) -> dict[str, object]:
+def chrome_trace(timeline: Timeline, notes: Mapping[Span, str] | None = None) -> dict[str, object]:
     """A process for each rank, a thread for each stream, and an arrow for each wait."""
+    marks = (
+        _at(timeline, span, span.start) | {"ph": "i", "name": note}
+        for span, note in (notes or {}).items()
+    )
     return {
-        "traceEvents": [*_names(timeline), *_slices(timeline), *_arrows(timeline)],
+        "traceEvents": [*_names(timeline), *_slices(timeline), *_arrows(timeline), *marks],
         "displayTimeUnit": "ms",
         "otherData": {
             "plan": format_plan(timeline.plan),
@@ -41,7 +46,14 @@ def read_trace(path: str | os.PathLike[str]) -> Timeline:
         return _timeline(json.loads(Path(path).read_bytes()), os.fspath(path))
     except OSError as error:
         raise NestError(f"cannot read {path}: {error.strerror}") from error
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+    except (
+        ValueError,
+        OverflowError,
+        LookupError,
+        TypeError,
+        AttributeError,
+        RecursionError,
+    ) as error:
         raise NestError(f"{path} is not a trace that nestc wrote") from error
 
 
@@ -52,9 +64,10 @@ def _timeline(trace: Any, file: str) -> Timeline:
     def span(event: Any) -> Span:
         args, start = event["args"], event["ts"] / _US
         end, operation = start + event["dur"] / _US, named[event["name"]]
-        return Span(
-            int(event["pid"]), operation, int(args["batch"]), start, end, args.get("cpu_ms")
-        )
+        if not -math.inf < start <= end < math.inf:
+            raise ValueError(f"a span from {start} to {end}")
+        cpu = float(args["cpu_ms"]) if "cpu_ms" in args else None
+        return Span(int(event["pid"]), operation, int(args["batch"]), start, end, cpu)
 
     spans = tuple(span(event) for event in trace["traceEvents"] if event["ph"] == "X")
     return Timeline(plan, spans, bool(trace["otherData"]["measured"]))

@@ -1,0 +1,126 @@
+"""A graph in layers from left to right, by Sugiyama's method."""
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
+from statistics import fmean
+
+import networkx as nx
+from markupsafe import Markup
+
+from nestc.drawing.graphs import Edge, Graph, Vertex
+from nestc.drawing.markup import CHARACTER, arrowhead, box, details, path, picture, tag, text
+
+_HEIGHT, _ROW, _GAP, _PAD = 36, 50, 22, 6
+_LOOP = 11  # between the edges that run back underneath
+_SWEEPS = 4
+
+
+def graph_svg(graph: Graph, label: str) -> Markup:
+    layout = _Layout(graph)
+    carried = sorted((e for e in graph.edges if e.carried), key=lambda e: abs(e.source - e.target))
+    floors = [layout.bottom + _LOOP * number for number in range(1, len(carried) + 1)]
+    parts = [
+        *(layout.edge(edge) for edge in graph.edges if not edge.carried),
+        *map(layout.loop, carried, floors),
+        *(layout.vertex(number, vertex) for number, vertex in enumerate(graph.vertices)),
+    ]
+    return picture(label, layout.right, max([layout.bottom, *floors]) + _PAD, parts, alone=False)
+
+
+class _Layout:
+    """An edge that crosses a layer takes a place in it, so it runs through no vertex."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._layer = _layers(graph)
+        self._routes = {edge: self._route(edge) for edge in graph.edges if not edge.carried}
+        columns: list[list[int]] = [[] for _ in range(max(self._layer, default=-1) + 1)]
+        for point, layer in enumerate(self._layer):
+            columns[layer].append(point)
+        rows = _rows(columns, [link for route in self._routes.values() for link in pairwise(route)])
+        self._y = {point: _PAD + _HEIGHT / 2 + _ROW * row for point, row in rows.items()}
+        self._widths = [
+            max(_width(graph.vertices[point]) for point in column if point < len(graph.vertices))
+            for column in columns
+        ]
+        self._lefts = list(
+            accumulate((width + _GAP for width in self._widths), initial=float(_PAD))
+        )
+        self.right = max(self._lefts[-1] - _GAP, 0) + _PAD
+        self.bottom = max(self._y.values(), default=0) + _HEIGHT / 2
+
+    def _route(self, edge: Edge) -> list[int]:
+        first = len(self._layer)
+        self._layer += range(self._layer[edge.source] + 1, self._layer[edge.target])
+        return [edge.source, *range(first, len(self._layer)), edge.target]
+
+    def _sides(self, point: int) -> tuple[float, float]:
+        layer = self._layer[point]
+        return self._lefts[layer], self._lefts[layer] + self._widths[layer]
+
+    def vertex(self, number: int, vertex: Vertex) -> Markup:
+        (left, right), y = self._sides(number), self._y[number]
+        middle = (left + right) / 2
+        return tag(
+            "g",
+            "node" if vertex.colour is None else f"node c{vertex.colour}",
+            details(vertex.details),
+            box("", left, y - _HEIGHT / 2, right - left, _HEIGHT, 6),
+            text("strong middle", middle, y + (-2 if vertex.remark else 4), vertex.name),
+            text("small middle", middle, y + 12, vertex.remark),
+        )
+
+    def edge(self, edge: Edge) -> Markup:
+        steps: list[str | float] = ["M", self._sides(edge.source)[1], self._y[edge.source]]
+        for before, after in pairwise(self._routes[edge]):
+            x0, x1, y = self._sides(before)[1], self._sides(after)[0] - 4, self._y[after]
+            steps += ["H", x0, "C", (x0 + x1) / 2, self._y[before], (x0 + x1) / 2, y, x1, y]
+        head = arrowhead(self._sides(edge.target)[0], self._y[edge.target], 1, 0, 5.5)
+        return tag("g", "edge", details([edge.details]), path("shaft", *steps), head)
+
+    def loop(self, edge: Edge, floor: float) -> Markup:
+        x0, x1 = fmean(self._sides(edge.source)) + 8, fmean(self._sides(edge.target)) - 8
+        y0, y1 = (self._y[end] + _HEIGHT / 2 for end in (edge.source, edge.target))
+        turn = 8 if x1 > x0 else -8
+        down = ("M", x0, y0, "V", floor - 8, "q", 0, 8, turn, 8)
+        shaft = path("shaft", *down, "H", x1 - turn, "q", turn, 0, turn, -8, "V", y1 + 3)
+        return tag(
+            "g", "edge carried", details([edge.details]), shaft, arrowhead(x1, y1, 0, -1, 5.5)
+        )
+
+
+def _layers(graph: Graph) -> list[int]:
+    """Each vertex lies after all that lead to it, and an input just before its first use."""
+    order: nx.DiGraph[int] = nx.DiGraph()
+    order.add_nodes_from(range(len(graph.vertices)))
+    order.add_edges_from((edge.source, edge.target) for edge in graph.edges if not edge.carried)
+    layers = {v: n for n, layer in enumerate(nx.topological_generations(order)) for v in layer}
+    for vertex in reversed(list(layers)):
+        if order.in_degree(vertex) <= order.out_degree(vertex) > 0:
+            layers[vertex] = min(layers[later] for later in order.successors(vertex)) - 1
+    return [layers[vertex] for vertex in order]
+
+
+def _rows(columns: Sequence[list[int]], links: Sequence[tuple[int, int]]) -> dict[int, float]:
+    """Sweeps to and fro, moving each point towards the mean of its neighbours."""
+    order: nx.DiGraph[int] = nx.DiGraph(links)
+    rows = {point: float(row) for column in columns for row, point in enumerate(column)}
+    order.add_nodes_from(rows)
+    for sweep in range(2 * _SWEEPS + 1):
+        neighbours = order.pred if sweep % 2 == 0 else order.succ
+        for column in columns[:: -1 if sweep % 2 else 1]:
+            wanted = {p: fmean([rows[n] for n in neighbours[p]] or [rows[p]]) for p in column}
+            rows.update(_spread(wanted))
+    top = min(rows.values(), default=0)
+    return {point: row - top for point, row in rows.items()}
+
+
+def _spread(wanted: dict[int, float]) -> Iterator[tuple[int, float]]:
+    """At least a row apart, and on average where they want to be."""
+    points = sorted(wanted, key=wanted.__getitem__)
+    rows = list(accumulate((wanted[p] for p in points), lambda above, row: max(above + 1, row)))
+    shift = fmean(rows) - fmean(wanted.values())
+    return ((point, row - shift) for point, row in zip(points, rows, strict=True))
+
+
+def _width(vertex: Vertex) -> float:
+    return 16 + CHARACTER * max(12 * len(vertex.name), 10.5 * len(vertex.remark))

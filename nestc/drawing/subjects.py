@@ -1,0 +1,88 @@
+"""Chooses what to show of a simulated run, a measured one, or a plan that is refuted."""
+
+from dataclasses import replace
+
+from nestc.drawing.failing_run import failing_run
+from nestc.drawing.model import Drawing, Panel
+from nestc.prover import Counterexample, Proof
+from nestc.simulator.prediction import Prediction
+from nestc_runtime.errors import NestError
+from nestc_runtime.plan import Kind, Plan
+from nestc_runtime.timeline import Timeline, breakdown
+
+STEPS = 2
+_MOST_STEPS = 6  # that are shown only so that a whole unpipelined step fits beside them
+_MARGIN = 0.015  # of the width, so that the last step is seen to end
+_LEAST_LETTERS = 150  # across a failing run, in which an operation lasts as long as its name
+
+
+def simulated(
+    prediction: Prediction,
+    unpipelined: Prediction | None,
+    proof: Proof,
+    source: str,
+    steps: int | None = None,
+) -> Drawing:
+    slowest = min(unpipelined.step_ms if unpipelined else 0, _MOST_STEPS * prediction.step_ms)
+    shown = min(steps or STEPS, len(prediction.steady)) * prediction.step_ms
+    ms = shown if steps else max(shown, slowest)
+    plan = prediction.timeline.plan
+    beside = unpipelined and _steady("unpipelined", unpipelined)
+    return _with_margin(Drawing(_steady(_title(plan), prediction), ms, source, proof, beside))
+
+
+def from_trace(
+    timeline: Timeline, proof: Proof, steps: int | None = None, first: int | None = None
+) -> Drawing:
+    """From the middle unless told otherwise, where the pipeline neither fills nor drains."""
+    held, steps = timeline.batches or [0], steps or STEPS
+    if first is None:
+        first = held[max(0, len(held) - steps + 1) // 2]
+    elif first not in held:
+        raise NestError(f"the trace holds steps {held[0]} to {held[-1]}, and not step {first}")
+    start, end = _start_of(timeline, first), _start_of(timeline, first + steps)
+    panel = Panel(_title(timeline.plan), timeline, start, first, breakdown(timeline))
+    ranks = f"{len(timeline.ranks):,} rank{'' if len(timeline.ranks) == 1 else 's'}"
+    source = f"measured on {ranks}" if timeline.measured else "simulated"
+    return _with_margin(Drawing(panel, end - start, source, proof))
+
+
+def refuted(plan: Plan, counterexample: Counterexample) -> Drawing:
+    timeline = failing_run(plan, counterexample)
+    events = (timeline.find(0, event.operation, event.batch) for event in counterexample.events)
+    shown = list(filter(None, events)) or timeline.between(0, 0).spans
+    start = min((span.start for span in shown), default=0)
+    end = max((span.end for span in shown), default=0)
+    ms = max(end - start, _LEAST_LETTERS)
+    panel = Panel("an order that the streams allow", timeline, (start + end - ms) / 2, 0, None)
+    return _with_margin(Drawing(panel, ms, "refuted; widths are not times", counterexample))
+
+
+def is_pipelined(plan: Plan) -> bool:
+    return _looks_ahead(plan) or plan.micro_batches > 1
+
+
+def _looks_ahead(plan: Plan) -> bool:
+    return len({operation.lead for operation in plan.operations}) > 1
+
+
+def _title(plan: Plan) -> str:
+    if plan.micro_batches > 1:
+        return "nested" if _looks_ahead(plan) else "micro-batched"
+    return "pipelined" if _looks_ahead(plan) else "unpipelined"
+
+
+def _steady(title: str, prediction: Prediction) -> Panel:
+    timeline, first = prediction.timeline, prediction.steady.start
+    return Panel(title, timeline, _start_of(timeline, first), first, prediction.breakdown)
+
+
+def _start_of(timeline: Timeline, step: int) -> float:
+    """As in a breakdown, a step begins when the one before has done its dense work."""
+    dense = (s for s in timeline.spans if s.operation.kind is Kind.DENSE and s.batch < step)
+    beginning = min((span.start for span in timeline.spans), default=0)
+    return max((span.end for span in dense), default=beginning)
+
+
+def _with_margin(drawing: Drawing) -> Drawing:
+    return replace(drawing, ms=(1 + _MARGIN) * drawing.ms or 1)
