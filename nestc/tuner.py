@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from itertools import product
 
+from nestc.scheduler.sharding import Way, choose_sharding
 from nestc.simulator.memory import DoesNotFit
 from nestc.simulator.prediction import Prediction, Simulator
 from nestc_dsl import Program, ProgramError
+from nestc_dsl.program import Schedule
 
 Choice = Mapping[str, str]
 """Settings of a `schedule` block, as they are written."""
@@ -37,23 +39,30 @@ class Tuning:
     best: Candidate
     tried: Sequence[Candidate]  # each proved, and each fits
     before: Prediction | None  # of the program as it was, if that fits
+    ways: Mapping[str, Way]  # the best candidate's, by table
 
     @property
-    def settings(self) -> dict[str, object]:
-        """The best choice, with the program's own `staleness` and `balance`."""
-        asked = self.best.program.schedule
-        kept = {"staleness": asked.staleness, "balance": getattr(asked, "balance", None)}
-        settings = {**self.best.choice, **{key: value for key, value in kept.items() if value}}
+    def settings(self) -> dict[str, str]:
+        """The best choice, with the program's own settings that are not searched."""
+        asked, plain = self.best.program.schedule, Schedule()
+        names = (field.name for field in fields(Schedule) if field.compare)
+        kept = {n: getattr(asked, n) for n in names if getattr(asked, n) != getattr(plain, n)}
+        settings = dict(self.best.choice)
+        if len(ways := set(self.ways.values())) == 1:
+            settings |= ways.pop()._asdict()
+        settings |= {key: str(value).lower() for key, value in kept.items() if key not in settings}
         return {key: value for key, value in settings.items() if value != "auto"}
 
     @property
-    def leaves_sharding(self) -> bool:
-        return not {"shard", "send"} <= self.settings.keys()
-
-    @property
     def block(self) -> str:
+        """Ways that differ by table cannot go in it, so comments give them."""
         width = max(map(len, self.settings))
         lines = [f"  {key:{width}} = {value}" for key, value in self.settings.items()]
+        if not {"shard", "send"} <= self.settings.keys() and self.ways:
+            lines.append("  # The compiler chose these for this cluster. Set them on the tables:")
+            for way in dict.fromkeys(self.ways.values()):
+                names = (name for name, its in self.ways.items() if its == way)
+                lines.append(f"  # {way} for {', '.join(names)}")
         return "\n".join(["schedule {", *lines, "}"])
 
 
@@ -77,7 +86,9 @@ def tune(load: Callable[[Choice], Program], simulator: Simulator, fixed: Choice)
     if (best := search.candidate(choice)) is None:
         raise max(search.refusals, key=lambda refusal: isinstance(refusal, DoesNotFit))
     tried, as_it_was = list(filter(None, search.seen.values())), search.candidate({})
-    return Tuning(best, tried, as_it_was.prediction if as_it_was else None)
+    sharding = choose_sharding(best.program, simulator.cluster)
+    ways = {name: chosen.way for name, chosen in sharding.items()}
+    return Tuning(best, tried, as_it_was.prediction if as_it_was else None, ways)
 
 
 def _options(program: Program, simulator: Simulator) -> dict[str, tuple[str, ...]]:

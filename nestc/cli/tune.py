@@ -2,7 +2,7 @@ from typing import TYPE_CHECKING
 
 from nestc.cli.job_options import Device, Ranks
 from nestc.cli.options import AsJson, ClusterFile, ProgramFile, Settings, overrides
-from nestc.cli.output import count, show, show_note
+from nestc.cli.output import count, show
 from nestc.cli.study import Calibrate, Data, Sources, Workers
 
 if TYPE_CHECKING:
@@ -30,11 +30,10 @@ def tune(
 
     tuning = tuner.tune(lambda choice: load(file, choice), simulator, fixed)
     workers = simulator.cluster.workers
-    if tuning.leaves_sharding:
-        show_note("the compiler shards each table itself: give it a --cluster like this one")
     fields = {
         "schedule": tuning.settings,
         "block": tuning.block,
+        "sharding": {name: way._asdict() for name, way in tuning.ways.items()},
         "workers": workers,
         "proved": True,
         **tuning.best.prediction.to_json(),

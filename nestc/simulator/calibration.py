@@ -64,8 +64,8 @@ class Calibration:
         return cls(probe.one_core, lines, Line.through(other))
 
     def phases(self, operation: Operation, cost: Cost) -> list[Phase]:
-        # A kind that the short run's plan lacked is timed like another that works on rows.
-        line = self.kinds.get(operation.kind, self.kinds[Kind.UPDATE])
+        # A kind that the short run's plan lacked is timed like another that moves rows.
+        line = self.kinds.get(operation.kind, self.kinds[Kind.ROWS])
         local, link = line.at(cost.launches, cost.local_ms), {Resource.NETWORK: cost.transfer.ms}
         if not self.one_core:
             return [{cost.resource: local}, link]

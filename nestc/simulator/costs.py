@@ -21,6 +21,7 @@ _RESOURCES = {
     Kind.ROWS: Resource.NETWORK,
     Kind.DENSE: Resource.COMPUTE,
     Kind.GRADIENTS: Resource.NETWORK,
+    Kind.MERGE: Resource.NETWORK,
     Kind.ALLREDUCE: Resource.NETWORK,
     Kind.UPDATE: Resource.DEVICE_MEMORY,
     Kind.WRITEBACK: Resource.HOST_MEMORY,
@@ -55,9 +56,12 @@ def work_from(costs: Costs, plan: Plan, tables: Sequence[TableLoad] = ()) -> Wor
     Operations that divide one piece of work by key share its cost as they share its keys.
     """
     pieces: dict[tuple[Kind, int | None], list[Operation]] = defaultdict(list)
-    for operation in plan.of_kind(*costs):
-        kind = operation.kind
-        pieces[kind, operation.number if kind.per_micro_batch else None].append(operation)
+    for operation in plan.operations:
+        kind = Kind.ROWS if operation.kind is Kind.EARLY else operation.kind
+        if kind in costs:
+            pieces[kind, (operation.number or 0) if kind.per_micro_batch else None].append(
+                operation
+            )
     work = {}
     for (kind, _), operations in pieces.items():
         ms = costs[kind] / (plan.micro_batches if kind.per_micro_batch else 1)
@@ -69,6 +73,6 @@ def work_from(costs: Costs, plan: Plan, tables: Sequence[TableLoad] = ()) -> Wor
 
 
 def _size(operation: Operation, plan: Plan, tables: Sequence[TableLoad]) -> float:
-    if operation.kind.per_micro_batch:
+    if operation.kind.per_micro_batch or operation.kind is Kind.EARLY:
         return sum(load.moved(operation, plan) * load.vector_bytes for load in tables)
     return sum(load.owned(operation.keys) * load.row_bytes for load in tables)

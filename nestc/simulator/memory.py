@@ -44,6 +44,7 @@ def memory_of(stages: Stages) -> Memory:
     served = sum(load.served(load.asked(Keys())) * load.vector_bytes for load in tables)
     cached = sum(x.owned(Keys()) * x.row_bytes for x in tables if x.group.store != "device")
     looked_up = sum(bags.count * load.vector_bytes for load in tables for bags in load.bags)
+    merged = sum(x.owned(Keys()) * x.vector_bytes for x in tables if x.copies > 1)
     state = _STATE_COPIES.get(workload.spec.dense_optimizer.name, 2)
     copies = 1 + state + slots(Buffer.PARTIALS) + slots(Buffer.TOTALS)
     device = {
@@ -52,7 +53,8 @@ def memory_of(stages: Stages) -> Memory:
         "activations": (FLOAT * dense.floats * workload.samples + looked_up) / plan.micro_batches,
         "row caches": slots(Buffer.CACHE) * cached,
         "exchange buffers": asked * (slots(Buffer.ROWS) + slots(Buffer.GRADS))
-        + served * (slots(Buffer.OUTBOX) + slots(Buffer.INBOX)),
+        + served * (slots(Buffer.OUTBOX) + slots(Buffer.INBOX))
+        + 2 * merged * slots(Buffer.MERGED),  # with room to receive the other copies'
         "batches": slots(Buffer.BATCH) * stages.batch_bytes,
     }
     batches = (slots(Buffer.RAW) + slots(Buffer.STAGED)) * stages.batch_bytes

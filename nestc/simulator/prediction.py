@@ -10,6 +10,7 @@ from typing import Self
 from nestc.cluster import DEFAULT_CLUSTER, Cluster
 from nestc.compiler import proved_plan
 from nestc.scheduler import settings_for
+from nestc.scheduler.sharding import with_sharding
 from nestc.simulator.calibration import Calibration
 from nestc.simulator.costs import Costs, work_from
 from nestc.simulator.dense import dense_size
@@ -72,9 +73,11 @@ class Simulator:
         return predict(stages.plan, work_from(costs, stages.plan, stages.workload.tables))
 
     def stages(self, program: Program, plan_path: Path | None = None) -> Stages:
-        plan, _ = proved_plan(program, settings_for(program, self.cluster), plan_path)
+        settings = settings_for(program, self.cluster)
+        plan, _ = proved_plan(program, settings, plan_path)
+        spec = lower(with_sharding(program, settings.sharding))
         samples = -(-program.train.batch // self.cluster.workers)
-        workload = Workload(lower(program), self.cluster, samples, self.survey)
+        workload = Workload(spec, self.cluster, samples, self.survey)
         return Stages(plan, workload, dense_size(program, workload))
 
     def calibrated(self, probed: Program, probe: Probe) -> Self:

@@ -4,14 +4,16 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from nestc.scheduler.sharding import KEY_BYTES, REQUEST_BYTES
 from nestc.simulator.dense import DenseSize
 from nestc.simulator.events import Phase, Resource
 from nestc.simulator.network import Peers, Transfer, all_reduce, all_to_all, moving
-from nestc.simulator.workload import FLOAT, KEY, TableLoad, Workload
+from nestc.simulator.workload import FLOAT, TableLoad, Workload
 from nestc_runtime.plan import Keys, Kind, Operation, Plan
 from nestc_runtime.timeline import is_collective
 
 _PASSES = 3  # backward costs twice what forward does
+_INDEX = 8  # bytes
 _HEADER = 64  # bytes of the sizes and flags that go ahead of a worker's keys
 
 
@@ -54,7 +56,7 @@ class Stages:
     def batch_bytes(self) -> float:
         """Floats, and for each id its place among the rows and its bag's among the gradients."""
         floats = sum(each.size for each in self.workload.spec.inputs if "float" in each.kind)
-        return FLOAT * floats * self.workload.samples + 2 * KEY * self._ids
+        return FLOAT * floats * self.workload.samples + 2 * _INDEX * self._ids
 
     def _prefetch(self, operation: Operation) -> Cost:
         passes = 2 if self.plan.cluster and self.plan.micro_batches > 1 else 1
@@ -66,16 +68,22 @@ class Stages:
         return Cost(local={Resource.BUS: moving(self.batch_bytes, self._cluster.bus_gb_s)})
 
     def _route(self, operation: Operation) -> Cost:
-        """Sizes go first, and then keys. Copies of a table also tell one another theirs."""
+        """Sizes, then keys; then which rows will come early, and the keys of the other copies."""
         header = all_to_all(_HEADER * self._cluster.workers, self._everyone, self._cluster)
-        asked = self._all_to_all(self._tables, _keys_asked, lambda _: KEY)
-        shared = self._between_copies(self._tables, lambda load: KEY * load.owned(Keys()) / 2)
-        local = self._keys(sum(map(_keys_asked, self._tables)))
-        return Cost(local=local, transfer=header + asked + shared)
+        transfer = header + self._all_to_all(self._tables, _keys_asked, lambda _: REQUEST_BYTES)
+        keys, rounds = sum(map(_keys_asked, self._tables)), 2
+        for _ in self.plan.of_kind(Kind.EARLY):
+            transfer += self._all_to_all(self._tables, _keys_asked, lambda _: KEY_BYTES)
+            keys, rounds = keys * (1 + 1 / self.plan.micro_batches), rounds + 1
+        if heard := _by_twins(self._trained, lambda x: x.copies * x.owned_for_one_copy):
+            each = (all_to_all(KEY_BYTES * n, twins, self._cluster) for twins, n in heard.items())
+            transfer = sum(each, transfer + header)
+            keys, rounds = keys + sum(heard.values()), rounds + 2
+        return Cost(rounds, self._keys(keys), transfer)
 
     def _index(self, operation: Operation) -> Cost:
         keys = sum(load.served(_keys_asked(load)) + load.owned(Keys()) for load in self._tables)
-        return Cost(self._kernels * (1 + self.plan.micro_batches), self._keys(keys))
+        return Cost(self._kernels * (8 + self.plan.micro_batches), self._keys(keys))
 
     def _move_rows(self, operation: Operation) -> Cost:
         """Between the host's tables and the device's cache, in either direction."""
@@ -93,14 +101,15 @@ class Stages:
         return Cost(self._kernels, self._on_device(2 * _row_bytes(self._cached, operation)))
 
     def _exchange(self, operation: Operation) -> Cost:
-        tables = self._tables if operation.kind is Kind.ROWS else self._trained
+        sends_rows = operation.kind is not Kind.GRADIENTS
+        tables = self._tables if sends_rows else self._trained
         moved = {load.table.name: load.moved(operation, self.plan) for load in tables}
         transfer = self._all_to_all(tables, lambda x: moved[x.table.name], lambda x: x.vector_bytes)
         # The owner reads every row of a sum, but each gradient is only copied.
         touched = sum(
             load.served(moved[load.table.name])
             * load.vector_bytes
-            * (1 + (_rows_a_vector(load) if operation.kind is Kind.ROWS else 0))
+            * (1 + (_rows_a_vector(load) if sends_rows else 0))
             for load in tables
         )
         return Cost(self._kernels, self._on_device(touched), transfer)
@@ -117,8 +126,20 @@ class Stages:
         launches = _PASSES * dense.launches + 2 * self._kernels
         return Cost(launches, {Resource.COMPUTE: arithmetic + memory})
 
+    def _merge(self, operation: Operation) -> Cost:
+        """An all-reduce if every worker is a twin, and otherwise two all-to-alls."""
+        sizes, transfer = _by_twins(self._trained, _gradient_bytes), Transfer()
+        for twins, size in sizes.items():
+            if twins == self._everyone:
+                transfer += all_reduce(size, twins, self._cluster)
+            else:
+                transfer += sum([all_to_all(size, twins, self._cluster)] * 2, Transfer())
+        copied = [load for load in self._trained if load.copies > 1]
+        touched = sum(map(_inbox_bytes, copied)) + sum(sizes.values())
+        return Cost(self._kernels, self._on_device(touched), transfer)
+
     def _norm(self, operation: Operation) -> Cost:
-        return Cost(self._kernels, self._on_device(self._inbox_bytes(operation)))
+        return Cost(self._kernels, self._on_device(self._summed_bytes))
 
     def _allreduce(self, operation: Operation) -> Cost:
         size = FLOAT * self.dense.parameters
@@ -126,7 +147,7 @@ class Stages:
         return Cost(local=self._on_device(2 * size), transfer=transfer)
 
     def _update(self, operation: Operation) -> Cost:
-        size = self._inbox_bytes(operation) + 2 * _row_bytes(self._trained, operation)
+        size = self._summed_bytes + 2 * _row_bytes(self._trained, operation)
         return Cost(self._kernels, self._on_device(size))
 
     def _step(self, operation: Operation) -> Cost:
@@ -151,11 +172,10 @@ class Stages:
     def _on_device(self, size: float) -> dict[Resource, float]:
         return {Resource.DEVICE_MEMORY: moving(size, self._cluster.device_memory_gb_s)}
 
-    def _inbox_bytes(self, operation: Operation) -> float:
-        return sum(
-            load.served(load.asked(operation.keys)) * _rows_a_vector(load) * load.vector_bytes
-            for load in self._trained
-        )
+    @property
+    def _summed_bytes(self) -> float:
+        """Read to get each row's whole gradient."""
+        return sum(_gradient_bytes(x) if x.copies > 1 else _inbox_bytes(x) for x in self._trained)
 
     def _all_to_all(
         self,
@@ -170,17 +190,27 @@ class Stages:
         span = max((load.span for load in sharded), default=1)
         return all_to_all(max(asked, served), Peers(span), self._cluster)
 
-    def _between_copies(
-        self, tables: Iterable[TableLoad], size: Callable[[TableLoad], float]
-    ) -> Transfer:
-        sizes: dict[Peers, float] = defaultdict(float)
-        for load in tables:
-            sizes[Peers(load.copies, load.span)] += size(load)
-        return sum((all_reduce(n, peers, self._cluster) for peers, n in sizes.items()), Transfer())
+
+def _by_twins(
+    tables: Iterable[TableLoad], size: Callable[[TableLoad], float]
+) -> dict[Peers, float]:
+    """Totals for each set of workers that hold the same rows."""
+    sizes: dict[Peers, float] = defaultdict(float)
+    for load in (load for load in tables if load.copies > 1):
+        sizes[Peers(load.copies, load.span)] += size(load)
+    return sizes
 
 
 def _keys_asked(load: TableLoad) -> float:
     return load.ids if load.sends_sums else load.asked(Keys())
+
+
+def _inbox_bytes(load: TableLoad) -> float:
+    return load.served(_keys_asked(load)) * load.vector_bytes
+
+
+def _gradient_bytes(load: TableLoad) -> float:
+    return load.owned(Keys()) * load.vector_bytes
 
 
 def _rows_a_vector(load: TableLoad) -> float:
@@ -203,9 +233,11 @@ _COSTS: Mapping[Kind, Callable[[Stages, Operation], Cost]] = {
     Kind.INDEX: Stages._index,
     Kind.RETRIEVE: Stages._move_rows,
     Kind.SYNC: Stages._sync,
+    Kind.EARLY: Stages._exchange,
     Kind.ROWS: Stages._exchange,
     Kind.DENSE: Stages._dense,
     Kind.GRADIENTS: Stages._exchange,
+    Kind.MERGE: Stages._merge,
     Kind.NORM: Stages._norm,
     Kind.ALLREDUCE: Stages._allreduce,
     Kind.UPDATE: Stages._update,

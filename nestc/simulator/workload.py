@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from nestc.cluster import Cluster
+from nestc.scheduler.sharding import DYNAMIC_ROWS
 from nestc.traffic import Popularity, observed, zipf
 from nestc_dsl.program import Ids as ProgramIds
 from nestc_runtime.job.findings import Survey, TableSurvey
 from nestc_runtime.plan import Keys, Kind, Operation, Plan
-from nestc_runtime.spec import Group, Ids, Lookup, Spec, Table
+from nestc_runtime.spec import Group, Ids, Lookup, Spec, Table, copies_on
 
-FLOAT, KEY = 4, 8  # bytes
-DYNAMIC_ROWS = 10**9  # the ids that a dynamic table is taken to draw from, with no data to tell
+FLOAT = 4  # bytes
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class TableLoad:
     workers: int
     copies: int
     held: float  # the share of its rows that the busiest worker has
-    clustered: TableSurvey | None = None
+    surveyed: TableSurvey | None = None
 
     @property
     def span(self) -> int:
@@ -59,16 +59,21 @@ class TableLoad:
 
     @property
     def sends_sums(self) -> bool:
-        return getattr(self.group, "send", "rows") == "sums"
+        return self.group.send == "sums"
 
     @property
     def is_whole(self) -> bool:
         """Whether one worker of each copy has all its rows."""
-        return getattr(self.group, "shard", "rows") == "table"
+        return self.group.shard == "table"
 
     def owned(self, keys: Keys) -> float:
         """The rows that the owner handles for a batch. Every copy takes all copies' keys."""
         return self.held * self._distinct(self.workers * self.draws, keys)
+
+    @property
+    def owned_for_one_copy(self) -> float:
+        """Of those, the rows that the workers of its own copy ask for."""
+        return self.held * self._distinct(self.span * self.draws, Keys())
 
     def asked(self, keys: Keys, share: float = 1) -> float:
         """The vectors that a worker needs for the first `share` of its samples."""
@@ -83,18 +88,28 @@ class TableLoad:
         return vectors * self.span * self.held
 
     def moved(self, operation: Operation, plan: Plan) -> float:
-        """The vectors that a worker receives in a `rows`, or sends in a `gradients`.
+        """The vectors that a worker receives in a `rows` or an `early`, or sends in a `gradients`.
 
-        A row travels before its first use, and its gradient after its last.
+        A row travels before its first use, and its gradient after its last. An `early` takes
+        some of the first micro-batch's rows.
         """
-        assert operation.number is not None
-        parts, backwards = plan.micro_batches, operation.kind is Kind.GRADIENTS
-        measured = self.clustered.shares(parts, backwards) if self.clustered else None
-        if measured and plan.cluster and not self.sends_sums:
-            return self.asked(operation.keys) * measured[operation.number]
-        before = parts - 1 - operation.number if backwards else operation.number
-        seen, newly_seen = (self.asked(operation.keys, n / parts) for n in (before, before + 1))
-        return newly_seen - seen
+        part, backwards = operation.number or 0, operation.kind is Kind.GRADIENTS
+        moved = self._in_part(operation.keys, part, backwards, plan)
+        if operation.kind is Kind.ROWS and part == 0:
+            moved -= sum(self.moved(early, plan) for early in plan.of_kind(Kind.EARLY))
+        return max(moved, 0)
+
+    def _in_part(self, keys: Keys, part: int, backwards: bool, plan: Plan) -> float:
+        parts = plan.micro_batches
+        before = parts - 1 - part if backwards else part
+
+        def unclustered(keys: Keys) -> float:
+            return self.asked(keys, (before + 1) / parts) - self.asked(keys, before / parts)
+
+        measured = self.surveyed.shares(parts, backwards) if self.surveyed else None
+        if measured and plan.cluster and not self.sends_sums and (whole := unclustered(Keys())):
+            return self.asked(Keys()) * measured[part] * unclustered(keys) / whole
+        return unclustered(keys)
 
     def _distinct(self, ids: float, keys: Keys) -> float:
         everyone = self.workers * self.draws
@@ -136,9 +151,8 @@ class Workload:
         return min(kept, 1) if ids.last else kept
 
     def _load(self, table: Table, group: Group) -> TableLoad:
-        workers, shard = self.cluster.workers, getattr(group, "shard", "rows")
-        asked = workers if shard == "replicated" else getattr(self.spec, "copies", 1)
-        copies = next(n for n in range(min(asked, workers), 0, -1) if workers % n == 0)
+        workers, shard = self.cluster.workers, group.shard
+        copies = workers if shard == "replicated" else copies_on(workers, self.spec.copies)
         surveyed = self.survey.tables.get(table.name) if self.survey else None
         lookups = [lookup for lookup in self.spec.train.lookups if lookup.table == table.name]
         drawn = {draw.name: draw.count or draw.rows for draw in self.spec.train.draws}
@@ -159,7 +173,7 @@ class Workload:
             workers,
             copies,
             held=1 if shard == "table" else copies / workers,
-            clustered=surveyed,
+            surveyed=surveyed,
         )
 
     def _bags(self, lookup: Lookup) -> Bags:
