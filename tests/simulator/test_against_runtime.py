@@ -2,7 +2,6 @@
 
 import importlib
 import json
-import threading
 from collections import Counter
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -15,18 +14,18 @@ from nestc.simulator.calibration import Line, Sample
 from nestc.simulator.events import Resource
 from nestc.simulator.prediction import Simulator
 from nestc_dsl import parse
-from nestc_runtime import pipeline
 from nestc_runtime.job.findings import Probe, Survey, Timing
 from nestc_runtime.job.probing import probe
 from nestc_runtime.job.surveying import survey
-from nestc_runtime.network import Network
 from nestc_runtime.plan import Kind
 from tests.support import reference
 from tests.support.ranks import build, on_ranks
+from tests.support.traffic import watch_traffic
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 RANKS, SAMPLES, STEPS = 4, 6, 40
-TEXT = reference.program()
+# The simulator ignores that messages are padded to four floats, which would show in ones so small.
+TEXT = reference.program().replace("dim = 6", "dim = 8")
 SETTINGS = {"batch": RANKS * SAMPLES, "micro_batches": 2, "shard": "rows", "send": "rows"}
 
 
@@ -55,38 +54,18 @@ def batches(count, samples=SAMPLES, seed=0):
     ]
 
 
-@pytest.fixture
-def sent(monkeypatch):
-    """The bytes that all ranks send to others, by operation. The first batch has no last."""
-    counts, running, lock = Counter(), threading.local(), threading.Lock()
-    exchange = Network.exchange
-
-    def counted(network, send, sizes, *rest):
-        with lock:
-            counts[running.name] += send.element_size() * (sum(sizes) - sizes[network.rank])
-        exchange(network, send, sizes, *rest)
-
-    def named(stage):
-        def run(task, **buffers):
-            running.name = task.operation.name if task.batch else None
-            return stage(task, **buffers)
-
-        return run
-
-    monkeypatch.setattr(Network, "exchange", counted)
-    monkeypatch.setattr(pipeline, "STAGES", {k: named(s) for k, s in pipeline.STAGES.items()})
-    return counts
-
-
 @pytest.mark.parametrize(
     "changes",
     [{"early_rows": "true"}, {"groups": 2}, {"send": "sums"}, {"cluster": "keys"}],
     ids=str,
 )
-def test_each_exchange_carries_the_bytes_predicted(sent, changes):
-    settings = SETTINGS | changes
+def test_each_exchange_carries_the_bytes_predicted(monkeypatch, changes):
+    settings, messages, sent = SETTINGS | changes, watch_traffic(monkeypatch), Counter()
     package = build(TEXT, **settings)
     on_ranks(package, RANKS, lambda t: list(t.train(batches(1 + STEPS, seed=t.rank))))
+    for message, size in messages.items():
+        if message.batch:  # the first has no batch before it, so all its rows go early
+            sent[message.operation.name] += size
     simulator = Simulator(Cluster(workers=RANKS, workers_per_host=1, skew=1, list_fill=0.75))
     if "cluster" in changes:
         found = survey(importlib.import_module(f"{package.__name__}.spec").SPEC, batches(200))
@@ -96,7 +75,7 @@ def test_each_exchange_carries_the_bytes_predicted(sent, changes):
     kinds = (Kind.EARLY, Kind.ROWS, Kind.GRADIENTS, Kind.MERGE)
     costs = simulator.stages(program_with(settings)).costs()
     predicted = {o.name: cost.transfer.bytes for o, cost in costs.items() if o.kind in kinds}
-    assert predicted == pytest.approx({n: sent[n] / RANKS / STEPS for n in predicted}, rel=0.15)
+    assert predicted == pytest.approx({n: sent[n] / RANKS / STEPS for n in predicted}, rel=0.1)
 
 
 @pytest.mark.parametrize("name", ["clicks", "criteo", "next_video", "sasrec", "fuxi"])
