@@ -1,10 +1,11 @@
 """Searches the settings of a program's `schedule` for the one that the simulator finds fastest."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from itertools import product
 
+from nestc.scheduler import settings_for
 from nestc.scheduler.sharding import Way, choose_sharding
 from nestc.simulator.memory import DoesNotFit
 from nestc.simulator.prediction import Prediction, Simulator
@@ -71,21 +72,18 @@ def tune(load: Callable[[Choice], Program], simulator: Simulator, fixed: Choice)
 
     It never trades exactness for speed: `staleness` stays as the program has it.
     """
-    options = _options(load(fixed), simulator)
+    program = load(fixed)
+    options = _options(program, simulator)
     options |= {key: (value,) for key, value in fixed.items() if key in options}
-    search = _Search(load, simulator, fixed)
-    start = {key: values[0] for key, values in options.items()}
+    search = _Search(lambda choice: load({**fixed, **choice}), simulator, options)
+    plainest = {key: values[0] for key, values in options.items()}
     # Pipelined from the first move, or the rest would be chosen for a plain loop.
-    choice, before = start | {"lookahead": fixed.get("lookahead", "1")}, None
-    while choice != before:
-        before = choice
-        for move in _MOVES:
-            for other in _neighbours(choice, move, options):
-                if search.step_ms(other) < (1 - _WORTHWHILE) * search.step_ms(choice):
-                    choice = other
+    choice = search.improved(plainest | {"lookahead": fixed.get("lookahead", "1")})
+    if search.beats(own := plainest | _own_choice(program, simulator), choice):
+        choice = search.improved(own)
     if (best := search.candidate(choice)) is None:
         raise max(search.refusals, key=lambda refusal: isinstance(refusal, DoesNotFit))
-    tried, as_it_was = list(filter(None, search.seen.values())), search.candidate({})
+    tried, as_it_was = list(filter(None, search.seen.values())), search.candidate(own)
     sharding = choose_sharding(best.program, simulator.cluster)
     ways = {name: chosen.way for name, chosen in sharding.items()}
     return Tuning(best, tried, as_it_was.prediction if as_it_was else None, ways)
@@ -99,13 +97,28 @@ def _options(program: Program, simulator: Simulator) -> dict[str, tuple[str, ...
         "lookahead": LOOKAHEADS,
         "micro_batches": [count for count in MICRO_BATCHES if count <= runs],
         # What clustering gains depends on how samples share keys, which only data can tell.
-        "cluster": ("none", "keys") if simulator.survey else ("none",),
+        "cluster": ("none", "keys") if simulator.survey else (program.schedule.cluster or "none",),
         "early_rows": ("false", "true"),
         "groups": [count for count in _group_counts(simulator) if workers % count == 0],
         "shard": ("auto", "rows", "table", "replicated"),
         "send": ("auto", "rows", "sums"),
     }
     return {key: tuple(map(str, values)) for key, values in options.items()}
+
+
+def _own_choice(program: Program, simulator: Simulator) -> dict[str, str]:
+    """The program's settings, with the compiler's where it has none."""
+    asked, settings = program.schedule, settings_for(program, simulator.cluster)
+    own = {
+        "lookahead": settings.lookahead,
+        "micro_batches": settings.micro_batches,
+        "cluster": asked.cluster or "none",
+        "early_rows": settings.early_rows,
+        "groups": settings.groups,
+        "shard": asked.shard or "auto",
+        "send": asked.send or "auto",
+    }
+    return {key: str(value).lower() for key, value in own.items()}
 
 
 def _group_counts(simulator: Simulator) -> list[int]:
@@ -115,33 +128,43 @@ def _group_counts(simulator: Simulator) -> list[int]:
     return sorted({*powers, *(workers // size for size in powers if workers % size == 0)})
 
 
-def _neighbours(
-    choice: Choice, move: Sequence[str], options: Mapping[str, Sequence[str]]
-) -> Iterator[dict[str, str]]:
-    for values in product(*(options[key] for key in move)):
-        yield {**choice, **dict(zip(move, values, strict=True))}
-
-
 class _Search:
     def __init__(
-        self, load: Callable[[Choice], Program], simulator: Simulator, fixed: Choice
+        self,
+        load: Callable[[Choice], Program],
+        simulator: Simulator,
+        options: Mapping[str, Sequence[str]],
     ) -> None:
-        self._load, self._simulator, self._fixed = load, simulator, fixed
+        self._load, self._simulator, self._options = load, simulator, options
         self.seen: dict[tuple[str, ...], Candidate | None] = {}
         self.refusals: list[Exception] = []
 
-    def step_ms(self, choice: Choice) -> float:
-        candidate = self.candidate(choice)
-        return candidate.prediction.step_ms if candidate else math.inf
+    def improved(self, choice: Choice) -> Choice:
+        before = None
+        while choice != before:
+            before = choice
+            for move in _MOVES:
+                for values in product(*(self._options[key] for key in move)):
+                    other = {**choice, **dict(zip(move, values, strict=True))}
+                    if self.beats(other, choice):
+                        choice = other
+        return choice
+
+    def beats(self, other: Choice, choice: Choice) -> bool:
+        return self._step_ms(other) < (1 - _WORTHWHILE) * self._step_ms(choice)
 
     def candidate(self, choice: Choice) -> Candidate | None:
         """None if the program cannot have these settings, or does not fit with them."""
         key = tuple(choice.values())
         if key not in self.seen:
             try:
-                program = self._load({**self._fixed, **choice})
+                program = self._load(choice)
                 self.seen[key] = Candidate(choice, program, self._simulator.predict(program))
             except (ProgramError, DoesNotFit) as refusal:
                 self.seen[key] = None
                 self.refusals.append(refusal)
         return self.seen[key]
+
+    def _step_ms(self, choice: Choice) -> float:
+        candidate = self.candidate(choice)
+        return candidate.prediction.step_ms if candidate else math.inf

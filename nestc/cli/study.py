@@ -11,7 +11,7 @@ from typer import Option
 from nestc.cli.job_options import DATA_HELP
 from nestc.cli.launch import local_ranks, run_job
 from nestc.cli.output import count, show_note
-from nestc.cluster import MAX_WORKERS, Cluster, read_cluster
+from nestc.cluster import DEFAULT_CLUSTER, MAX_WORKERS, Cluster, read_cluster
 from nestc_runtime.data.files import find_files
 from nestc_runtime.job.findings import Probe, Survey
 from nestc_runtime.job.tasks import Study
@@ -84,6 +84,8 @@ class Sources:
             return
         if self.cluster is None:
             show_note("there is no --cluster, so this is for the default machines")
+        elif replace(cluster, workers=DEFAULT_CLUSTER.workers) == DEFAULT_CLUSTER:
+            show_note(f"{self.cluster} gives no speeds or sizes, so they are the default machines'")
         if program.modules:
             show_note("what a `module` computes is left out of the dense time; use --calibrate")
 

@@ -93,6 +93,12 @@ def test_a_cluster_gives_the_limit_memory_and_scaling(nestc, slow_link):
     assert len(ElementTree.parse("s.svg").findall("{*}polyline")) == 2
 
 
+def test_an_empty_cluster_file_is_pointed_out(nestc):
+    Path("empty.toml").touch()
+    result = nestc("simulate tiny.nest --cluster empty.toml --workers 2")
+    assert result.status == 0 and "empty.toml gives no speeds or sizes" in result.err
+
+
 def test_data_with_fewer_keys_sends_less(nestc_here, slow_link):
     def network_ms(keys):
         ids = np.random.default_rng(0).integers(keys, size=(256, 3))
