@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from nestc.drawing.model import Drawing, Panel
 from nestc.drawing.words import effects, milliseconds, share_name
-from nestc_runtime.plan import batch_name
+from nestc_runtime.plan import Operation, Plan, batch_name
 from nestc_runtime.timeline import Exposure, Share, Span, exposures
 
 COLOURS = 7  # for batches, in turn
@@ -25,12 +25,17 @@ class Bar:
     lane: int
     extent: Extent
     colour: int
-    labels: tuple[str, ...]  # the longest first
+    name: str
     exposed: tuple[tuple[Share, Extent], ...]
     event: int | None  # its number in the counterexample
 
     def label(self, letters: float) -> str:
-        return next((label for label in self.labels if len(label) <= letters), "")
+        """As much of its name as fits, keeping any number."""
+        operation = self.span.operation
+        short = f"{operation.kind[0]}{operation.number}"
+        if operation.number is None:
+            short = f"{operation.kind[: max(int(letters) - 1, 3)]}…"
+        return next((each for each in (self.name, operation.name, short) if len(each) <= letters), "")
 
 
 @dataclass(frozen=True)
@@ -52,6 +57,8 @@ class Chart:
     def __init__(self, drawing: Drawing, panel: Panel) -> None:
         self.panel, self.timeline = panel, panel.timeline
         self.ranks = self.timeline.ranks or [0]
+        # In the order in which a batch comes to them.
+        self.streams = list(dict.fromkeys(o.stream for o in in_turn(self.timeline.plan)))
         self._ms, self._counterexample = drawing.ms, drawing.counterexample
 
     def bars(self, rank: int) -> list[Bar]:
@@ -93,7 +100,7 @@ class Chart:
 
     def details(self, bar: Bar) -> Iterator[str]:
         span = bar.span
-        yield f"{self.name(span)} on {span.stream}"
+        yield f"{bar.name} on {span.stream}"
         if bar.event and self._counterexample:
             yield f"{bar.event}. {self._counterexample.events[bar.event - 1].does}"
         if self.panel.breakdown:
@@ -111,16 +118,13 @@ class Chart:
         return {span: self._bar(span, extent) for span, extent in extents if extent}
 
     def _bar(self, span: Span, extent: Extent) -> Bar:
-        operation = span.operation
-        number = "" if operation.number is None else operation.number
-        initials = (f"{operation.kind[:letters]}{number}" for letters in (4, 1))
         parts = ((e.share, self._extent(e.start, e.end)) for e in self._exposures[span])
         return Bar(
             span,
-            self.timeline.streams.index(span.stream),
+            self.streams.index(span.stream),
             extent,
             self.colour(span.batch),
-            (self.name(span), operation.name, *initials),
+            self.name(span),
             tuple((share, part) for share, part in parts if part and part.left < part.right),
             self._event_number(span),
         )
@@ -164,6 +168,11 @@ class Chart:
         """What is in view of that time. Rounded, so that the last bits of a sum move nothing."""
         left, right = (round((time - self.panel.start) / self._ms, 9) for time in (start, end))
         return Extent(max(left, 0), min(right, 1)) if right > 0 and left < 1 else None
+
+
+def in_turn(plan: Plan) -> list[Operation]:
+    """The operations, in the order in which they are issued for one batch."""
+    return sorted(plan.operations, key=lambda operation: -operation.lead)
 
 
 def charts(drawing: Drawing) -> list[Chart]:

@@ -10,7 +10,7 @@ from markupsafe import Markup
 from nestc.drawing.graphs import Edge, Graph, Vertex
 from nestc.drawing.markup import CHARACTER, arrowhead, box, details, path, picture, tag, text
 
-_HEIGHT, _ROW, _GAP, _PAD = 36, 50, 22, 6
+_HEIGHT, _ROW, _GAP, _PAD = 36, 50, 28, 4
 _LOOP = 11  # between the edges that run back underneath
 _SWEEPS = 4
 
@@ -18,13 +18,12 @@ _SWEEPS = 4
 def graph_svg(graph: Graph, label: str) -> Markup:
     layout = _Layout(graph)
     carried = sorted((e for e in graph.edges if e.carried), key=lambda e: abs(e.source - e.target))
-    floors = [layout.bottom + _LOOP * number for number in range(1, len(carried) + 1)]
     parts = [
         *(layout.edge(edge) for edge in graph.edges if not edge.carried),
-        *map(layout.loop, carried, floors),
+        *(layout.loop(edge, number) for number, edge in enumerate(carried)),
         *(layout.vertex(number, vertex) for number, vertex in enumerate(graph.vertices)),
     ]
-    return picture(label, layout.right, max([layout.bottom, *floors]) + _PAD, parts, alone=False)
+    return picture(label, layout.right, layout.bottom + _LOOP * len(carried) + _PAD, parts, alone=False)
 
 
 class _Layout:
@@ -45,7 +44,7 @@ class _Layout:
         self._lefts = list(
             accumulate((width + _GAP for width in self._widths), initial=float(_PAD))
         )
-        self.right = max(self._lefts[-1] - _GAP, 0) + _PAD
+        self.right = self._lefts[-1]
         self.bottom = max(self._y.values(), default=0) + _HEIGHT / 2
 
     def _route(self, edge: Edge) -> list[int]:
@@ -75,17 +74,16 @@ class _Layout:
             x0, x1, y = self._sides(before)[1], self._sides(after)[0] - 4, self._y[after]
             steps += ["H", x0, "C", (x0 + x1) / 2, self._y[before], (x0 + x1) / 2, y, x1, y]
         head = arrowhead(self._sides(edge.target)[0], self._y[edge.target], 1, 0, 5.5)
-        return tag("g", "edge", details([edge.details]), path("shaft", *steps), head)
+        return tag("g", "edge", details(edge.details), path("shaft", *steps), head)
 
-    def loop(self, edge: Edge, floor: float) -> Markup:
-        x0, x1 = fmean(self._sides(edge.source)) + 8, fmean(self._sides(edge.target)) - 8
-        y0, y1 = (self._y[end] + _HEIGHT / 2 for end in (edge.source, edge.target))
-        turn = 8 if x1 > x0 else -8
-        down = ("M", x0, y0, "V", floor - 8, "q", 0, 8, turn, 8)
-        shaft = path("shaft", *down, "H", x1 - turn, "q", turn, 0, turn, -8, "V", y1 + 3)
-        return tag(
-            "g", "edge carried", details([edge.details]), shaft, arrowhead(x1, y1, 0, -1, 5.5)
-        )
+    def loop(self, edge: Edge, number: int) -> Markup:
+        """Down the gap after its source, back underneath, and up the gap before its target."""
+        right, left = self._sides(edge.source)[1], self._sides(edge.target)[0]
+        y0, y1 = (self._y[end] + _HEIGHT / 3 for end in (edge.source, edge.target))
+        out, floor = 9 + 4 * (number % 4), self.bottom + _LOOP * (number + 1)
+        steps = ("M", right, y0, "h", out, "V", floor, "H", left - out, "V", y1, "H", left - 4)
+        head = arrowhead(left, y1, 1, 0, 5.5)
+        return tag("g", "edge carried", details(edge.details), path("shaft", *steps), head)
 
 
 def _layers(graph: Graph) -> list[int]:
@@ -94,8 +92,8 @@ def _layers(graph: Graph) -> list[int]:
     order.add_nodes_from(range(len(graph.vertices)))
     order.add_edges_from((edge.source, edge.target) for edge in graph.edges if not edge.carried)
     layers = {v: n for n, layer in enumerate(nx.topological_generations(order)) for v in layer}
-    for vertex in reversed(list(layers)):
-        if order.in_degree(vertex) <= order.out_degree(vertex) > 0:
+    for vertex in order:
+        if order.succ[vertex] and not order.pred[vertex]:
             layers[vertex] = min(layers[later] for later in order.successors(vertex)) - 1
     return [layers[vertex] for vertex in order]
 

@@ -4,15 +4,15 @@ import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 
 import networkx as nx
 
-from nestc.drawing.chart import COLOURS
+from nestc.drawing.chart import COLOURS, in_turn
 from nestc.drawing.words import effects
-from nestc.prover.order import IssueOrder
 from nestc_dsl.program import Index, Node, Number, Program, Vector
-from nestc_runtime.plan import Buffer, Kind, Operation, Plan, accesses
+from nestc_runtime.plan import Buffer, Operation, Plan, accesses
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Vertex:
 class Edge:
     source: int
     target: int
-    details: str = ""
+    details: tuple[str, ...] = ()
     carried: bool = False  # to a later batch
 
 
@@ -40,36 +40,33 @@ class Graph:
 
 
 def stage_graph(plan: Plan) -> Graph:
-    """A vertex for each kind of operation, and no edge that a longer path implies."""
-    issue = IssueOrder(plan)
-    operations = sorted(plan.operations, key=lambda operation: issue.time(operation, 0))
-    kinds = list(dict.fromkeys(operation.kind for operation in operations))
+    """Operations that differ only in their number are one vertex. No edge is implied by a path."""
+    alike: dict[Operation, list[Operation]] = defaultdict(list)
+    for operation in in_turn(plan):
+        alike[Operation(operation.kind, lead=operation.lead, primes=operation.primes)].append(operation)
+    stages, names = list(alike.values()), [stage.name for stage in alike]
     buffers: dict[tuple[int, int, bool], list[Buffer]] = defaultdict(list)
-    for writer, reader, carried, buffer in _flows(plan, kinds):
+    for writer, reader, carried, buffer in _flows(plan, stages):
         buffers[writer, reader, carried].append(buffer)
     within: nx.DiGraph[int] = nx.DiGraph((a, b) for a, b, carried in buffers if not carried)
-    direct = nx.transitive_reduction(within)
-    edges = (
-        Edge(
-            a, b, f"{kinds[a]} → {kinds[b]}{' of a later batch' * carried}\nthrough {via}", carried
-        )
-        for (a, b, carried), via in ((key, ", ".join(used)) for key, used in buffers.items())
-        if carried or direct.has_edge(a, b)
-    )
-    return Graph(tuple(_stage(plan.of_kind(kind), plan) for kind in kinds), tuple(edges))
+    direct, edges = nx.transitive_reduction(within), []
+    for (a, b, carried), used in buffers.items():
+        if carried or direct.has_edge(a, b):
+            ends = f"{names[a]} → {names[b]}{' of a later batch' if carried else ''}"
+            edges.append(Edge(a, b, (ends, f"through {', '.join(used)}"), carried))
+    return Graph(tuple(map(partial(_stage, plan), names, stages)), tuple(edges))
 
 
-def _flows(plan: Plan, kinds: list[Kind]) -> Iterator[tuple[int, int, bool, Buffer]]:
+def _flows(plan: Plan, stages: list[list[Operation]]) -> Iterator[tuple[int, int, bool, Buffer]]:
     """From a stage that changes a buffer to one that sees the change, perhaps in a later batch."""
-    for buffer in Buffer:
-        uses = {
-            (kinds.index(operation.kind), access.changes, access.batch < 0)
-            for operation in plan.operations
-            for access in accesses(operation, plan)
-            if access.buffer is buffer and buffer is not Buffer.NETWORK
-        }
-        writers = sorted({stage for stage, changes, _ in uses if changes})
-        readers = sorted({(stage, behind) for stage, _, behind in uses})
+    uses: dict[Buffer, set[tuple[int, bool, bool]]] = defaultdict(set)
+    for number, stage in enumerate(stages):
+        for access in (each for operation in stage for each in accesses(operation, plan)):
+            uses[access.buffer].add((number, access.changes, access.batch < 0))
+    uses.pop(Buffer.NETWORK, None)  # it orders collectives, but no result flows through it
+    for buffer, used in uses.items():
+        writers = sorted({stage for stage, changes, _ in used if changes})
+        readers = sorted({(stage, behind) for stage, _, behind in used})
         for writer, (reader, behind) in product(writers, readers):
             if writer < reader and not behind:
                 yield writer, reader, False, buffer
@@ -77,15 +74,10 @@ def _flows(plan: Plan, kinds: list[Kind]) -> Iterator[tuple[int, int, bool, Buff
                 yield writer, reader, True, buffer
 
 
-def _stage(operations: tuple[Operation, ...], plan: Plan) -> Vertex:
-    first, times = operations[0], f" \N{MULTIPLICATION SIGN}{len(operations)}"
+def _stage(plan: Plan, name: str, operations: list[Operation]) -> Vertex:
     streams = ", ".join(dict.fromkeys(operation.stream for operation in operations))
-    return Vertex(
-        f"{first.kind}{times if len(operations) > 1 else ''}",
-        streams,
-        (f"{_some(list(map(str, operations)))} on {streams}", *effects(operations, plan)),
-        first.lead % COLOURS,
-    )
+    lines = (f"{_some(list(map(str, operations)))} on {streams}", *effects(operations, plan))
+    return Vertex(_times(name, len(operations)), streams, lines, operations[0].lead % COLOURS)
 
 
 def model_graph(program: Program) -> Graph:
@@ -119,10 +111,13 @@ def _operation(nodes: list[Node]) -> Vertex:
         )
     if len(nodes) == 1:
         lines += (f"{key} = {value}" for key, value in first.options.items() if value is not None)
-    times = f" \N{MULTIPLICATION SIGN}{len(nodes)}" if len(nodes) > 1 else ""
     colour = 1 if first.op == "lookup" else 0 if first.args else None
-    return Vertex(f"{first.op}{times}", _some(names), tuple(lines), colour)
+    return Vertex(_times(first.op, len(nodes)), _some(names), tuple(lines), colour)
 
 
 def _some(names: list[str]) -> str:
     return ", ".join(names) if len(names) <= 2 else f"{names[0]} … {names[-1]}"
+
+
+def _times(name: str, count: int) -> str:
+    return name if count == 1 else f"{name} \N{MULTIPLICATION SIGN}{count}"

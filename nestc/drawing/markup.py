@@ -47,7 +47,8 @@ def arrowhead(x: float, y: float, dx: int, dy: int, size: float = 4.5) -> Markup
 
 def details(lines: Iterable[str]) -> Markup:
     """Shown when the pointer is over the parent element."""
-    return tag("title", "", "\n".join(lines))
+    said = "\n".join(lines)
+    return tag("title", "", said) if said else Markup()
 
 
 def picture(

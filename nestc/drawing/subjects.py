@@ -7,12 +7,13 @@ from nestc.drawing.model import Drawing, Panel
 from nestc.prover import Counterexample, Proof
 from nestc.simulator.prediction import Prediction
 from nestc_runtime.errors import NestError
-from nestc_runtime.plan import Kind, Plan
+from nestc_runtime.plan import Plan
 from nestc_runtime.timeline import Timeline, breakdown
 
 STEPS = 2
 _MOST_STEPS = 6  # that are shown only so that a whole unpipelined step fits beside them
-_MARGIN = 0.015  # of the width, so that the last step is seen to end
+_MARGIN = 0.005  # of the width, so that the last step is seen to end
+_LEAST_MS = 1e-6
 _LEAST_LETTERS = 150  # across a failing run, in which an operation lasts as long as its name
 
 
@@ -78,11 +79,12 @@ def _steady(title: str, prediction: Prediction) -> Panel:
 
 
 def _start_of(timeline: Timeline, step: int) -> float:
-    """As in a breakdown, a step begins when the one before has done its dense work."""
-    dense = (s for s in timeline.spans if s.operation.kind is Kind.DENSE and s.batch < step)
+    """When the frozen window before it closes. Past either end of the run, that end."""
+    if ends := [w[1] for rank in timeline.ranks if (w := timeline.frozen_window(rank, step - 1))]:
+        return min(ends)
     beginning = min((span.start for span in timeline.spans), default=0)
-    return max((span.end for span in dense), default=beginning)
+    return max((span.end for span in timeline.spans if span.batch < step), default=beginning)
 
 
 def _with_margin(drawing: Drawing) -> Drawing:
-    return replace(drawing, ms=(1 + _MARGIN) * drawing.ms or 1)
+    return replace(drawing, ms=max((1 + _MARGIN) * drawing.ms, _LEAST_MS))

@@ -1,21 +1,21 @@
 """The timeline in characters. Colour only adds to them, so they read the same in a file."""
 
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from rich.text import Text
 
 from nestc.drawing.chart import Bar, Chart, Extent, charts
 from nestc.drawing.markup import printable, ticks
 from nestc.drawing.model import Drawing
-from nestc.drawing.words import milliseconds, share_name, story
+from nestc.drawing.words import fractions, milliseconds, share_name, story
 from nestc.prover import Counterexample
 from nestc_runtime.timeline import Share
 
 NARROWEST = 40
-ASCII = str.maketrans("│▼▲░µ\ufffd", "|v^:u?")
+ASCII = str.maketrans("│▼▲░µ…", "|v^:u.")
 
-_BATCHES = [f"color(16) on color({number})" for number in (111, 115, 222, 183, 117, 218, 150)]
+_BATCHES = [f"color(16) on color({number})" for number in (111, 115, 222, 183, 117, 218, 250)]
 _EXPOSED = {
     Share.EXCHANGE: ("X", "bold red"),
     Share.LOOKUP: ("L", "yellow"),
@@ -69,7 +69,11 @@ def _chart(chart: Chart, width: int, ms: float) -> Iterator[Text]:
         yield from (row.text() for row in _rank(chart, rank, width))
     if breakdown:
         yield _axis(ms, width).text()
-        yield from map(Text, str(breakdown).splitlines())
+        shares = (
+            f"{share_name(share)} {milliseconds(breakdown.shares[share])} ({fraction:.0%})"
+            for share, fraction in fractions(breakdown).items()
+        )
+        yield from _listed(shares, width, "none")
 
 
 def _rank(chart: Chart, rank: int, width: int) -> Iterator[_Row]:
@@ -79,7 +83,7 @@ def _rank(chart: Chart, rank: int, width: int) -> Iterator[_Row]:
         name = f" {chart.batch_name(window.batch)} "
         shade = (name if len(name) < stop - start - 2 else "").center(max(stop - start - 1, 1), "░")
         frozen.put(start, shade, _BATCHES[chart.colour(window.batch)].partition(" on ")[2])
-    lanes = [_Row(stream, width) for stream in chart.timeline.streams]
+    lanes = [_Row(stream, width) for stream in chart.streams]
     # Where several are too short for a column each, the longest is the one that is seen.
     for bar in sorted(chart.bars(rank), key=lambda bar: bar.extent.right - bar.extent.left):
         start, stop = _columns(bar.extent, width)
@@ -142,9 +146,13 @@ def _legend(chart: Chart, width: int) -> Iterator[Text]:
     keys = ["▼▲ a wait that held"]
     if chart.panel.breakdown:
         keys += [f"{letter} {share_name(share)}" for share, (letter, _) in _EXPOSED.items()]
-    unbroken = ", ".join(key.replace(" ", "\N{NO-BREAK SPACE}") for key in keys)
+    yield from _listed(keys, width, "dim")
+
+
+def _listed(items: Iterable[str], width: int, style: str) -> Iterator[Text]:
+    unbroken = ", ".join(item.replace(" ", "\N{NO-BREAK SPACE}") for item in items)
     for line in textwrap.wrap(unbroken, width):
-        yield Text(" " * _GUTTER + " ".join(line.split()), "dim")
+        yield Text(" " * _GUTTER + " ".join(line.split()), style)
 
 
 def _story(counterexample: Counterexample, columns: int) -> Iterator[Text]:

@@ -13,9 +13,9 @@ from nestc.prover import Counterexample
 from nestc_runtime.timeline import Share
 
 _WIDTH, _PAD, _LEFT, _RIGHT = 1100, 20, 92, 1080
-_LANE, _BAR, _WINDOW_TITLE = 30, 19, 14
+_LANE, _BAR, _WINDOW_TITLE = 32, 19, 14
 _LETTER = 10.5 * CHARACTER
-_LINE = 19
+_LINE, _UNDERLINE = 19, 3.5
 
 _STRIPES = tag(
     "pattern",
@@ -77,7 +77,7 @@ class _Sheet:
         return text("", _PAD, self._down(30), words)
 
     def _rank(self, chart: Chart, rank: int) -> Iterator[Markup]:
-        top, streams = self._down(10), chart.timeline.streams
+        top, streams = self._down(10), chart.streams
         lanes, bottom = top + _WINDOW_TITLE, self._down(_WINDOW_TITLE + _LANE * len(streams))
         if len(chart.ranks) > 1:
             yield text("strong", _PAD, top + 11, f"rank {rank}")
@@ -93,9 +93,9 @@ class _Sheet:
             y = lanes + _LANE * (lane + 0.5)
             yield path("grid", "M", _LEFT, y, "H", _RIGHT)
             yield text("muted end", _LEFT - 9, y + 4, _shortened(stream, 11))
-        yield from (self._bar(chart, bar, lanes) for bar in chart.bars(rank))
         for arrow in chart.arrows(rank):
             yield self._arrow("wait" if arrow.binds else "wait slack", arrow, lanes)
+        yield from (self._bar(chart, bar, lanes) for bar in chart.bars(rank))
         if chart.missing_wait:
             yield self._arrow("wait missing", chart.missing_wait, lanes)
         for bar in chart.bars(rank):
@@ -109,25 +109,29 @@ class _Sheet:
             left, length = _place(extent)
             if share is Share.EXCHANGE:
                 parts.append(box("striped", left, y, length, _BAR))
-            parts.append(box(f"share {share}", left, y + _BAR + 0.5, length, 3.5))
-        if label := bar.label((width - 2) / _LETTER):
+            parts.append(box(f"share {share}", left, y + _BAR, length, _UNDERLINE))
+        if label := bar.label((width - 3) / _LETTER):
             parts.append(text("label", x + width / 2, y + 13, label))
         role = " event" if bar.event else " aside" if self._drawing.counterexample else ""
-        name = self._names.setdefault(bar, f"b{len(self._names)}")
-        return tag("g", f"bar c{bar.colour}{role}", parts, id=name)
+        return tag("g", f"bar c{bar.colour}{role}", parts, id=self._name(bar))
 
     def _arrow(self, kind: str, arrow: Arrow, lanes: float) -> Markup:
         target, waiter = arrow.target, arrow.waiter
-        leaves, arrives = (1 if waiter.lane >= target.lane else -1), -1
-        if waiter.lane > target.lane:
-            arrives = 1
-        x0, x1 = _x(target.extent.right), _x(waiter.extent.left)
+        # 1 is downwards. Within a lane, an arrow dips underneath.
+        leaves = 1 if waiter.lane >= target.lane else -1
+        arrives = 1 if waiter.lane > target.lane else -1
+        x0, x1 = _x(target.extent.right), _x(waiter.extent.left) + 1
         y0 = _top(target, lanes) + _BAR * (1 + leaves) / 2
         y1 = _top(waiter, lanes) + _BAR * (1 - arrives) / 2
+        if arrives < 0 and waiter.exposed:
+            y1 += _UNDERLINE
         bend = max(abs(y1 - y0) / 2, 6)
         curve = ("C", x0, y0 + leaves * bend, x1, y1 - arrives * bend, x1, y1 - 3 * arrives)
         shape = [path("shaft", "M", x0, y0, *curve), arrowhead(x1, y1, 0, arrives)]
-        return tag("g", kind, shape, data_from=self._names[target], data_to=self._names[waiter])
+        return tag("g", kind, shape, data_from=self._name(target), data_to=self._name(waiter))
+
+    def _name(self, bar: Bar) -> str:
+        return self._names.setdefault(bar, f"b{len(self._names)}")
 
     def _axis(self) -> Iterator[Markup]:
         y = self._down(16 if self._ticks else 0)
@@ -153,7 +157,7 @@ class _Sheet:
             x += 145
         if chart.panel.breakdown:
             yield box("striped", x, y - 12, 22, 12)
-            yield box(f"share {Share.EXCHANGE}", x, y + 0.5, 22, 3.5)
+            yield box(f"share {Share.EXCHANGE}", x, y, 22, _UNDERLINE)
             yield text("muted", x + 28, y, "exposed communication")
         self._down(8)
 
@@ -178,7 +182,7 @@ def _x(fraction: float) -> float:
 
 def _place(extent: Extent) -> tuple[float, float]:
     """The left edge and the width. Work that takes no time is still seen."""
-    return _x(extent.left), max(_x(extent.right) - _x(extent.left), 1.2)
+    return _x(extent.left), max(_x(extent.right) - _x(extent.left), 2.5)
 
 
 def _top(bar: Bar, lanes: float) -> float:
