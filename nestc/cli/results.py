@@ -6,7 +6,9 @@ from pathlib import Path
 
 from nestc_runtime.errors import NestError
 
-PICTURES = (".html", ".svg")
+
+def is_picture(path: Path | None) -> bool:
+    return path is not None and path.suffix.lower() in (".html", ".svg")
 
 
 def check_writable(path: Path | None, inputs: Iterable[Path | None]) -> None:

@@ -8,10 +8,9 @@ from typer import Option
 from nestc.cli.job_options import Device, Ranks
 from nestc.cli.options import AsJson, ClusterFile, PlanFile, Settings, overrides
 from nestc.cli.output import count, show, show_note
-from nestc.cli.results import check_writable
+from nestc.cli.results import check_writable, is_picture
 from nestc.cli.study import Calibrate, Data, Sources, Workers
 from nestc.cluster import GB
-from nestc_runtime.errors import NestError
 
 if TYPE_CHECKING:
     from nestc.simulator.prediction import Prediction, Simulator
@@ -53,6 +52,8 @@ def simulate(
     inputs = [file, cluster, plan, *(Path(each) for each in (costs, data) if each)]
     for result in (plot, trace):
         check_writable(result, inputs)
+    if is_picture(trace):
+        raise typer.BadParameter("it writes JSON; `nestc viz` draws", param_hint="'--trace'")
     fields: dict[str, object] = {}
     if costs is not None:
         _refuse_beside_costs(cluster=cluster, data=data, calibrate=calibrate, plot=plot)
@@ -104,15 +105,13 @@ def _from_costs(
 def _plot(
     simulator: "Simulator", program: "Program", plan: Path | None, path: Path
 ) -> list[dict[str, float]]:
-    from nestc.simulator.scaling import plot, scaling, unpipelined
+    from nestc.drawing.files import write_text
+    from nestc.drawing.scaling_svg import scaling_svg
+    from nestc.simulator.scaling import scaling, unpipelined
 
     points = scaling(simulator, program, plan)
     curves = {"this schedule": points, "unpipelined": scaling(simulator, unpipelined(program))}
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(plot(program.name, curves), encoding="utf-8")
-    except OSError as error:
-        raise NestError(f"cannot write {path}: {error.strerror}") from error
+    write_text(f"{scaling_svg(program.name, curves)}\n", path)
     return list(map(asdict, points))
 
 

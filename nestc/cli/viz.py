@@ -1,4 +1,7 @@
 import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -8,12 +11,14 @@ from typer import Option
 
 from nestc.cli.options import AsJson, ClusterFile, PlanFile, Settings, overrides
 from nestc.cli.output import show, show_note, torchrun_rank
-from nestc.cli.results import PICTURES, check_writable
+from nestc.cli.results import check_writable, is_picture
 from nestc.cli.simulate import Costs
 from nestc.cli.study import Workers
 
 if TYPE_CHECKING:
+    from nestc.compiler import Package
     from nestc.drawing.model import Drawing
+    from nestc_dsl.program import Program
 
 File = Annotated[
     Path, typer.Argument(metavar="FILE", help="A .nest program, a .plan file or a .json trace.")
@@ -42,7 +47,7 @@ def viz(
 ) -> None:
     """Draw a schedule, the counterexample to one, or a trace."""
     check_writable(output, [file, cluster, plan, Path(costs) if costs else None])
-    if output is not None and output.suffix.lower() not in (*PICTURES, ".json"):
+    if output is not None and not (is_picture(output) or output.suffix.lower() == ".json"):
         raise typer.BadParameter("it must end in .html, .svg or .json", param_hint="'--output'")
     for_programs = {"cluster": cluster, "workers": workers, "plan": plan, "set": settings}
     match file.suffix.lower():
@@ -68,6 +73,25 @@ def viz(
     show(summary, drawing.to_json() | {"output": str(output)}, as_json)
 
 
+@contextmanager
+def drawn_afterwards(
+    out: Path | None, program: "Program", package: "Package"
+) -> Iterator[Path | None]:
+    """Where rank 0 is to write its trace. It knows only JSON, from which a picture is then made."""
+    if out is None or not is_picture(out):
+        yield out
+        return
+    from nestc.drawing.files import write_drawing
+    from nestc.drawing.subjects import from_trace
+    from nestc_runtime.timeline import read_trace
+
+    with tempfile.TemporaryDirectory(prefix="nestc-") as scratch:
+        yield (trace := Path(scratch) / "trace.json")
+        if not torchrun_rank():
+            drawing = from_trace(read_trace(trace), program)
+            write_drawing(replace(drawing, sharding=package.sharding), out.expanduser())
+
+
 def _refuse(beside: str, options: dict[str, object]) -> None:
     for name in (name for name, value in options.items() if value is not None):
         raise typer.BadParameter(f"it cannot go with {beside}", param_hint=f"'--{name}'")
@@ -75,12 +99,9 @@ def _refuse(beside: str, options: dict[str, object]) -> None:
 
 def _of_trace(file: Path, steps: int | None, first: int | None) -> "Drawing":
     from nestc.drawing.subjects import from_trace
-    from nestc.prover import prove
-    from nestc.prover.separability import with_separability
     from nestc_runtime.timeline import read_trace
 
-    timeline = read_trace(file)
-    return from_trace(timeline, with_separability(prove(timeline.plan), None), steps, first)
+    return from_trace(read_trace(file), None, steps, first)
 
 
 def _of_plan(file: Path, costs: str | None, steps: int | None) -> "Drawing":

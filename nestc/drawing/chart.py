@@ -35,7 +35,9 @@ class Bar:
         short = f"{operation.kind[0]}{operation.number}"
         if operation.number is None:
             short = f"{operation.kind[: max(int(letters) - 1, 3)]}…"
-        return next((each for each in (self.name, operation.name, short) if len(each) <= letters), "")
+        return next(
+            (each for each in (self.name, operation.name, short) if len(each) <= letters), ""
+        )
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,9 @@ def graph_svg(graph: Graph, label: str) -> Markup:
         *(layout.loop(edge, number) for number, edge in enumerate(carried)),
         *(layout.vertex(number, vertex) for number, vertex in enumerate(graph.vertices)),
     ]
-    return picture(label, layout.right, layout.bottom + _LOOP * len(carried) + _PAD, parts, alone=False)
+    return picture(
+        label, layout.right, layout.bottom + _LOOP * len(carried) + _PAD, parts, alone=False
+    )
 
 
 class _Layout:

@@ -43,7 +43,9 @@ def stage_graph(plan: Plan) -> Graph:
     """Operations that differ only in their number are one vertex. No edge is implied by a path."""
     alike: dict[Operation, list[Operation]] = defaultdict(list)
     for operation in in_turn(plan):
-        alike[Operation(operation.kind, lead=operation.lead, primes=operation.primes)].append(operation)
+        alike[Operation(operation.kind, lead=operation.lead, primes=operation.primes)].append(
+            operation
+        )
     stages, names = list(alike.values()), [stage.name for stage in alike]
     buffers: dict[tuple[int, int, bool], list[Buffer]] = defaultdict(list)
     for writer, reader, carried, buffer in _flows(plan, stages):

@@ -4,8 +4,10 @@ from dataclasses import replace
 
 from nestc.drawing.failing_run import failing_run
 from nestc.drawing.model import Drawing, Panel
-from nestc.prover import Counterexample, Proof
+from nestc.prover import Counterexample, Proof, prove
+from nestc.prover.separability import with_separability
 from nestc.simulator.prediction import Prediction
+from nestc_dsl.program import Program
 from nestc_runtime.errors import NestError
 from nestc_runtime.plan import Plan
 from nestc_runtime.timeline import Timeline, breakdown
@@ -33,7 +35,7 @@ def simulated(
 
 
 def from_trace(
-    timeline: Timeline, proof: Proof, steps: int | None = None, first: int | None = None
+    timeline: Timeline, program: Program | None, steps: int | None = None, first: int | None = None
 ) -> Drawing:
     """From the middle unless told otherwise, where the pipeline neither fills nor drains."""
     held, steps = timeline.batches or [0], steps or STEPS
@@ -45,7 +47,8 @@ def from_trace(
     panel = Panel(_title(timeline.plan), timeline, start, first, breakdown(timeline))
     ranks = f"{len(timeline.ranks):,} rank{'' if len(timeline.ranks) == 1 else 's'}"
     source = f"measured on {ranks}" if timeline.measured else "simulated"
-    return _with_margin(Drawing(panel, end - start, source, proof))
+    proof = with_separability(prove(timeline.plan), program)
+    return _with_margin(Drawing(panel, end - start, source, proof, program=program))
 
 
 def refuted(plan: Plan, counterexample: Counterexample) -> Drawing:
