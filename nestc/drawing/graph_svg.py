@@ -123,4 +123,4 @@ def _spread(wanted: dict[int, float]) -> Iterator[tuple[int, float]]:
 
 
 def _width(vertex: Vertex) -> float:
-    return 16 + CHARACTER * max(12 * len(vertex.name), 10.5 * len(vertex.remark))
+    return 16 + CHARACTER * max(13.5 * len(vertex.name), 10.5 * len(vertex.remark))

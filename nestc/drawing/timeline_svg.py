@@ -120,7 +120,7 @@ class _Sheet:
         # 1 is downwards. Within a lane, an arrow dips underneath.
         leaves = 1 if waiter.lane >= target.lane else -1
         arrives = 1 if waiter.lane > target.lane else -1
-        x0, x1 = _x(target.extent.right), _x(waiter.extent.left) + 1
+        x0, x1 = _x(target.extent.right), _x(waiter.extent.left)
         y0 = _top(target, lanes) + _BAR * (1 + leaves) / 2
         y1 = _top(waiter, lanes) + _BAR * (1 - arrives) / 2
         if arrives < 0 and waiter.exposed:

@@ -7,12 +7,13 @@ from xml.etree import ElementTree
 import pytest
 
 from nestc.cluster import Cluster, read_cluster
+from nestc.drawing.scaling_svg import scaling_svg
 from nestc.simulator.costs import read_costs
 from nestc.simulator.events import Resource
 from nestc.simulator.memory import DoesNotFit
 from nestc.simulator.network import Peers, all_reduce, all_to_all
 from nestc.simulator.prediction import Simulator
-from nestc.simulator.scaling import Point, plot, scaling
+from nestc.simulator.scaling import Point, scaling
 from nestc_dsl import load, parse
 from nestc_runtime.plan import Kind
 
@@ -97,7 +98,7 @@ def test_scaling_keeps_each_workers_samples_and_skips_what_does_not_fit():
 
 def test_names_stay_text_in_the_plot():
     name = '<script>alert("x")</script> & co'
-    svg = ElementTree.fromstring(plot(name, {name: [Point(1, 2, 500), Point(4, 2.5, 1600)]}))
+    svg = ElementTree.fromstring(scaling_svg(name, {name: [Point(1, 2, 500), Point(4, 2.5, 1600)]}))
     assert not [element for element in svg.iter() if "script" in element.tag]
     assert sum(name in (element.text or "") for element in svg.iter()) == 2
 
