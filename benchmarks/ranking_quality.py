@@ -1,16 +1,15 @@
-"""HR and NDCG after a full run of each schedule, over several seeds, as a Markdown table."""
+"""HR and NDCG after a full run of each schedule, beside other seeds', as a Markdown table."""
 
 import argparse
 import json
 import subprocess
 import sys
 from pathlib import Path
-from statistics import mean
 
 PROGRAM = Path(__file__).parents[1] / "examples" / "next_video.nest"
 SCHEDULES = {
+    "nested, as written": (),
     "unpipelined": ("lookahead=0", "micro_batches=1", "cluster=none"),
-    "nested": (),
     "`staleness = 1`": ("staleness=1",),
 }
 
@@ -27,14 +26,12 @@ def metrics_of(
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         sys.exit(done.stderr)
-    metrics = json.loads(done.stdout)["metrics"]
-    print(f"seed {seed}, {' '.join(settings) or 'as written'}: {metrics}", file=sys.stderr)
+    metrics: dict[str, float] = json.loads(done.stdout)["metrics"]
     return metrics
 
 
-def cells(values: list[float], unpipelined: list[float]) -> str:
-    gap = max(abs(a - b) for a, b in zip(values, unpipelined, strict=True))
-    return f"{mean(values):.4f} | {min(values):.4f} to {max(values):.4f} | {gap:.4f}"
+def print_row(*cells: object) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
 def main() -> None:
@@ -45,16 +42,15 @@ def main() -> None:
     for name, default in (("epochs", 5), ("ranks", 2), ("seeds", 3)):
         parser.add_argument(f"--{name}", type=int, default=default)
     options = parser.parse_args()
-    runs = {
-        schedule: [metrics_of(options, settings, seed) for seed in range(options.seeds)]
-        for schedule, settings in SCHEDULES.items()
-    }
-    print("| metric | schedule | mean | range over seeds | largest gap to unpipelined, same seed |")
-    print("|---|---|---|---|---|")
-    for metric in runs["unpipelined"][0]:
-        values = {schedule: [run[metric] for run in runs[schedule]] for schedule in runs}
-        for schedule, own in values.items():
-            print(f"| {metric} | {schedule} | {cells(own, values['unpipelined'])} |")
+    as_written = next(iter(SCHEDULES))
+    runs = [(schedule, 0) for schedule in SCHEDULES]
+    runs += [(as_written, seed) for seed in range(1, options.seeds)]
+    for number, (schedule, seed) in enumerate(runs):
+        metrics = metrics_of(options, SCHEDULES[schedule], seed)
+        if number == 0:
+            print_row("schedule", "seed", *metrics)
+            print_row(*["---"] * (2 + len(metrics)))
+        print_row(schedule, seed, *(f"{value:.5f}" for value in metrics.values()))
 
 
 if __name__ == "__main__":
