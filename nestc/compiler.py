@@ -54,6 +54,7 @@ class Package:
             "micro_batches": plan.micro_batches,
             "cluster": "keys" if plan.cluster else "none",
             "early_rows": bool(plan.of_kind(Kind.EARLY)),
+            "balance": "tokens" if plan.balances else "none",
             "staleness": plan.staleness,
             "streams": len(plan.streams),
             "operations": len(plan.operations),
@@ -140,6 +141,11 @@ def _plan_from(path: Path, program: Program, settings: Settings) -> Plan:
         raise PlanError(
             f"{path} has no `merge` operation, which `groups` and replicated tables need\n"
             "help: add `merge[t]` after the last `gradients`, or set `shard = rows`, `groups = 1`"
+        )
+    if settings.balance and not plan.balances:
+        raise PlanError(
+            f"{path} has no `balance` operation, which the program's `balance = tokens` needs\n"
+            "help: add it between `read` and `prefetch`, or set `balance = none`"
         )
     if program.tables and plan.tables not in (needed := settings.tables, Tables.BOTH):
         raise PlanError(

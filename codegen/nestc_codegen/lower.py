@@ -1,24 +1,29 @@
 """From a checked program to the `Spec` that the runtime reads."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import cast
 
 from nestc_codegen.kernels import state_of
 from nestc_codegen.passes import lower_ids, slices
+from nestc_codegen.sizes import sample_costs
 from nestc_dsl import program as ir
 from nestc_runtime.spec import Call, Group, Input, Loss, Metric, Prediction, Spec, Table
 
 
 def lower(program: ir.Program) -> Spec:
-    train, evaluate, predict = slices(program)
+    train, evaluate, predict = (
+        replace(each.needs, costs=sample_costs(program.needed_by(each.roots)))
+        for each in slices(program)
+    )
     schedule = program.train.lr_schedule
     return Spec(
         name=program.name,
         inputs=_inputs(program),
         groups=_groups(program.tables),
-        train=train.needs,
-        evaluate=evaluate.needs,
-        predict=predict.needs,
+        train=train,
+        evaluate=evaluate,
+        predict=predict,
         losses=tuple(map(_loss, program.losses)),
         metrics=tuple(map(_metric, program.metrics)),
         outputs=tuple(map(_prediction, program.outputs)),

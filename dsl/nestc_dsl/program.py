@@ -157,6 +157,7 @@ class Schedule:
     cluster: Literal["keys", "none"] | None = None
     staleness: int = 0
     early_rows: bool | None = None
+    balance: Literal["tokens", "none"] = "none"
     groups: int = 1
     shard: Shard | None = None
     send: Send | None = None

@@ -39,10 +39,6 @@ class Family:
     refused: Mapping[str, str] = field(default_factory=dict)  # known names, each with its help
 
 
-def _only(name: str, default: str, *others: str) -> Option:
-    return Option(name, choice(default, *others), default, fixed=True)
-
-
 def _rate(default: float) -> Option:
     return Option("lr", NON_NEGATIVE, default)
 
@@ -199,7 +195,7 @@ SCHEDULE = (
     Option("merge_repeats", BOOLEAN, True),
     Option("staleness", whole(0, limits.STALENESS), 0),
     Option("early_rows", or_unset(BOOLEAN, "auto"), None),
-    _only("balance", "none", "tokens"),
+    Option("balance", choice("none", "tokens"), "none"),
     Option("groups", whole(1, limits.INTEGER), 1),
     *_PLACEMENT,
 )

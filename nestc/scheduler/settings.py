@@ -24,6 +24,7 @@ class Settings:
     clips: bool = False
     tables: Tables = Tables.CACHED
     early_rows: bool = False
+    balance: bool = False
     groups: int = 1
     sharding: Mapping[str, Choice] = field(default_factory=dict, compare=False)
     replicates: bool = False  # some table that is trained, on every rank
@@ -50,6 +51,7 @@ def settings_for(program: Program, cluster: Cluster = DEFAULT_CLUSTER) -> Settin
         tables=tables_of(program),
         # Without a lookahead no row is at hand early, and with a staleness every row is sent so.
         early_rows=early_rows and lookahead > 0 and not asked.staleness,
+        balance=asked.balance == "tokens",
         groups=asked.groups,
         sharding=sharding,
         replicates=any(

@@ -11,7 +11,10 @@ _STREAMS = {
     HOST: (Kind.READ, Kind.YIELD),
     "prepare": (Kind.PREFETCH,),
     "copy": (Kind.H2D,),
-    "comm": (Kind.ROUTE, Kind.EARLY, Kind.ROWS, Kind.GRADIENTS, Kind.MERGE, Kind.ALLREDUCE),
+    "comm": (
+        *(Kind.BALANCE, Kind.ROUTE, Kind.EARLY),
+        *(Kind.ROWS, Kind.GRADIENTS, Kind.MERGE, Kind.ALLREDUCE),
+    ),
     "store": (Kind.INDEX, Kind.RETRIEVE, Kind.WRITEBACK),
     "sparse": (Kind.SYNC, Kind.NORM, Kind.UPDATE),
     "compute": (Kind.DENSE, Kind.STEP),
@@ -38,8 +41,9 @@ def _stream(kind: Kind, settings: Settings) -> str:
 def _dual_buffer(settings: Settings) -> Iterator[Operation]:
     """Rows are fetched `depth` batches ahead. One changed since then comes from a cache."""
     depth = settings.lookahead + settings.staleness
-    for ahead, kind in ((4, Kind.READ), (3, Kind.PREFETCH), (2, Kind.H2D), (1, Kind.ROUTE)):
-        yield Operation(kind, lead=depth + ahead if depth else 0)
+    intake = [Kind.READ, *[Kind.BALANCE] * settings.balance, Kind.PREFETCH, Kind.H2D, Kind.ROUTE]
+    for place, kind in enumerate(intake):  # each a step ahead of the next
+        yield Operation(kind, lead=depth + len(intake) - place if depth else 0)
     synced = range(settings.staleness + 1, depth + 1)
     yield Operation(Kind.INDEX, lead=depth)
     yield Operation(Kind.RETRIEVE, lead=depth, condition=_unless_in(synced))

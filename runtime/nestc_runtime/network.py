@@ -6,17 +6,23 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from typing import TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
+from numpy.typing import NDArray
 from torch import Tensor
 
+from nestc_runtime.arrays import Ints
 from nestc_runtime.devices import Accelerator, Device
 from nestc_runtime.errors import NetworkError
 from nestc_runtime.lost_ranks import explain_loss
 
 DEFAULT_TIMEOUT = 1800.0  # seconds; one rank may spend long in the user's loop while others wait
 _LONGEST_TIMEOUT = 1e6  # gloo's deadlines overflow not far beyond
+
+Number = TypeVar("Number", bound=np.generic)
 
 
 class Network:
@@ -58,6 +64,13 @@ class Network:
     ) -> None:
         """All-to-all along the first dimension."""
         self._swap(send.split(list(send_sizes)), receive.split(list(receive_sizes)))
+
+    def exchanged(self, lines: NDArray[Number], counts: Ints, incoming: Ints) -> NDArray[Number]:
+        """The same for an array of the host's, into a new one."""
+        received = np.empty((incoming.sum(), *lines.shape[1:]), lines.dtype)
+        sent = torch.from_numpy(np.ascontiguousarray(lines))
+        self.exchange(sent, counts.tolist(), torch.from_numpy(received), incoming.tolist())
+        return received
 
     def all_reduce(self, tensor: Tensor) -> None:
         if self._group is not None:
@@ -178,7 +191,7 @@ class DeviceNetwork(Network):
         assert self._group is not None
         carrier = torch.uint8 if send.itemsize % 4 else torch.float32
         each = math.prod(send.shape[1:]) * send.itemsize // carrier.itemsize
-        flat = [tensor.view(-1).view(carrier) for tensor in (receive, send)]
+        flat = [tensor.view(-1, 1).view(carrier).view(-1) for tensor in (receive, send)]
         sizes = [[size * each for size in sizes] for sizes in (receive_sizes, send_sizes)]
         options = dist.AllToAllOptions()
         options.timeout = self._timeout

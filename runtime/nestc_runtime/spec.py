@@ -103,6 +103,15 @@ class Draw:
 
 
 @dataclass(frozen=True)
+class Cost:
+    """Work that a sample brings: `each`·n + `squared`·n² for its n tokens, or with none, `each`."""
+
+    tokens: Ids | None
+    each: int
+    squared: int = 0
+
+
+@dataclass(frozen=True)
 class Pass:
     """What training, evaluation or prediction needs of a batch; `predict` needs no label."""
 
@@ -111,6 +120,7 @@ class Pass:
     targets: tuple[Target, ...] = ()
     aligned: tuple[tuple[Ids, Ids], ...] = ()  # lists combined token by token: equal in length
     draws: tuple[Draw, ...] = ()
+    costs: tuple[Cost, ...] = ()  # by which a plan with `balance` deals the samples
 
 
 @dataclass(frozen=True)

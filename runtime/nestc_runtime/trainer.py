@@ -21,7 +21,7 @@ from nestc_runtime.metrics import Evaluation
 from nestc_runtime.network import Network
 from nestc_runtime.package import LoadedPackage
 from nestc_runtime.pipeline import Pipeline
-from nestc_runtime.predictions import in_order
+from nestc_runtime.stages.predictions import in_order
 from nestc_runtime.stages.values import Purpose
 from nestc_runtime.timeline import Timeline, write_trace
 from nestc_runtime.tracing import Recorder, Trace

@@ -154,7 +154,7 @@ CASES = {
     ],
     "unsupported": [
         *table("dtype = fp8"),
-        *block("schedule", "balance = tokens"),
+        *block("schedule", "balance = token"),
     ],
     "storage": [
         "table t (rows = dynamc, dim = 2)",

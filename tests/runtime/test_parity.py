@@ -23,6 +23,7 @@ SCHEDULE = {
     "micro_batches": [1, 2, 3, 4],
     "cluster": ["none", "keys"],
     "early_rows": ["false", "true"],
+    "balance": ["none", "tokens"],
     "shard": ["rows", "table", "replicated"],
     "send": ["rows", "sums"],
     "groups": [1, 1, 2, 3],

@@ -27,6 +27,7 @@ FORMS = {
     "early": {"lookahead": 2, "micro_batches": 2, "early_rows": "true"},
     "early_both": {"lookahead": 1, "micro_batches": 1, "early_rows": "true", "b.store": "device"},
     "groups_clip": {"lookahead": 1, "micro_batches": 2, "groups": 2, "clip_norm": 0.2},
+    "balanced": {"lookahead": 1, "micro_batches": 2, "balance": "tokens"},
     "both_stale1": {"lookahead": 1, "micro_batches": 2, "staleness": 1, "b.store": "device"},
 }
 """Each golden plan's settings. A table's options are named like `b.store`."""

@@ -54,6 +54,7 @@ def read_schedule(given: Mapping[str, Expression], constants: Constants) -> Sche
         cluster=cast(Literal["keys", "none"] | None, options["cluster"]),
         staleness=cast(int, options["staleness"]),
         early_rows=cast(bool | None, options["early_rows"]),
+        balance=cast(Literal["tokens", "none"], options["balance"]),
         groups=cast(int, options["groups"]),
         shard=cast(Shard | None, options["shard"]),
         send=cast(Send | None, options["send"]),

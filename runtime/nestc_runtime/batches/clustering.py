@@ -5,23 +5,35 @@ from collections.abc import Sequence
 import numpy as np
 
 from nestc_runtime.arrays import Ints, joined, starts_of
+from nestc_runtime.batches.dealing import Costs, by_run, deal, even_cuts
 from nestc_runtime.batches.lists import Lists
 from nestc_runtime.tables.keys import deduplicate
 
 
 def split(
-    samples: int, run: int, micro_batches: int, keys: Sequence[Lists] = ()
+    samples: int,
+    run: int,
+    micro_batches: int,
+    keys: Sequence[Lists] = (),
+    costs: Costs | None = None,
 ) -> tuple[Ints | None, Ints]:
     """An order of the samples, None for their own, and the places at which to cut it.
 
     Runs of `run` consecutive samples stay whole. Given `keys`, runs that share one are neighbours.
+    Given the samples' `costs`, the parts are even in cost, and otherwise in runs.
     """
     runs = -(-samples // run)
     cuts = -(-np.arange(micro_batches + 1) * runs // micro_batches)
-    if not keys or micro_batches == 1:
+    if micro_batches == 1 or (not keys and costs is None):
         return None, np.minimum(cuts * run, samples)
+    if not keys and costs is not None:
+        parts = deal(costs, run, micro_batches)
+        return np.argsort(parts, kind="stable"), starts_of(np.bincount(parts, None, micro_batches))
+    order = _by_shared_key(keys, run, runs)
+    if costs is not None:
+        cuts = even_cuts(by_run(costs, run)[order], micro_batches)
     lengths = np.minimum(run, samples - np.arange(runs) * run)
-    ordered = Lists(np.arange(samples), lengths).take(_by_shared_key(keys, run, runs))
+    ordered = Lists(np.arange(samples), lengths).take(order)
     return ordered.values, starts_of(ordered.lengths)[cuts]
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from nestc_runtime.arrays import Ints, starts_of
 from nestc_runtime.batches.clustering import split
 from nestc_runtime.batches.columns import Columns
+from nestc_runtime.batches.dealing import costs_of
 from nestc_runtime.batches.lists import Lists
 from nestc_runtime.batches.vectors import vectors_for
 from nestc_runtime.plan import Plan
@@ -36,7 +37,7 @@ class GroupUse(NamedTuple):
 class Part:
     """One micro-batch, before its rows arrive."""
 
-    samples: Tensor  # their places in this rank's share
+    samples: Tensor  # their places in the global batch, counted from this rank's first
     floats: Mapping[str, Tensor]
     lengths: Mapping[str, Tensor]
     targets: Sequence[Tensor]
@@ -68,13 +69,16 @@ class _GroupBags:
     requests: Requests
 
 
-def stage(columns: Columns, spec: Spec, needs: Pass, placement: Placement, plan: Plan) -> Staged:
+def stage(
+    columns: Columns, places: Ints, spec: Spec, needs: Pass, placement: Placement, plan: Plan
+) -> Staged:
     shared = [
         placement.unique_keys(x.table, columns.view(x.ids)) for x in needs.lookups if plan.cluster
     ]
-    order, cuts = split(columns.samples, spec.sample_group, plan.micro_batches, shared)
+    costs = costs_of(columns, needs.costs) if plan.balances else None
+    order, cuts = split(columns.samples, spec.sample_group, plan.micro_batches, shared, costs)
     ordered = columns if order is None else columns.take(order)
-    places = np.arange(columns.samples) if order is None else order
+    places = places if order is None else places[order]
     shares = [ordered.between(first, stop) for first, stop in pairwise(cuts)]
 
     by_group: dict[int, list[int]] = {}

@@ -43,6 +43,8 @@ def accesses(operation: Operation, plan: Plan) -> tuple[Access, ...]:
         return tuple(_row_accesses(operation, plan))
     if operation.kind.per_micro_batch:
         return tuple(_micro_batch_accesses(operation, plan))
+    if operation.kind is Kind.PREFETCH:
+        return (*_reads(Buffer.DEALT if plan.balances else Buffer.RAW), _writes(Buffer.STAGED))
     if operation.kind is Kind.EARLY:
         return tuple(_sending_rows(operation, plan, _EARLY_PART))
     return (*_WHOLE_BATCH[operation.kind], *_because_of_others(operation.kind, plan))
@@ -65,7 +67,7 @@ _SELECTS_FOR = {Kind.ROUTE: (Kind.EARLY,), Kind.INDEX: ROW_COPIES}
 
 _WHOLE_BATCH = {
     Kind.READ: (Access(Mode.MODIFY, Buffer.SOURCE), _writes(Buffer.RAW)),
-    Kind.PREFETCH: (*_reads(Buffer.RAW), _writes(Buffer.STAGED)),
+    Kind.BALANCE: (*_reads(Buffer.RAW), _writes(Buffer.DEALT), _COLLECTIVE),
     Kind.H2D: (*_reads(Buffer.STAGED), _writes(Buffer.BATCH)),
     Kind.ROUTE: (*_reads(Buffer.STAGED), _writes(Buffer.REQUESTS), _COLLECTIVE),
     Kind.INDEX: (*_reads(Buffer.REQUESTS), _writes(Buffer.OWNED)),

@@ -13,6 +13,7 @@ class Kind(StrEnum):
     """What an operation does. `effects.accesses` says what each touches."""
 
     READ = "read"
+    BALANCE = "balance"
     PREFETCH = "prefetch"
     H2D = "h2d"
     ROUTE = "route"
@@ -47,7 +48,7 @@ class Kind(StrEnum):
     @property
     def is_optional(self) -> bool:
         """Whether a plan may lack it. Some programs need a `merge` or a `norm`."""
-        return self in (Kind.EARLY, Kind.MERGE, Kind.NORM)
+        return self in (Kind.BALANCE, Kind.EARLY, Kind.MERGE, Kind.NORM)
 
 
 ROW_COPIES = (Kind.RETRIEVE, Kind.SYNC, Kind.WRITEBACK)
@@ -57,6 +58,7 @@ class Buffer(StrEnum):
     """What operations share. Most are rings, in which batch t has slot t modulo their size."""
 
     RAW = "raw"  # the batch as the user gave it
+    DEALT = "dealt"  # the samples of the global batch that this rank is dealt
     STAGED = "staged"  # cut into micro-batches, its keys de-duplicated
     BATCH = "batch"  # the same, on the device
     REQUESTS = "requests"  # the keys that all ranks ask of this one, and the global batch's size
@@ -187,6 +189,11 @@ class Plan:
     @property
     def streams(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(operation.stream for operation in self.operations))
+
+    @property
+    def balances(self) -> bool:
+        """Whether samples are dealt to ranks and micro-batches by cost."""
+        return bool(self.of_kind(Kind.BALANCE))
 
     def of_kind(self, *kinds: Kind) -> tuple[Operation, ...]:
         return tuple(operation for operation in self.operations if operation.kind in kinds)

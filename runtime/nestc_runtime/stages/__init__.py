@@ -7,11 +7,12 @@ name. It has no other way to reach anything that changes.
 from collections.abc import Callable, Mapping
 
 from nestc_runtime.plan import Kind
-from nestc_runtime.stages import cache, dense, exchange, intake, merging, routing
+from nestc_runtime.stages import balancing, cache, dense, exchange, intake, merging, routing
 from nestc_runtime.stages.values import Totals
 
 STAGES: Mapping[Kind, Callable[..., Totals | None]] = {
     Kind.READ: intake.read,
+    Kind.BALANCE: balancing.balance,
     Kind.PREFETCH: intake.prefetch,
     Kind.H2D: intake.h2d,
     Kind.ROUTE: routing.route,

@@ -12,9 +12,10 @@ from nestc_runtime.engine.executor import EndOfRun
 from nestc_runtime.errors import StepError
 from nestc_runtime.network import Network
 from nestc_runtime.plan import Kind
+from nestc_runtime.stages.balancing import sent_back
 from nestc_runtime.stages.cache import working_rows
 from nestc_runtime.stages.faults import end_with_fault
-from nestc_runtime.stages.values import Cache, Partials, Task, Totals
+from nestc_runtime.stages.values import Cache, Partials, Purpose, Task, Totals
 from nestc_runtime.tables.kernels import Segments
 from nestc_runtime.tables.owned import Owned, Send
 from nestc_runtime.tables.requests import EARLY
@@ -75,6 +76,8 @@ def allreduce(
         if not math.isfinite(loss):
             raise EndOfRun(StepError(f"{task.name}: the loss is {loss}; no weight was changed"))
         results = [own.results[part] for part in sorted(own.results)]
+        if own.routed.deal and task.setup.purpose is Purpose.PREDICT:
+            results = [sent_back(task, results, own.routed.deal, network)]
         scale = _clip(sums, task.setup.spec.clip_norm)
         return Totals(sums, verdict[1].clone(), [*map(bool, used)], scale, own.routed, results)
 

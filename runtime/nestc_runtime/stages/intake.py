@@ -1,20 +1,24 @@
 """From the user's iterator to micro-batches on the device. None of this depends on a weight."""
 
+from typing import cast
+
+import numpy as np
+
 from nestc_runtime.batches.columns import checked, no_samples
 from nestc_runtime.batches.feed import Feed, Item
 from nestc_runtime.batches.staging import Staged, stage
 from nestc_runtime.engine.buffers import Lease
 from nestc_runtime.errors import BatchError
 from nestc_runtime.sequences.negatives import with_negatives
-from nestc_runtime.stages.values import Share, Task
+from nestc_runtime.stages.values import Hand, Setup, Share, Task
 
 
 def read(task: Task, source: Feed, raw: Lease[Item]) -> None:
     raw.put(source.item(task.batch))
 
 
-def prefetch(task: Task, raw: Lease[Item], staged: Lease[Share]) -> None:
-    setup, item = task.setup, raw.get()
+def hand_of(item: Item, setup: Setup) -> Hand:
+    """With no batch, or a bad one, it has no samples."""
     columns, failure = None, None
     if isinstance(item, BaseException):
         failure = item
@@ -24,10 +28,22 @@ def prefetch(task: Task, raw: Lease[Item], staged: Lease[Share]) -> None:
         except BatchError as error:
             failure = error
     columns = columns or no_samples(setup.spec, setup.needs)
-    columns = with_negatives(columns, setup.needs, setup.seed, task.step)
-    cut = stage(columns, setup.spec, setup.needs, setup.placement, setup.plan)
+    return Hand(columns, item is not None, failure, columns.samples)
+
+
+def prefetch(
+    task: Task,
+    staged: Lease[Share],
+    raw: Lease[Item] | None = None,
+    dealt: Lease[Hand] | None = None,
+) -> None:
+    setup = task.setup
+    hand = hand_of(raw.get(), setup) if raw else cast(Lease[Hand], dealt).get()
+    columns = with_negatives(hand.columns, setup.needs, setup.seed, task.step)
+    places = hand.deal.places if hand.deal else np.arange(hand.given)
+    cut = stage(columns, places, setup.spec, setup.needs, setup.placement, setup.plan)
     loss_items = [columns.count(loss.tokens) for loss in setup.spec.losses if setup.training]
-    staged.put(Share(cut, item is not None, failure, columns.samples, loss_items))
+    staged.put(Share(cut, hand.has_batch, hand.failure, hand.given, loss_items, hand.deal))
 
 
 def h2d(task: Task, staged: Lease[Share], batch: Lease[Staged]) -> None:

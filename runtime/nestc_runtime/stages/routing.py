@@ -1,11 +1,8 @@
 """Keys go to their owners, a step ahead, so that every later exchange knows its sizes."""
 
 from dataclasses import replace
-from typing import TypeVar
 
 import numpy as np
-import torch
-from numpy.typing import NDArray
 
 from nestc_runtime.arrays import Bools, Ints, starts_of
 from nestc_runtime.engine.buffers import Lease
@@ -21,8 +18,6 @@ from nestc_runtime.tables.keys import KeySet, collect
 from nestc_runtime.tables.owned import Owned
 from nestc_runtime.tables.placement import Placement
 from nestc_runtime.tables.requests import Requests
-
-Number = TypeVar("Number", bound=np.generic)
 
 
 def route(
@@ -45,7 +40,7 @@ def route(
         raise EndOfRun
     firsts = starts_of(samples)
     _refuse_split_runs(task, firsts)
-    asked = Requests.unpacked(_exchange(words, counts, incoming, network), incoming)
+    asked = Requests.unpacked(network.exchanged(words, counts, incoming), incoming)
     for early in setup.plan.of_kind(Kind.EARLY):
         chosen = _can_go_early(asked, early.keys, owned)
         own = own.sent_early(_answer(chosen, asked, own, network))
@@ -59,6 +54,7 @@ def route(
             first_place=int(firsts[network.rank]),
             samples=int(firsts[-1]),
             loss_items=[int(items.sum()) for items in loss_items],
+            deal=share.deal,
         )
     )
 
@@ -94,7 +90,7 @@ def _answer(flags: Bools, asked: Requests, own: Requests, network: Network) -> B
     order, starts = collect(own.peers, np.arange(len(own.peers)), network.size)
     counts = np.bincount(asked.peers, minlength=network.size)
     answers = np.empty(len(order), np.bool_)
-    answers[order] = _exchange(flags.astype(np.int32), counts, np.diff(starts), network)
+    answers[order] = network.exchanged(flags.astype(np.int32), counts, np.diff(starts))
     return answers
 
 
@@ -103,26 +99,17 @@ def _unions(asked: Requests, placement: Placement, network: Network) -> dict[int
         return {}
     words, counts = announcements(asked, placement).packed(placement)
     incoming = _one_each(counts, network)
-    heard = Requests.unpacked(_exchange(words, counts, incoming, network), incoming)
+    heard = Requests.unpacked(network.exchanged(words, counts, incoming), incoming)
     return unions_of(heard, placement)
 
 
 def _one_each(lines: Ints, network: Network) -> Ints:
     ones = np.ones(network.size, np.int64)
-    return _exchange(lines, ones, ones, network)
-
-
-def _exchange(
-    lines: NDArray[Number], counts: Ints, incoming: Ints, network: Network
-) -> NDArray[Number]:
-    received = np.empty((incoming.sum(), *lines.shape[1:]), lines.dtype)
-    sent = torch.from_numpy(lines)
-    network.exchange(sent, counts.tolist(), torch.from_numpy(received), incoming.tolist())
-    return received
+    return network.exchanged(lines, ones, ones)
 
 
 def _refuse_split_runs(task: Task, firsts: Ints) -> None:
-    run = task.setup.spec.sample_group if task.setup.training else 1
+    run = task.setup.run
     for rank in np.flatnonzero((firsts[:-1] % run != 0) & (np.diff(firsts) > 0)):
         raise EndOfRun(
             BatchError(

@@ -6,6 +6,8 @@ from enum import StrEnum
 
 from torch import Tensor
 
+from nestc_runtime.arrays import Ints
+from nestc_runtime.batches.columns import Columns
 from nestc_runtime.batches.staging import Staged
 from nestc_runtime.dense.graph import Output
 from nestc_runtime.dense.model import Sums, SumsShape
@@ -50,6 +52,11 @@ class Setup:
         return self.purpose is Purpose.TRAIN
 
     @property
+    def run(self) -> int:
+        """How many consecutive samples must stay on one rank. Only training mixes samples."""
+        return self.spec.sample_group if self.training else 1
+
+    @property
     def resident(self) -> list[int]:
         """The groups that stay on the device, and so need no cache."""
         return [number for number, group in enumerate(self.spec.groups) if group.store == "device"]
@@ -88,14 +95,36 @@ class Task:
 
 
 @dataclass(frozen=True)
+class Deal:
+    """How one batch's samples moved between the ranks, as this one sees it."""
+
+    order: Ints  # those that it was given, in the order in which they left
+    sent: Ints  # how many went to each rank,
+    received: Ints  # and came from each
+    places: Ints  # of those that came, counted from the first that it was given
+
+
+@dataclass(frozen=True)
+class Hand:
+    """The samples that this rank computes: those of its batch, unless there was a deal."""
+
+    columns: Columns
+    has_batch: bool
+    failure: BaseException | None
+    given: int  # samples in its batch
+    deal: Deal | None = None
+
+
+@dataclass(frozen=True)
 class Share:
     """This rank's part of a global batch. With no batch, or a bad one, it has no samples."""
 
     staged: Staged
     has_batch: bool
     failure: BaseException | None
-    samples: int
-    loss_items: Sequence[int]  # how many samples or tokens each loss sums over
+    samples: int  # that it was given
+    loss_items: Sequence[int]  # how many samples or tokens each loss sums over here
+    deal: Deal | None
 
 
 @dataclass(frozen=True)
@@ -109,13 +138,14 @@ class Routed:
     first_place: int  # of this rank's samples in the global batch
     samples: int
     loss_items: Sequence[int]
+    deal: Deal | None
 
 
 @dataclass(frozen=True)
 class PartResult:
     """One micro-batch's metric arguments or outputs, on the host."""
 
-    samples: Tensor  # their places in this rank's share
+    samples: Tensor  # their places, as in `Part.samples`
     values: Mapping[str, Output | tuple[Tensor, ...]]
 
 

@@ -23,7 +23,7 @@ _WARM_UP_STEPS = 5
 _SHARES = {
     Kind.DENSE: Share.DENSE,
     **dict.fromkeys((Kind.READ, Kind.YIELD), Share.OTHER),
-    **dict.fromkeys((Kind.PREFETCH, Kind.H2D, Kind.ROUTE, Kind.INDEX), Share.LOOKUP),
+    **dict.fromkeys((Kind.BALANCE, Kind.PREFETCH, Kind.H2D, Kind.ROUTE, Kind.INDEX), Share.LOOKUP),
     **dict.fromkeys((Kind.RETRIEVE, Kind.SYNC, Kind.WRITEBACK), Share.LOOKUP),
 }
 

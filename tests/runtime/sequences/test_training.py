@@ -14,37 +14,11 @@ from nestc_runtime.sequences.blocks import HSTU, FuXi, Transformer
 from nestc_runtime.sequences.negatives import drawn_ids
 from nestc_runtime.sequences.softmax import SampledSoftmax
 from tests.support import padded
+from tests.support.next_item import BALANCED, LONGEST, NESTED, PLAIN, batch_of, program
 from tests.support.ranks import build, on_ranks
 from tests.support.reference import shares, split
 
-ROWS, LONGEST, STEPS = 60, 9, 20
-PLAIN = {"lookahead": 0, "micro_batches": 1}
-NESTED = {"lookahead": 2, "micro_batches": 3, "cluster": "keys"}
-
-
-def program(kind, dropout=0.0, negatives="", timed=True):
-    times = ", times = drop_last(times)" if timed else ""
-    return f"""
-        pipeline next_item
-        input history : ids(max = {LONGEST})
-        input times   : ids(max = {LONGEST})
-        table items (rows = {ROWS}, dim = 8, init = normal(std = 0.3))
-        graph {{
-          past  = drop_last(history)
-          next  = drop_first(history)
-          state = {kind}(items[past], layers = 2, heads = 2, dropout = {dropout}{times})
-        }}
-        loss sampled_softmax(state, items, next, negatives = 16, temperature = 0.5{negatives})
-        metric hits = hit_rate(last(state), items, last(next), k = 5, exclude = past)
-        output user = last(state)
-        train {{ batch = 32, sparse = sgd(lr = 0.5), dense = sgd(lr = 0.05) }}
-    """
-
-
-def batch_of(lengths, seed=0):
-    random, lengths = torch.Generator().manual_seed(seed), torch.as_tensor(lengths)
-    ids, gaps = torch.randint(ROWS, (2, int(lengths.sum())), generator=random)
-    return {"history": (ids, lengths), "times": (1_700_000_000 + (gaps**2).cumsum(0), lengths)}
+STEPS = 20
 
 
 def batches(longest=LONGEST):
@@ -74,7 +48,7 @@ def assert_same_training(found, losses, weights):
     ("kind", "timed"), [("hstu", False), ("hstu", True), ("fuxi", True), ("transformer", True)]
 )
 def test_training_is_that_of_the_padded_model(kind, timed):
-    package = build(program(kind, timed=timed), **NESTED)
+    package = build(program(kind, timed=timed), **BALANCED if timed else NESTED)
     found = train(package, shares(batches(), 2, seed=0))
     weights = {name: value.clone().requires_grad_() for name, value in found[0].items()}
     dense = [value for name, value in weights.items() if name != "items.weight"]
@@ -103,7 +77,8 @@ def test_no_split_changes_dropout_or_negatives(kind, negatives):
     _, losses, weights = train(build(text, **PLAIN), [data])
     sizes = ([4, 0, 8], [2, 10, 0], [4, 4, 4])
     own = list(zip(*(split(batch, sizes[n % 3]) for n, batch in enumerate(data)), strict=True))
-    assert_same_training(train(build(text, **NESTED), own), losses, weights)
+    for schedule in (NESTED, BALANCED, BALANCED | {"cluster": "none", "micro_batches": 2}):
+        assert_same_training(train(build(text, **schedule), own), losses, weights)
 
 
 def test_every_kind_of_target_survives_a_checkpoint_and_a_change_of_ranks(tmp_path):

@@ -2,6 +2,7 @@
 
 from nestc_runtime.spec import (
     Call,
+    Cost,
     Group,
     Ids,
     Input,
@@ -71,6 +72,13 @@ SPEC = Spec(
             (Ids("history"), Ids("actions")),
             (Ids("history", drop_last=1), Ids("actions", drop_first=1)),
         ),
+        costs=(
+            Cost(tokens=None, each=768),
+            Cost(tokens=Ids("history"), each=109),
+            Cost(tokens=Ids("actions"), each=4),
+            Cost(tokens=Ids("history", drop_last=1), each=30),
+            Cost(tokens=Ids("history", drop_first=1), each=4),
+        ),
     ),
     evaluate=Pass(
         inputs=("user", "history", "actions", "counts", "label"),
@@ -82,6 +90,13 @@ SPEC = Spec(
             Lookup("items", ids=Ids("history", last=True), pooled=True),
         ),
         aligned=((Ids("history"), Ids("actions")),),
+        costs=(
+            Cost(tokens=None, each=761),
+            Cost(tokens=Ids("history"), each=103),
+            Cost(tokens=Ids("actions"), each=4),
+            Cost(tokens=Ids("history", drop_last=1), each=4),
+            Cost(tokens=Ids("history", drop_first=1), each=4),
+        ),
     ),
     predict=Pass(
         inputs=("user", "history", "actions", "counts"),
@@ -93,6 +108,13 @@ SPEC = Spec(
             Lookup("items", ids=Ids("history", last=True), pooled=True),
         ),
         aligned=((Ids("history"), Ids("actions")),),
+        costs=(
+            Cost(tokens=None, each=760),
+            Cost(tokens=Ids("history"), each=100),
+            Cost(tokens=Ids("actions"), each=4),
+            Cost(tokens=Ids("history", drop_last=1), each=4),
+            Cost(tokens=Ids("history", drop_first=1), each=4),
+        ),
     ),
     losses=(
         Loss(),
