@@ -40,7 +40,8 @@ LINKS_MBIT = (500, 1000, 4000)
 CALIBRATED = {"lookahead": "1", "micro_batches": "2", "early_rows": "false"}
 SCHEDULES = [
     {"lookahead": "0", "micro_batches": "1", "early_rows": "false"},
-    *(CALIBRATED | {"micro_batches": count} for count in ("1", "4", "8")),
+    *(CALIBRATED | {"micro_batches": count} for count in ("1", "2", "4", "8")),
+    CALIBRATED | {"early_rows": "true"},
 ]
 WARM_UP_STEPS, TIMED_STEPS, DRAINING_STEPS = 4, 18, 6
 PREDICTION_BOUND, CHOICE_BOUND = 0.20, 0.10
@@ -114,7 +115,8 @@ def compare(bench: Bench) -> Iterator[tuple[str, bool]]:
         for mbit in LINKS_MBIT
     }
     tuned = {mbit: tune(bench.program, each, {}).best.choice for mbit, each in simulators.items()}
-    choices = list(dict.fromkeys(tuple(c.items()) for c in (*SCHEDULES, *tuned.values())))
+    distinct = {_named(choice): tuple(choice.items()) for choice in (*SCHEDULES, *tuned.values())}
+    choices = list(distinct.values())
     yield "| Mbit/s | schedule | predicted ms | measured ms | error |", True
     for mbit, simulator in simulators.items():
         for choice in choices:
@@ -127,7 +129,7 @@ def compare(bench: Bench) -> Iterator[tuple[str, bool]]:
             yield line, abs(error) <= PREDICTION_BOUND
     for mbit, choice in tuned.items():
         best = min(measured(each)[mbit] for each in choices)
-        loss = measured(tuple(choice.items()))[mbit] / best - 1
+        loss = measured(distinct[_named(choice)])[mbit] / best - 1
         line = (
             f"at {mbit} Mbit/s the tuner chose {_named(choice)}: {loss:.0%} over the best measured"
         )
