@@ -94,7 +94,7 @@ class Dlrm(nn.Module):
     def forward(self, batch: DlrmBatch) -> tuple[Tensor, None]:
         pooled = self.tables(batch.ids)
         bottom = self.bottom(batch.counts).relu_()
-        vectors = torch.cat([bottom, pooled.values()], dim=1).view(len(bottom), 27, 64)
+        vectors = torch.cat([bottom, pooled.values()], dim=1).view(-1, 27, 64)
         pairs = (vectors @ vectors.mT).flatten(1).index_select(1, self.pairs)
         logit = self.logit(torch.cat([bottom, pairs], dim=1))[:, 0]
         return binary_cross_entropy_with_logits(logit, batch.label), None
