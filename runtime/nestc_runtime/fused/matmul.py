@@ -14,15 +14,26 @@ _WORTH_A_CALL = 2**20  # multiplications
 
 def product(x: Tensor, weight: Tensor, steady: bool) -> Tensor:
     """`x @ weight.T`. It is `steady` if its shape will recur."""
-    if steady and x.is_cpu and len(x) * weight.numel() >= _WORTH_A_CALL and _has_wide_onednn():
-        result: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, weight, None, "none", [], "")
-        return result
+    if steady and _suits_onednn(x, weight):
+        return _onednn_product(x, weight)
     return torch.nn.functional.linear(x, weight)
 
 
-def add_weight_gradient(total: Tensor, x: Tensor, gradient: Tensor) -> None:
+def add_weight_gradient(total: Tensor, x: Tensor, gradient: Tensor, steady: bool) -> None:
     """`total += gradient.T @ x`."""
-    total.addmm_(gradient.T, x)
+    if steady and _suits_onednn(x, total):
+        total += _onednn_product(gradient.T, x.T)
+    else:
+        total.addmm_(gradient.T, x)
+
+
+def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
+    return x.is_cpu and len(x) * weight.numel() >= _WORTH_A_CALL and _has_wide_onednn()
+
+
+def _onednn_product(x: Tensor, weight: Tensor) -> Tensor:
+    result: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, weight, None, "none", [], "")
+    return result
 
 
 @cache

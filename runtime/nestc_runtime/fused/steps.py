@@ -51,7 +51,7 @@ class Product:
     def backward(self, tile: Tile, x: Tensor, y: Tensor, gradient: Tensor) -> Tensor:
         if self._bias_gradient is not None:
             self._bias_gradient += gradient.sum(0)
-        add_weight_gradient(self._total, x, gradient)
+        add_weight_gradient(self._total, x, gradient, tile.steady)
         return product(gradient, self._transposed, tile.steady) if self._passes_back else x
 
     def gradients(self) -> Sequence[Tensor | None]:
