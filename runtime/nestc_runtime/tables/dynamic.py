@@ -16,7 +16,7 @@ from nestc_runtime.errors import StorageError
 from nestc_runtime.spec import Group
 from nestc_runtime.tables.disk import DiskRows
 from nestc_runtime.tables.kernels import GroupKernels, Rows
-from nestc_runtime.tables.keys import ABSENT, KeySet, cell_count, empty_cells, insert
+from nestc_runtime.tables.keys import ABSENT, HashedKeys, cell_count, empty_cells, insert
 from nestc_runtime.tables.memory import available_memory
 from nestc_runtime.tables.rows import empty_rows, pieces, row_bytes
 from nestc_runtime.tables.stores import copy_rows
@@ -99,7 +99,7 @@ class DynamicStore:
         self._keep(np.isin(self._ids[: self._count], ids))
 
     def _find(self, ids: Ints, step: int) -> Ints:
-        slots = KeySet(self._ids, self._cells).find(ids)
+        slots = HashedKeys(self._ids, self._cells).find(ids)
         if self._table.evict_after is not None and self._count:
             slots[~self._is_alive(self._last_used[slots], step)] = ABSENT
         return slots

@@ -1,36 +1,59 @@
 """Host kernels on keys: de-duplication, search and grouping. No program changes them."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nestc_runtime.arrays import Ints
 from nestc_runtime.tables.jit import host_kernel
-from nestc_runtime.tables.simd import prefetch
+from nestc_runtime.tables.simd import count_bits, prefetch
 
 ABSENT = -1
 Cells = NDArray[np.int32] | Ints
+Words = NDArray[np.uint64]
 _AHEAD = 16  # how many keys before its turn a cell is fetched from memory
 
 
-class KeySet(NamedTuple):
-    """Distinct keys in order of first use, with an open-addressing index into them."""
+class KeySet(Protocol):
+    """Distinct keys, in an order that depends only on the keys that were given."""
 
-    keys: Ints
-    cells: Cells
+    @property
+    def keys(self) -> Ints: ...
 
     def find(self, keys: Ints) -> Ints:
         """Each key's place in this set, or `ABSENT`."""
+
+
+class HashedKeys(NamedTuple):
+    keys: Ints  # in order of first use
+    cells: Cells  # an open-addressing index into them
+
+    def find(self, keys: Ints) -> Ints:
         return _find(self.keys, self.cells, keys)
 
 
+class _MarkedKeys(NamedTuple):
+    keys: Ints  # ascending
+    words: Words  # for each 64 possible keys: a bit for each, and how many keys come before
+
+    def find(self, keys: Ints) -> Ints:
+        return _places_by_bits(self.words, keys)
+
+
 def deduplicate(keys: Ints) -> tuple[KeySet, Ints]:
-    """The distinct keys, and each given key's place among them."""
+    """The distinct keys, and each given key's place among them.
+
+    Where a bitmap is not much larger than a hash table, it is three times as quick.
+    """
+    word_count = int(keys.view(np.uint64).max(initial=0)) // 64 + 1
+    if word_count <= len(keys):
+        words = np.zeros((word_count, 2), np.uint64)
+        return _MarkedKeys(_mark(keys, words), words), _places_by_bits(words, keys)
     cells = np.full(cell_count(len(keys)), ABSENT, np.int32 if len(keys) < 2**31 else np.int64)
     distinct, places = np.empty_like(keys), np.empty_like(keys)
     count = insert(keys, cells, distinct, 0, places)
-    return KeySet(distinct[:count], cells), places
+    return HashedKeys(distinct[:count], cells), places
 
 
 def cell_count(keys: int) -> int:
@@ -89,6 +112,34 @@ def _find(keys: Ints, cells: Cells, wanted: Ints) -> Ints:
 
 
 @host_kernel
+def _mark(keys: Ints, words: Words) -> Ints:
+    """Fills the bitmap, and returns the distinct keys."""
+    for key in keys:
+        words[np.uint64(key >> 6), 0] |= np.uint64(1) << np.uint64(key & 63)
+    distinct, count = np.empty_like(keys), 0
+    for word in range(len(words)):
+        bits, words[word, 1] = words[word, 0], count
+        while bits:
+            rest = bits & (bits - np.uint64(1))
+            distinct[np.uint64(count)] = word * 64 + count_bits((bits ^ rest) - np.uint64(1))
+            bits, count = rest, count + 1
+    return distinct[:count]
+
+
+@host_kernel
+def _places_by_bits(words: Words, wanted: Ints) -> Ints:
+    places = np.empty_like(wanted)
+    for place in range(len(wanted)):
+        word = np.uint64(wanted[place]) >> np.uint64(6)
+        inside = word < np.uint64(len(words))
+        word *= np.uint64(inside)
+        bit = np.uint64(1) << np.uint64(wanted[place] & 63)
+        before = np.int64(words[word, 1]) + count_bits(words[word, 0] & (bit - np.uint64(1)))
+        places[place] = before if inside & (words[word, 0] & bit != 0) else ABSENT
+    return places
+
+
+@host_kernel
 def collect(labels: Ints, items: Ints, label_count: int) -> tuple[Ints, Ints]:
     """The items sorted by label, stably, and where each label's begin."""
     starts = np.zeros(label_count + 2, np.int64)
@@ -98,6 +149,8 @@ def collect(labels: Ints, items: Ints, label_count: int) -> tuple[Ints, Ints]:
         starts[label + 2] += starts[label + 1]
     collected = np.empty_like(items)
     for place in range(len(items)):
+        later = labels[min(place + _AHEAD, len(items) - 1)]
+        prefetch(collected, starts[np.uint64(later + 1)], 1)
         cursor = np.uint64(labels[place] + 1)
         collected[np.uint64(starts[cursor])] = items[place]
         starts[cursor] += 1

@@ -93,6 +93,13 @@ def prefetch(typing: Context, array: types.Type, offset: types.Type, width: type
 
 
 @_intrinsic
+def count_bits(typing: Context, word: types.Type) -> Typed:
+    if word != types.uint64:
+        return None
+    return types.int64(word), lambda context, builder, _, args: builder.ctpop(args[0])
+
+
+@_intrinsic
 def sqrt(typing: Context, vector: types.Type) -> Typed:
     if not isinstance(vector, Vector):
         return None
