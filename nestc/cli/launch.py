@@ -37,12 +37,19 @@ def local_ranks(asked: int | None) -> int:
     return 1
 
 
-def run_job(file: Path, package: "Package", task: Task, ranks: int, device: str) -> Report | None:
+def run_job(
+    file: Path,
+    package: "Package",
+    task: Task,
+    ranks: int,
+    device: str,
+    timeout: float | None = None,
+) -> Report | None:
     """Rank 0's report, if this command runs that rank. Raises the likeliest cause of a failure."""
     module_folders = str(Path.cwd()), str(file.resolve().parent)
     with tempfile.TemporaryDirectory(prefix="nestc-", ignore_cleanup_errors=True) as scratch:
         folder, written = JobFolder(Path(scratch)), package.write(Path(scratch) / "package")
-        folder.put_job(Job(str(written), task, module_folders, device, ranks))
+        folder.put_job(Job(str(written), task, module_folders, device, ranks, timeout))
         processes: dict[int, subprocess.Popen[bytes]] = {}
         try:
             for rank, settings in _settings(ranks).items():

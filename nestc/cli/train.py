@@ -35,6 +35,10 @@ Keep = Annotated[
 RestartData = Annotated[
     bool, Option("--restart-data", help="If the data has changed mid-epoch, begin it anew.")
 ]
+Timeout = Annotated[
+    float | None,
+    Option(metavar="SECONDS", min=0.001, help="When a silent rank is lost; 1800 if left out."),
+]
 TensorBoard = Annotated[Path | None, Option(metavar="DIR", help="Log curves for TensorBoard here.")]
 Trace = Annotated[
     Path | None, Option(metavar="OUT", help="Write the last steps' timeline as a Chrome trace.")
@@ -56,6 +60,7 @@ def train(
     save_every: SaveEvery = None,
     keep: Keep = None,
     restart_data: RestartData = False,
+    timeout: Timeout = None,
     tensorboard: TensorBoard = None,
     trace: Trace = None,
     plan: PlanFile = None,
@@ -90,7 +95,7 @@ def train(
         show_note("there is no --data, so this trains on generated data")
     if held_out is not None and not program.metrics:
         show_note("the program has no `metric`, so --eval is not read")
-    if report := run_job(file, package, task, processes, device):
+    if report := run_job(file, package, task, processes, device, timeout):
         fields = report | {"generated": data is None}
         show(_summary(package.name, report, data is None and held_out is None), fields, as_json)
 

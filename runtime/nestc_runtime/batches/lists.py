@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 
 from nestc_runtime.arrays import Ints, joined, starts_of
-from nestc_runtime.tables.jit import host_kernel
+from nestc_runtime.batches.slices import slices
 
 
 @dataclass(frozen=True)
@@ -45,14 +45,4 @@ class Lists:
         return self._slices(self.starts[1:] - lengths, lengths)
 
     def _slices(self, firsts: Ints, lengths: Ints) -> Self:
-        return type(self)(_slices(self.values, firsts, lengths), lengths)
-
-
-@host_kernel
-def _slices(values: Ints, firsts: Ints, lengths: Ints) -> Ints:
-    taken, done = np.empty(lengths.sum(), values.dtype), 0
-    for number in range(len(firsts)):
-        for place in range(firsts[number], firsts[number] + lengths[number]):
-            taken[np.uint64(done)] = values[np.uint64(place)]
-            done += 1
-    return taken
+        return type(self)(slices(self.values, firsts, lengths), lengths)

@@ -36,7 +36,7 @@ class Rank:
     def trainer(self, seed: int) -> Iterator[Trainer]:
         """After a fault it is not closed: that would wait for ranks which know nothing of it."""
         sys.path[:0] = self._job.module_folders
-        trainer = self.trainer_class(seed=seed, device=self._job.device)
+        trainer = self.trainer_class(seed=seed, device=self._job.device, timeout=self._job.timeout)
         yield trainer
         trainer.close()
 

@@ -20,7 +20,7 @@ def run_rank(folder: JobFolder, number: int) -> Report:
     if job.local_ranks > 1:  # they meet through a file, so that no port need be chosen or open
         meeting = (folder.path / "meeting").resolve().as_uri()
         dist.init_process_group("gloo", meeting, rank=number, world_size=job.local_ranks)
-    network = Network.join()
+    network = Network.join(timeout=job.timeout)
     report = run(job, network)
     network.close()
     if job.local_ranks > 1:

@@ -60,6 +60,7 @@ class Job:
     module_folders: tuple[str, ...] = ()  # where the program's `module(...)` may be
     device: str = "auto"
     local_ranks: int = 1  # more than one if the command starts them all, and no torchrun does
+    timeout: float | None = None  # seconds; else NESTC_TIMEOUT's
 
     def to_json(self) -> str:
         return json.dumps(asdict(self) | {"kind": type(self.task).__name__})
