@@ -39,11 +39,14 @@ def report(done: list[Trial]) -> list[str]:
         rows.append([verdict, *(str(verdicts[verdict, outcome]) for outcome in Outcome)])
     changes = Counter(change for trial in done for change in trial.mutant.changes)
     excuses = Counter(trial.excuse or "UNEXPLAINED" for trial in done if trial.is_cautious)
+    harmful = [trial for trial in done if trial.outcome is not Outcome.EXACT]
+    caught = sum(trial.unsteered is not Outcome.EXACT for trial in harmful)
     return [
         f"{len(done)} mutants, {sum(trial.mutant.mended for trial in done)} of them mended",
         ", ".join(f"{change} {count}" for change, count in changes.most_common()),
         *(f"| {' | '.join(row)} |" for row in rows),
         *(f"cautious: {count} for {excuse}" for excuse, count in excuses.most_common()),
+        f"the hostile orders alone catch {caught} of the {len(harmful)} that do harm",
         f"proved but wrong: {sum(trial.is_unsound for trial in done)}",
     ]
 

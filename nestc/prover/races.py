@@ -111,6 +111,8 @@ def _event(use: Use, batch: int, remark: str = "") -> Event:
         does = "starts a collective"
     elif access.buffer.is_ring:
         does = f"{access.mode} {access.buffer}[{batch_name(batch + access.batch)}]"
+    elif access.buffer is Buffer.RESIDENT:
+        does = f"{access.mode} a resident table"
     else:
         does = f"{access.mode} the {access.buffer}"
     return Event(use.operation, batch, does + remark)

@@ -9,14 +9,41 @@ from tests.prover.mutation.mutator import Mutant, mutants
 from tests.prover.mutation.trials import Bench, Outcome
 from tests.support.plans import refutation
 
-_ADDS_OR_CONSUMES = (Kind.DENSE, Kind.UPDATE, Kind.STEP, Kind.YIELD)
+_ADDS_OR_CONSUMES = (Kind.DENSE, Kind.NORM, Kind.UPDATE, Kind.STEP, Kind.YIELD)
+
+
+def _is_harmlessly_doubled(plan, counterexample):
+    return any(
+        sum(other.number == operation.number for other in plan.of_kind(operation.kind)) > 1
+        for operation in (event.operation for event in counterexample.events)
+        if operation.kind not in _ADDS_OR_CONSUMES
+    )
+
+
+def _key_goes_early(plan, counterexample):
+    """It would go with `rows.0` if it were part of a sum, but the probe program has none."""
+    used = counterexample.keys.used
+    selections = (
+        early.keys.shifted(event.batch)
+        for early in plan.of_kind(Kind.EARLY)
+        for event in counterexample.events
+        if event.operation.name == "rows.0"
+    )
+    return any(keys.used <= used and keys.unused.isdisjoint(used) for keys in selections)
+
+
+EXCUSES = {
+    "a doubled operation that writes the same values again": _is_harmlessly_doubled,
+    "`rows.0` is taken to read a key that `early` has sent": _key_goes_early,
+}
 
 
 @dataclass(frozen=True)
 class Trial:
     mutant: Mutant
     counterexample: Counterexample | None
-    outcome: Outcome
+    outcome: Outcome  # of the counterexample's replay, if there is one
+    unsteered: Outcome  # of the hostile orders, which on a wrong plan shows how much they can catch
 
     @property
     def is_unsound(self) -> bool:
@@ -29,12 +56,10 @@ class Trial:
     @property
     def excuse(self) -> str | None:
         """Why the prover may refuse this plan, although its counterexample did no harm."""
-        plan, events = self.mutant.plan, self.counterexample.events
-        for operation in (event.operation for event in events):
-            twins = [o for o in plan.of_kind(operation.kind) if o.number == operation.number]
-            if operation.kind not in _ADDS_OR_CONSUMES and len(twins) > 1:
-                return "a doubled operation that only copies"
-        return None
+        fits = (
+            e for e, applies in EXCUSES.items() if applies(self.mutant.plan, self.counterexample)
+        )
+        return next(fits, None)
 
     @property
     def is_fault(self) -> bool:
@@ -48,12 +73,11 @@ class Trial:
 
 
 def trials(form: str, count: int, seed: int = 0, orders: int = 3) -> Iterator[Trial]:
-    """A mutant that is proved is run in so many hostile orders, and its worst outcome counts."""
+    """Every mutant is run in so many hostile orders, and its worst outcome counts."""
     bench = Bench(form)
     for number, mutant in enumerate(mutants(form, count, seed)):
-        if counterexample := refutation(mutant.plan):
-            outcome = bench.replay(mutant.plan, counterexample)
-        else:
-            runs = (bench.hostile(mutant.plan, number * orders + n) for n in range(orders))
-            outcome = next((run for run in runs if run is not Outcome.EXACT), Outcome.EXACT)
-        yield Trial(mutant, counterexample, outcome)
+        runs = (bench.hostile(mutant.plan, number * orders + n) for n in range(orders))
+        unsteered = next((run for run in runs if run is not Outcome.EXACT), Outcome.EXACT)
+        counterexample = refutation(mutant.plan)
+        outcome = bench.replay(mutant.plan, counterexample) if counterexample else unsteered
+        yield Trial(mutant, counterexample, outcome, unsteered)

@@ -62,6 +62,12 @@ def test_two_sums_into_one_buffer_are_a_race_though_either_order_gives_the_same(
     assert bench.replay(plan, counterexample) is Outcome.RACE
 
 
+def test_reading_a_row_while_it_changes_is_a_race_though_staleness_allows_either_order():
+    rows, update = "  rows.1[t+1] on comm\n", "  update[t] on sparse\n"
+    plan = edited(golden_plan("both_stale1"), (rows, ""), (update, update + rows))
+    assert Bench("both_stale1").replay(plan, refutation(plan)) is Outcome.RACE
+
+
 def test_the_oracle_holds_a_stale_plan_to_its_bound():
     bench = Bench("stale1")
     assert bench.hostile(golden_plan("stale1"), seed=0) is Outcome.EXACT

@@ -48,7 +48,7 @@ class Bench:
         devices = [
             VirtualDevice(seed, "host") if whole else HostileHost(seed) for _ in range(RANKS)
         ]
-        return self._run(plan, batches, devices, pause=HOSTILE_PAUSE)
+        return self._run(plan, batches, devices, pause=HOSTILE_PAUSE)[0]
 
     def replay(self, plan, counterexample):
         """Trains with the counterexample's keys, in its order. No other key is used twice."""
@@ -56,21 +56,28 @@ class Bench:
         named = {0, *keys.batches, *(event.batch for event in events)}
         t = 1 - min(named)
         batches = oracle.batches_with_keys_in({t + b for b in keys.used}, t + max(named) + 3)
+        if not events and not keys.batches:  # an operation is missing, which names no key
+            batches = oracle.batches_with_all_patterns(len(batches), seed=0)
         order = list(dict.fromkeys((event.operation, t + event.batch) for event in events))
         # Collectives do harm only if the ranks differ, so then one of them keeps the plan's order.
         differ = counterexample.obligation is Obligation.DEADLOCK
         devices = [SteeredDevice(order), SteeredDevice(() if differ else order)]
         pause = t + events[-1].batch if counterexample.obligation is Obligation.YIELD else None
-        outcome = self._run(plan, batches, devices, pause)
+        outcome, losses = self._run(plan, batches, devices, pause)
         done, changed = devices[0].done, devices[0].changed
         assert done == [job for job in order if job in done], "the streams forbid that order"
         if outcome is Outcome.EXACT and (wait := counterexample.missing_wait):
             late = t + wait.target.lead - wait.distance - wait.waiter.lead
             if changed[wait.waiter, t] & changed[wait.target, late]:
                 return Outcome.RACE
+            # A bound on staleness allows both orders of a read and a write, but not both at once.
+            as_issued = [SteeredDevice(()) for _ in range(RANKS)]
+            if plan.staleness and self._run(plan, batches, as_issued, pause)[1] != losses:
+                return Outcome.RACE
         return outcome
 
     def _run(self, plan, batches, devices, pause):
+        """The outcome, and the losses if the run came to an end."""
         seen = torch.zeros(len(batches), oracle.SAMPLES, 2 * len(INPUTS), DIM)
         meeting, data = Rendezvous(), shares(batches, RANKS)
         unused = list(devices)
@@ -95,15 +102,17 @@ class Bench:
         with self._instrumented(plan, meeting, seen):
             outcomes = outcomes_on_ranks(self._package, RANKS, body, device=device)
         if errors := [outcome.exception() for outcome in outcomes if outcome.exception()]:
-            return _outcome_of(min(errors, key=lambda error: isinstance(error, Deadlock)))
-        return self._judge(batches, seen, *outcomes[0].result())
+            return _outcome_of(min(errors, key=lambda error: isinstance(error, Deadlock))), None
+        losses, states = outcomes[0].result()
+        return self._judge(batches, seen, losses, states), losses
 
     def _instrumented(self, plan, meeting, seen):
         dense = import_module(f"{self._package.__name__}.dense").Dense
         losses = dense.losses
 
         def spy(graph, batch):
-            seen[batch.step][batch.places] = torch.stack(list(batch.lookups), 1).detach()
+            rows = torch.stack(list(batch.lookups), 1).detach()
+            seen[batch.step][batch.places.cpu()] = rows.cpu()
             return losses(graph, batch)
 
         def watched(stage):
