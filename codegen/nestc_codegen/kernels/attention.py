@@ -20,9 +20,18 @@ class Form(NamedTuple):
         return ("distance", "gap") if self.timed else ("distance",)
 
     @property
+    def in_scores(self) -> tuple[str, ...]:
+        """HSTU adds its biases to the scores."""
+        return self.biases if self.kind == "hstu" else ()
+
+    @property
+    def in_channels(self) -> tuple[str, ...]:
+        """FuXi gives each a channel of the result."""
+        return self.biases if self.kind == "fuxi" else ()
+
+    @property
     def channels(self) -> int:
-        """HSTU adds its biases to the scores; FuXi gives each a channel of the result."""
-        return 1 + len(self.biases) if self.kind == "fuxi" else 1
+        return 1 + len(self.in_channels)
 
 
 class Attention(NamedTuple):

@@ -29,7 +29,8 @@ def warm_up_attention(attention: KernelsByShape, device: torch.device) -> None:
     for (_, timed, heads, dim), kernels in attention.items():
         sizes = (*[3 * heads * dim] * 3, GAP_BUCKETS, 2 * kernels.rows, GAP_BUCKETS)
         qkv, out, gradient, bias, *sums = (torch.zeros(size, device=device) for size in sizes)
-        operands = [tiles, qkv, bias, *([bias, times] if timed else []), 1.0]
+        operands: list[torch.Tensor | float] = [tiles, qkv, bias]
+        operands += [bias, times, 1.0] if timed else [1.0]
         kernels.forward(operands, out)
         kernels.backward(operands, out, gradient, sums[: 1 + timed])
 

@@ -36,7 +36,8 @@ def for_cuda(kernel, arguments, target):
     attributes = {(place,): [["tt.divisibility", 16]] for place in aligned}
     capability = int(target.removeprefix("sm_"))
     source = ASTSource(kernel, types, constants, attributes)
-    options = kernel.fn.__globals__["NVIDIA_OPTIONS"]
+    named = "NVIDIA_ATTENTION_OPTIONS" if "HEADS" in constants else "NVIDIA_OPTIONS"
+    options = kernel.fn.__globals__[named]
     code = triton.compile(source, GPUTarget("cuda", capability, 32), options).asm
     return {"ptx": code["ptx"].encode(), "cubin": code["cubin"]}
 
