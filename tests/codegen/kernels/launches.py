@@ -20,6 +20,8 @@ POINTERS = {torch.int64: "*i64"} | {dtype: f"*{name}" for name, dtype in DTYPES.
 class Compiled(NamedTuple):
     name: str
     dim: int
+    rows: int
+    columns: int
     dtype: str  # of the rows that it reads
     folder: Path
 
@@ -37,7 +39,7 @@ def compile_all(groups, folder, target, python=sys.executable, fused=None, atten
     )
     assert run.returncode == 0, run.stderr
     return [
-        Compiled(name, given[-3], next(x for x in given[1:] if x != "*i64")[1:], folder)
+        Compiled(name, *given[-3:], next(x for x in given[1:] if x != "*i64")[1:], folder)
         for name, (_, given) in launches.items()
     ]
 

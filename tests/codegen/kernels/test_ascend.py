@@ -8,10 +8,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from nestc_codegen.kernels.tiles import device_tile
 from tests.codegen.fusion.samples import FUSED
 from tests.codegen.kernels.launches import compile_all
-from tests.codegen.kernels.samples import GROUPS, group, load
+from tests.codegen.kernels.samples import ATTENTION, GROUPS, group, load
 
 ON_CHIP = 96 * 1024
 BYTES = {"i1": 1, "i16": 2, "f16": 2, "bf16": 2, "i32": 4, "f32": 4, "i64": 8}
@@ -26,7 +25,8 @@ def kernels(tmp_path_factory):
     if not (python := os.environ.get("NESTC_TEST_ASCEND_PYTHON")):
         pytest.skip("triton-ascend needs an environment of its own: run .ci/other-tritons")
     groups = (*GROUPS, group("rowwise_adagrad", 1), group("adam", 128), group("adam", 1280))
-    return compile_all(groups, tmp_path_factory.mktemp("ascend"), "Ascend910B3", python, FUSED)
+    folder = tmp_path_factory.mktemp("ascend")
+    return compile_all(groups, folder, "Ascend910B3", python, FUSED, ATTENTION)
 
 
 def lines(kernel, stage):
@@ -71,7 +71,7 @@ def test_every_kernel_lowers(kernels):
 
 def test_tiles_fit_on_the_chip(kernels):
     for kernel in kernels:
-        one_tile = 4 * math.prod(device_tile(kernel.dim))
+        one_tile = 4 * kernel.rows * kernel.columns
         assert one_tile <= bytes_on_chip(lines(kernel, "ttadapter")) <= ON_CHIP, kernel.name
 
 

@@ -13,7 +13,7 @@ from nestc_codegen.kernels.formulas import Pairs
 from nestc_codegen.kernels.tiles import device_tile
 from tests.codegen.fusion.samples import FUSED
 from tests.codegen.kernels.launches import compile_all
-from tests.codegen.kernels.samples import OPTIONS, group, with_every_width
+from tests.codegen.kernels.samples import ATTENTION, OPTIONS, group, with_every_width
 
 triton = pytest.importorskip("triton")
 pytestmark = pytest.mark.timeout(900)
@@ -24,22 +24,35 @@ WIDTHS = {"sm_80": 12, "sm_90": 300, "sm_100": 64}  # padded, several tiles, and
 HALVES = {"sm_80": "fp16", "sm_90": "bf16", "sm_100": "bf16"}
 
 
-def fused_for(target):
+def share_of(target, kernels):
     """Compiling takes time, so the targets share the kernels out, but for .ci/every-width."""
     step = 1 if os.environ.get("NESTC_TEST_EVERY_WIDTH") else len(WIDTHS)
-    return dict([*FUSED.items()][[*WIDTHS].index(target) % step :: step])
+    return [*kernels][[*WIDTHS].index(target) % step :: step]
 
 
 @pytest.fixture(scope="module", params=WIDTHS)
-def kernels(request, tmp_path_factory):
-    target = request.param
+def target(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def kernels(target, tmp_path_factory):
     groups = [group(optimizer, WIDTHS[target]) for optimizer in OPTIONS]
     groups = with_every_width(*groups, group("sgd", WIDTHS[target], HALVES[target]))
-    return compile_all(groups, tmp_path_factory.mktemp(target), target, fused=fused_for(target))
+    fused = dict(share_of(target, FUSED.items()))
+    return compile_all(groups, tmp_path_factory.mktemp(target), target, fused=fused)
 
 
-def test_no_register_spills(kernels):
-    for kernel in kernels:
+@pytest.fixture(scope="module")
+def attention(target, tmp_path_factory):
+    shapes = share_of(target, ATTENTION)
+    compiled = compile_all([], tmp_path_factory.mktemp(target), target, attention=shapes)
+    assert len(compiled) == 4 * len(shapes)
+    return compiled
+
+
+def test_no_register_spills(kernels, attention):
+    for kernel in (*kernels, *attention):
         usage = subprocess.check_output([CUOBJDUMP, "-res-usage", kernel.file("cubin")], text=True)
         assert re.findall(r"\b(?:STACK|LOCAL):(\d+)", usage) == ["0", "0"], kernel.name
 
@@ -75,4 +88,13 @@ def test_16_bit_rows_move_four_or_more_at_a_time(kernels):
 def test_arithmetic_is_exact_and_ordered(kernels):
     for kernel in kernels:
         loose = re.findall(r"\.approx|div\.full|\b(?:atom|red)\.", kernel.file("ptx").read_text())
+        assert not loose, kernel.name
+
+
+def test_attention_multiplies_in_fp32_and_adds_in_order(attention):
+    """Tensor cores would round to TF32. `ex2.approx` is what CUDA's own `expf` is made of."""
+    for kernel in attention:
+        ptx = kernel.file("ptx").read_text()
+        assert "fma.rn.f32" in ptx, kernel.name
+        loose = re.findall(r"mma|tf32|(?<!ex2)\.approx|div\.full|\b(?:atom|red)\.", ptx)
         assert not loose, kernel.name

@@ -8,7 +8,7 @@ import pytest
 
 from nestc_codegen.kernels import render_kernels, state_of
 from nestc_runtime.spec import State
-from tests.codegen.kernels.samples import OPTIONS, group, load
+from tests.codegen.kernels.samples import ATTENTION, OPTIONS, group, load
 
 PROJECT = Path(__file__).parents[3] / "pyproject.toml"
 AWKWARD = 1.2345678901234567e-101
@@ -32,6 +32,9 @@ def test_generated_code_passes_ruff(command, config, tmp_path):
     for program, groups in PROGRAMS.items():
         for name, text in render_kernels(groups).items():
             (tmp_path / f"{program}_{name}").write_text(text)
+    for number, shapes in enumerate((ATTENTION[:1], ATTENTION)):
+        text = render_kernels([], attention=shapes)["kernels_triton.py"]
+        (tmp_path / f"attention_{number}.py").write_text(text)
     ruff = [sys.executable, "-m", "ruff", *command, "--no-cache", config, tmp_path]
     run = subprocess.run(ruff, cwd=PROJECT.parent, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr

@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 import torch
 from torch.nn import functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from nestc_runtime.dense.lists import Lists
 from nestc_runtime.dense.randomness import streams
@@ -115,6 +117,26 @@ def test_fp16_rounds_the_negatives_but_not_their_tiny_gradients():
 def test_what_is_kept_for_the_gradient_does_not_grow_with_the_negatives(per):
     few, many = (Case([30, 20], negatives=count, per=per).found for count in (1, 500))
     assert saved_bytes(few) == saved_bytes(many)
+
+
+class LargestTensor(TorchDispatchMode):
+    size = 0
+
+    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+        result = function(*arguments, **(keywords or {}))
+        self.size = max(
+            [self.size, *(x.numel() for x in tree_leaves(result) if torch.is_tensor(x))]
+        )
+        return result
+
+
+@pytest.mark.parametrize("options", OPTIONS[1:3] + OPTIONS[5:], ids=str)
+def test_neither_pass_makes_a_tensor_larger_than_a_segment(options):
+    lengths, negatives = [300, 200, 250], 2048
+    case = Case(lengths, negatives=negatives, dtype="fp16", **options)
+    with LargestTensor() as largest:
+        case.found().backward()
+    assert negatives < largest.size <= softmax.FLOATS < sum(lengths) * negatives
 
 
 def assert_uniform(ids, rows):
