@@ -23,7 +23,7 @@ SMALLER = 4
 WARM_UP_STEPS, TIMED_STEPS, DRAINING_STEPS = 5, 16, 6
 _LINK_SECONDS = 0.1  # long enough that a link's burst allowance hardly counts
 _MAX_LINK_FLOATS = 1 << 24
-_ROUNDS = 5
+_LINK_ROUNDS, _LATENCY_ROUNDS = 5, 100
 
 
 def probe(trainer: Trainer, batches_of: Callable[[int], Iterable[Batch]], samples: int) -> Probe:
@@ -35,8 +35,8 @@ def probe(trainer: Trainer, batches_of: Callable[[int], Iterable[Batch]], sample
     timings = [_timing(trainer, batches_of(size), one_core) for size in sizes]
     if network.size == 1:
         return Probe(1, one_core, None, None, timings)
-    latency = _exchange_seconds(network, device, floats=1)
-    return Probe(network.size, one_core, _gb_s(network, device), 1e6 * latency, timings)
+    link = _gb_s(network, device), _latency_us(network, device)
+    return Probe(network.size, one_core, *link, timings)
 
 
 def _cores_a_rank() -> float:
@@ -78,19 +78,28 @@ def _local_ms(timeline: Timeline, one_core: bool) -> dict[str, float]:
 def _gb_s(network: Network, device: Device) -> float:
     floats = 1 << 14
     while True:
-        seconds = _exchange_seconds(network, device, floats)
+        seconds = float(_exchange_seconds(network, device, floats, _LINK_ROUNDS).median())
         if seconds >= _LINK_SECONDS or floats * network.size >= _MAX_LINK_FLOATS:
             return 4 * floats * (network.size - 1) / seconds / 1e9
         floats *= 4 if seconds < _LINK_SECONDS / 4 else 2
 
 
-def _exchange_seconds(network: Network, device: Device, floats: int) -> float:
-    """For an all-to-all with that much for each rank. Every rank gets the same answer."""
+def _latency_us(network: Network, device: Device) -> float:
+    """From the quickest two rounds in a row, which hold a trip each way.
+
+    Most rounds take far longer if gloo's thread has to wait for the core. That is CPU time.
+    """
+    seconds = _exchange_seconds(network, device, 1, _LATENCY_ROUNDS)
+    return 1e6 * float((seconds[:, 1:] + seconds[:, :-1]).min()) / 2
+
+
+def _exchange_seconds(network: Network, device: Device, floats: int, rounds: int) -> torch.Tensor:
+    """By rank and round, for an all-to-all with that much for each rank."""
     sizes: Sequence[int] = [floats] * network.size
     send, receive = (device.empty(sum(sizes)).zero_() for _ in range(2))
     marks = [device.mark()]
-    for _ in range(_ROUNDS):
+    for _ in range(rounds):
         network.exchange(send, sizes, receive, sizes)
         marks.append(device.mark())
     own = torch.tensor([mark() for mark in marks], dtype=torch.float64).diff()
-    return float(torch.cat(list(network.all_gather(own))).median())
+    return torch.stack(list(network.all_gather(own)))
