@@ -12,7 +12,7 @@ export PIP_DISABLE_PIP_VERSION_CHECK := 1
 demo: setup
 	$(BIN)/nestc compile examples/clicks.nest -o build
 	$(BIN)/nestc prove examples/clicks.nest
-	$(BIN)/nestc train examples/clicks.nest --ranks 2
+	$(BIN)/nestc train examples/clicks.nest --ranks 2 --device cpu
 
 test: setup
 	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)

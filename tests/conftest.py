@@ -6,6 +6,8 @@ import pytest
 
 # Triton fixes its mode when it is imported, and torch may import it at any time.
 os.environ["TRITON_INTERPRET"] = "1"
+# So `auto` must mean the CPU, even on a machine with a GPU.
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
 # Tests run several ranks, and several tests, at once on few cores.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"

@@ -19,6 +19,9 @@ from nestc_runtime.devices.cpu import CpuDevice
 from nestc_runtime.devices.vendors import DeviceEvent, DeviceStream, Driver
 from nestc_runtime.errors import DeviceError
 
+# A driver tells the time between two events as a float32: to 1 µs after 10 s, to 4 ms after 10 h.
+_ORIGIN_SECONDS = 10
+
 
 @dataclass(frozen=True)
 class Launch:
@@ -107,9 +110,8 @@ class Accelerator(Device):
         self._threads = threads or CpuDevice()
         self._streams: dict[str, AcceleratorStream] = {}
         driver.set_device(location)
-        self._origin = self._timed_event()
-        self._origin.synchronize()
-        self._origin_seconds = time.perf_counter()
+        self._idle = driver.Stream(location)
+        self._origin = self._now()
 
     def stream(self, name: str) -> AcceleratorStream:
         if name not in self._streams:
@@ -122,11 +124,13 @@ class Accelerator(Device):
         self._threads.close()
 
     def mark(self) -> Mark:
-        event = self._timed_event()
+        if time.perf_counter() - self._origin[1] > _ORIGIN_SECONDS:
+            self._origin = self._now()
+        (origin, origin_seconds), event = self._origin, self._timed_event(self.current)
 
         def seconds() -> float:
             event.synchronize()
-            return self._origin_seconds + self._origin.elapsed_time(event) / 1000
+            return origin_seconds + origin.elapsed_time(event) / 1000
 
         return seconds
 
@@ -164,7 +168,13 @@ class Accelerator(Device):
         assert isinstance(stream, AcceleratorStream)
         stream.wait_on_device(self.current.record_event())
 
-    def _timed_event(self) -> DeviceEvent:
+    def _now(self) -> tuple[DeviceEvent, float]:
+        """One moment, on the device's clock and on the host's."""
+        event = self._timed_event(self._idle)
+        event.synchronize()
+        return event, time.perf_counter()
+
+    def _timed_event(self, stream: DeviceStream) -> DeviceEvent:
         event = self.driver.Event(enable_timing=True)
-        event.record()
+        event.record(stream)
         return event

@@ -12,7 +12,7 @@ from nestc_runtime.errors import DeviceError
 
 
 class DeviceEvent(Protocol):
-    def record(self) -> None: ...
+    def record(self, stream: Any, /) -> None: ...
 
     def elapsed_time(self, later: Any, /) -> float: ...
 
@@ -71,7 +71,7 @@ class Vendor:
         if index >= count:
             raise DeviceError(
                 f"this rank needs {self.type}:{index}, but the machine has only {count}; start one "
-                f"rank for each device, or share one by name, as `{self.type}:0`, over a gloo group"
+                "rank for each device, or choose the device `cpu`"
             )
         return cast(Driver, driver), torch.device(self.type, index)
 

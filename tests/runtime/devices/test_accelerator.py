@@ -13,10 +13,11 @@ import torch
 from nestc_runtime.devices import CpuDevice, VirtualDevice, open_device
 from nestc_runtime.devices.virtual.driver import ClockedStream, VirtualDriver
 from nestc_runtime.errors import DeviceError
+from nestc_runtime.package import LoadedPackage
 from nestc_runtime.plan import Kind
 from tests.support import reference
 from tests.support.devices import Threaded, watch_stages
-from tests.support.ranks import build, on_ranks
+from tests.support.ranks import build, hostile, on_ranks
 
 COLLECTIVES = (Kind.ROUTE, Kind.ROWS, Kind.GRADIENTS, Kind.ALLREDUCE)
 EVERYTHING = Path(__file__).parents[2] / "codegen" / "everything.nest"
@@ -89,21 +90,20 @@ def test_one_thread_launches_the_collectives_and_before_the_users_loop(package, 
     assert len({thread for thread, *_ in launches}) == 1
 
 
-def waits_in_a_steady_step(package, batch, monkeypatch):
-    """By kind of operation, once the slots have stopped growing."""
-    device, waits = VirtualDevice(kernels="host"), {}
+def waits_in_a_steady_step(package, batch, monkeypatch, ranks=1):
+    """Rank 0's, by kind of operation, once the slots have stopped growing."""
+    waits = {}
 
     @contextmanager
     def count(task):
-        device.driver.take_waits()
+        driver = task.scratch._device.driver
+        driver.take_waits()
         yield
-        if task.batch == 6 and (causes := device.driver.take_waits()):
+        if (task.batch, task.setup.placement.rank) == (8, 0) and (causes := driver.take_waits()):
             waits.setdefault(task.operation.kind, []).extend(causes)
 
     watch_stages(monkeypatch, count)
-    with package.Trainer(device=device) as trainer:
-        losses = [step.loss for step in trainer.train([batch] * 7)]
-    assert not any(map(torch.isnan, losses))
+    on_ranks(package, ranks, lambda trainer: list(trainer.train([batch] * 9)), device=hostile())
     return waits
 
 
@@ -116,6 +116,32 @@ def test_the_host_waits_only_for_the_verdict_and_the_rows_written_back(monkeypat
     waits = waits_in_a_steady_step(package, batch, monkeypatch)
     assert waits.pop(Kind.DENSE) == ["tolist"] * 2  # in the program's own module, `Tower`
     assert waits == {Kind.ALLREDUCE: ["a stream"], Kind.WRITEBACK: ["a stream"]}
+
+
+def test_a_sequence_model_makes_the_host_wait_no_more(monkeypatch):
+    lengths = torch.tensor([3, 0, 2, 1, 4, 0, 6, 2])
+    lists = torch.arange(18) % 5, lengths
+    batch = {"user": torch.arange(8), "history": lists, "times": (torch.arange(18), lengths)}
+    package = build(EVERYTHING.with_name("sequences.nest").read_text(), micro_batches=2)
+    waits = waits_in_a_steady_step(package, batch, monkeypatch)
+    assert waits == {Kind.ALLREDUCE: ["a stream"], Kind.WRITEBACK: ["a stream"]}
+
+
+def test_among_ranks_it_also_waits_for_the_keys_of_later_batches(monkeypatch):
+    package = build(reference.program(clip_norm=1), micro_batches=3, early_rows="true", groups=2)
+    waits = waits_in_a_steady_step(package, reference.global_batches(1)[0], monkeypatch, ranks=4)
+    leads = {o.kind: o.lead for o in LoadedPackage.named("parity", "host").plan.operations}
+    assert Kind.ROUTE in waits
+    assert {kind for kind in waits if leads[kind] < 2} == {Kind.ALLREDUCE, Kind.WRITEBACK}
+
+
+def test_marks_stay_exact_in_a_long_run(monkeypatch):
+    now = 0.0
+    monkeypatch.setattr(time, "perf_counter", lambda: now)
+    device, marks = VirtualDevice(kernels="host"), []
+    for now in (86_400, 86_400.000_1):  # noqa: B007
+        marks.append(device.mark())
+    assert marks[1]() - marks[0]() == pytest.approx(0.000_1, rel=1e-3)
 
 
 def test_a_fault_of_the_device_is_an_error_and_not_a_hang(package, monkeypatch):

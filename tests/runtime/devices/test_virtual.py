@@ -18,7 +18,21 @@ def move(source, target, read_step: tl.constexpr, write_step: tl.constexpr, lane
     lane, program = tl.arange(0, 4), tl.program_id(0)
     values = tl.load(source + program * read_step + lane)
     tl.store(target + program * write_step + lane % lanes, values)
+
+@triton.jit
+def gather(source, offsets, target):
+    lane = tl.arange(0, 4)
+    tl.store(target + lane, tl.load(source + tl.multiple_of(tl.load(offsets + lane), 4)))
 """
+
+
+@pytest.fixture
+def kernels(tmp_path):
+    pytest.importorskip("triton")
+    (tmp_path / "kernels.py").write_text(KERNELS)
+    spec = importlib.util.spec_from_file_location("kernels", tmp_path / "kernels.py")
+    spec.loader.exec_module(kernels := importlib.util.module_from_spec(spec))
+    return kernels
 
 
 @pytest.fixture
@@ -118,12 +132,8 @@ def test_an_upload_is_one_aligned_copy_that_the_host_does_not_wait_for(device):
         (False, (4, 4, 2), "writes one address from two lanes"),
     ],
 )
-def test_a_kernel_may_neither_stray_nor_race(tmp_path, in_place, steps, fault):
-    pytest.importorskip("triton")
+def test_a_kernel_may_neither_stray_nor_race(kernels, in_place, steps, fault):
     device = VirtualDevice()
-    (tmp_path / "kernels.py").write_text(KERNELS)
-    spec = importlib.util.spec_from_file_location("kernels", tmp_path / "kernels.py")
-    spec.loader.exec_module(kernels := importlib.util.module_from_spec(spec))
     with device.blocking():
         source, _, target, _ = torch.arange(32.0, device=device.location).split(8)
         launch = kernels.move[(2,)]
@@ -133,3 +143,23 @@ def test_a_kernel_may_neither_stray_nor_race(tmp_path, in_place, steps, fault):
         else:
             with pytest.raises(DeviceError, match=f"the kernel `move` {fault}"):
                 launch(source, source if in_place else target, *steps)
+
+
+def test_a_kernel_is_checked_in_a_backward_pass_too(kernels):
+    device = VirtualDevice()
+    with device.blocking():
+        weights = torch.ones(8, device=device.location, requires_grad=True)
+        weights.register_hook(lambda x: kernels.move[(2,)](x.clone(), torch.empty(8), 4, 3, 4))
+        with pytest.raises(DeviceError, match="has a race"):
+            weights.sum().backward()
+
+
+def test_a_claim_of_alignment_must_be_true(kernels):
+    """A GPU acts on it with 128-bit loads, which fault at any other address."""
+    device = VirtualDevice()
+    with device.blocking():
+        source, target = torch.zeros(2, 16, device=device.location)
+        offsets = torch.tensor([[8, 0, 0, 12], [8, 0, 6, 12]], device=device.location)
+        kernels.gather[(1,)](source, offsets[0], target)
+        with pytest.raises(DeviceError, match="`gather` wrongly claims .* multiples of 4"):
+            kernels.gather[(1,)](source, offsets[1], target)

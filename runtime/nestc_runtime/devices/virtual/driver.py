@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -25,13 +26,12 @@ class ClockedEvent:
         self._driver, self._seconds = driver, 0.0
         self.clock: Clock = Counter()
 
-    def record(self, stream: "ClockedStream | None" = None) -> None:
-        stream = stream or self._driver.current_stream()
+    def record(self, stream: "ClockedStream") -> None:
         stream.clock[stream] += 1
         self.clock, self._seconds = stream.clock.copy(), time.perf_counter()
 
     def elapsed_time(self, later: "ClockedEvent") -> float:
-        return 1000 * (later._seconds - self._seconds)
+        return float(np.float32(1000 * (later._seconds - self._seconds)))
 
     def synchronize(self) -> None:
         self._driver.learn(self.clock)

@@ -1,7 +1,7 @@
 """Triton's interpreter, made to fail where a device might.
 
-As it comes, it lets a kernel reach outside its tensors, and runs programs in order, which hides
-their races. It also keeps its state in globals, so launches take turns.
+As it comes, it lets a kernel reach outside its tensors, believes every claim of alignment, and runs
+programs in order, which hides their races. It keeps its state in globals, so launches take turns.
 """
 
 import functools
@@ -19,7 +19,7 @@ from nestc_runtime.devices.virtual.memory import is_active, require_on_device, t
 from nestc_runtime.errors import DeviceError
 
 _turn = threading.RLock()
-_watching: list["_Accesses"] = []  # of the launch in progress, if it is a virtual device's
+_watching: list["_Accesses"] = []  # of the launch in progress
 
 
 class _Accesses:
@@ -42,6 +42,11 @@ class _Accesses:
         if does == "writes" and len(distinct) < len(addresses):
             self._fail("writes one address from two lanes at once")
         self._seen[does].append((distinct, self._programs.setdefault(program, len(self._programs))))
+
+    def check_multiples(self, values: Ints, of: int) -> None:
+        """`tl.multiple_of` speaks of the first of each run of consecutive values."""
+        if (values[np.diff(values, prepend=values[:1]) != 1] % of).any():
+            self._fail(f"wrongly claims that its offsets are multiples of {of}")
 
     def check_races(self) -> None:
         """No address that one program writes may be touched by another."""
@@ -86,6 +91,7 @@ def _install() -> None:
     launcher.__call__ = _checked_launch(launcher.__call__)
     builder.create_masked_load = _watched(builder.create_masked_load, "reads", mask_at=0)
     builder.create_masked_store = _watched(builder.create_masked_store, "writes", mask_at=1)
+    interpreter.TensorHandle.set_attr = _checked_claim(interpreter.TensorHandle.set_attr)
     # torch may have imported Triton already, and with it `tl.sum` and the like, to be compiled.
     interpreted = functools.cache(interpreter.InterpretedFunction)
     jit.JITFunction.__call__ = lambda self, *args, **kwargs: interpreted(self.fn)(*args, **kwargs)
@@ -93,12 +99,11 @@ def _install() -> None:
 
 def _checked_launch(launch: Callable[..., None]) -> Callable[..., None]:
     def checked(launcher: Any, *arguments: object, **keywords: object) -> None:
-        if not is_active():
-            with _turn:
-                return launch(launcher, *arguments, **keywords)
+        is_marked = is_active()  # not in a backward pass, whose tensors bear no marks
         with _turn, torch._C.DisableTorchFunction():
             name, tensors = launcher.fn.__name__, list(tensors_of([*arguments, *keywords.values()]))
-            require_on_device(name, tensors)
+            if is_marked:
+                require_on_device(name, tensors)
             _watching.append(accesses := _Accesses(name, tensors))
             try:
                 launch(launcher, *arguments, **keywords)
@@ -107,6 +112,15 @@ def _checked_launch(launch: Callable[..., None]) -> Callable[..., None]:
             finally:
                 _watching.pop()
         return accesses.check_races()
+
+    return checked
+
+
+def _checked_claim(claim: Callable[..., None]) -> Callable[..., None]:
+    def checked(handle: Any, name: str, value: Any) -> None:
+        for accesses in _watching if name == "tt.divisibility" else ():
+            accesses.check_multiples(handle.data.ravel(), of=value[-1])
+        claim(handle, name, value)
 
     return checked
 
