@@ -1,6 +1,6 @@
 """Kills `nestc train` with SIGKILL at seeded moments, and checks that each run resumes exactly.
 
-    python benchmarks/kills.py --runs 60
+    python -m benchmarks.kills --runs 60
 
 The command is the real one, but its ranks are forked from this process, which spares each the
 seconds of importing torch.
@@ -12,7 +12,6 @@ import functools
 import io
 import itertools
 import json
-import multiprocessing
 import os
 import random
 import shutil
@@ -28,14 +27,13 @@ import torch
 
 from nestc.cli import app, launch
 from nestc_runtime.checkpoints.series import open_checkpoint
-from nestc_runtime.job import __main__ as rank_program
-from nestc_runtime.job.folder import JobFolder
 from nestc_runtime.job.progress import EpochProgress
 from nestc_runtime.job.rank import Rank
 from nestc_runtime.job.running import run
 from nestc_runtime.job.tasks import Job, Training
 from nestc_runtime.network import Network
 from nestc_runtime.trainer import Step
+from tests.support.forks import ForkedRank
 
 PROGRAM = """\
 pipeline kills
@@ -75,7 +73,9 @@ class Kill:
             return cls(rank, operation=chance.randrange(3, 100 if rank == 0 else 14))
         return cls(rank, step=chance.randrange(STEPS - 4), seconds=chance.uniform(0, 0.005))
 
-    def arm(self) -> None:
+    def arm(self, rank: int) -> None:
+        if rank != self.rank:
+            return
         operations, advance = itertools.count(), EpochProgress.advance
 
         def die() -> None:
@@ -97,32 +97,11 @@ class Kill:
             sys.addaudithook(on_event)
 
 
-class ForkedRank:
-    """As much of a `subprocess.Popen` as the command uses."""
-
-    def __init__(self, folder: JobFolder, settings: dict[str, str], kill: Kill | None) -> None:
-        def main() -> None:
-            os.environ.update(settings)
-            if kill and kill.rank == int(settings.get("RANK", "0")):
-                kill.arm()
-            rank_program.main(folder)
-
-        process = multiprocessing.get_context("fork").Process(target=main)
-        process.start()
-        self.kill, self.communicate, self.poll = (
-            process.kill,
-            process.join,
-            lambda: process.exitcode,
-        )
-
-    @property
-    def returncode(self) -> int | None:
-        return self.poll()
-
-
 def nestc(line: str, kill: Kill | None = None) -> dict[str, object]:
     with (
-        mock.patch.object(launch, "_start", lambda *job: ForkedRank(*job, kill)),
+        mock.patch.object(
+            launch, "_start", lambda *job: ForkedRank(*job, kill and kill.arm, "fork")
+        ),
         contextlib.redirect_stdout(io.StringIO()) as out,
         contextlib.redirect_stderr(io.StringIO()),
     ):

@@ -20,6 +20,7 @@ from nestc_runtime.plan import Kind, Plan, read_plan
 
 # Made up, so that every stage is wide enough to see and the dense work is the longest.
 NOMINAL_COSTS: Costs = {
+    Kind.BALANCE: 2,
     Kind.PREFETCH: 12,
     Kind.H2D: 6,
     Kind.ROUTE: 4,

@@ -13,6 +13,7 @@ from nestc_runtime.plan import Kind, Operation, Plan
 Costs = Mapping[Kind, float]
 
 _RESOURCES = {
+    Kind.BALANCE: Resource.NETWORK,
     Kind.PREFETCH: Resource.CPU,
     Kind.H2D: Resource.BUS,
     Kind.ROUTE: Resource.NETWORK,

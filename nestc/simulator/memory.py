@@ -57,7 +57,8 @@ def memory_of(stages: Stages) -> Memory:
         + 2 * merged * slots(Buffer.MERGED),  # with room to receive the other copies'
         "batches": slots(Buffer.BATCH) * stages.batch_bytes,
     }
-    batches = (slots(Buffer.RAW) + slots(Buffer.STAGED)) * stages.batch_bytes
+    dealt_slots = slots(Buffer.DEALT) if plan.balances else 0
+    batches = (slots(Buffer.RAW) + dealt_slots + slots(Buffer.STAGED)) * stages.batch_bytes
     return Memory(device, {"tables": _stored(workload.tables, "memory"), "batches": batches})
 
 

@@ -10,6 +10,7 @@ from nestc.simulator.events import Phase, Resource
 from nestc.simulator.network import Peers, Transfer, all_reduce, all_to_all, moving
 from nestc.simulator.workload import FLOAT, TableLoad, Workload
 from nestc_runtime.plan import Keys, Kind, Operation, Plan
+from nestc_runtime.spec import Ids
 from nestc_runtime.timeline import is_collective
 
 _PASSES = 3  # backward costs twice what forward does
@@ -57,6 +58,17 @@ class Stages:
         """Floats, and for each id its place among the rows and its bag's among the gradients."""
         floats = sum(each.size for each in self.workload.spec.inputs if "float" in each.kind)
         return FLOAT * floats * self.workload.samples + 2 * _INDEX * self._ids
+
+    def _balance(self, operation: Operation) -> Cost:
+        """Counts and costs go to all, who each deal the global batch. Then heads and ids move."""
+        spec, samples, workers = self.workload.spec, self.workload.samples, self._cluster.workers
+        inputs = spec.inputs_of(spec.train)
+        words = sum(each.size if "float" in each.kind else 1 for each in inputs)
+        ids = sum(self.workload.length(Ids(each.name)) for each in inputs if "id" in each.kind)
+        gathered = _INDEX * workers, _INDEX * samples * workers
+        moved = FLOAT * words * samples, _INDEX * ids * samples
+        rounds = [all_to_all(size, self._everyone, self._cluster) for size in (*gathered, *moved)]
+        return Cost(len(rounds), self._keys(samples * (workers + ids)), sum(rounds, Transfer()))
 
     def _prefetch(self, operation: Operation) -> Cost:
         passes = 2 if self.plan.cluster and self.plan.micro_batches > 1 else 1
@@ -227,6 +239,7 @@ def _row_bytes(tables: Iterable[TableLoad], operation: Operation) -> float:
 
 _COSTS: Mapping[Kind, Callable[[Stages, Operation], Cost]] = {
     Kind.READ: Stages._read,
+    Kind.BALANCE: Stages._balance,
     Kind.PREFETCH: Stages._prefetch,
     Kind.H2D: Stages._h2d,
     Kind.ROUTE: Stages._route,

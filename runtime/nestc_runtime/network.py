@@ -18,6 +18,7 @@ from nestc_runtime.arrays import Ints
 from nestc_runtime.devices import Accelerator, Device
 from nestc_runtime.errors import NetworkError
 from nestc_runtime.lost_ranks import explain_loss
+from nestc_runtime.meeting import start_default_group
 
 DEFAULT_TIMEOUT = 1800.0  # seconds; one rank may spend long in the user's loop while others wait
 _LONGEST_TIMEOUT = 1e6  # gloo's deadlines overflow not far beyond
@@ -52,7 +53,7 @@ class Network:
         """
         owned, accelerator = group is None, device if isinstance(device, Accelerator) else None
         if group is None:
-            group = _new_group(accelerator.backend if accelerator else "gloo", _timeout(timeout))
+            group = _new_group(accelerator, _timeout(timeout))
         if accelerator is None or group is None:
             return Network(group, owned, timeout)
         network = DeviceNetwork(accelerator, group, owned, timeout)
@@ -211,11 +212,13 @@ def _timeout(seconds: float | None) -> timedelta:
     raise NetworkError(f"{name} must be a positive number of seconds, not `{given}`")
 
 
-def _new_group(backend: str, timeout: timedelta) -> dist.ProcessGroup | None:
+def _new_group(device: Accelerator | None, timeout: timedelta) -> dist.ProcessGroup | None:
+    backend = for_user = device.backend if device else "gloo"
+    if device and backend != "gloo":  # the user's own collectives may be on either kind of tensor
+        for_user = f"cpu:gloo,{device.location.type}:{backend}"
     try:
         if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", "1")) > 1:
-            # With no backend named, the user's own collectives work on any kind of tensor.
-            dist.init_process_group("gloo" if backend == "gloo" else None, timeout=timeout)
+            start_default_group(for_user, timeout)
             atexit.register(_leave_default_group)
         if not dist.is_initialized() or dist.get_world_size() == 1:
             return None

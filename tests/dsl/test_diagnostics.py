@@ -127,7 +127,7 @@ CASES = {
         *block("train", "sparse = adamw", "sparse = sgd(momentum = 0.9)"),
         *block("train", "sparse = adam(weight_decay = 0.01)", "sparse = adagrad(eps = 0)"),
         *block("train", "lr_schedule = cosine(10, warmup = 10)"),
-        *block("schedule", "cluster = key", "micro_batches = 0"),
+        *block("schedule", "cluster = key", "micro_batches = 0", "balance = token"),
     ],
     "sequences": [
         *graph("hstu(items[user])", "fuxi(items[history], heads = 3)"),
@@ -154,7 +154,6 @@ CASES = {
     ],
     "unsupported": [
         *table("dtype = fp8"),
-        *block("schedule", "balance = token"),
     ],
     "storage": [
         "table t (rows = dynamc, dim = 2)",

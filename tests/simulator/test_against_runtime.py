@@ -78,6 +78,21 @@ def test_each_exchange_carries_the_bytes_predicted(monkeypatch, changes):
     assert predicted == pytest.approx({n: sent[n] / RANKS / STEPS for n in predicted}, rel=0.1)
 
 
+def test_dealing_carries_the_bytes_predicted_and_is_hidden_by_a_lookahead(monkeypatch):
+    settings, messages = SETTINGS | {"balance": "tokens"}, watch_traffic(monkeypatch)
+    on_ranks(build(TEXT, **settings), RANKS, lambda t: list(t.train(batches(1))))
+    moved = sum(size for m, size in messages.items() if m.operation.kind is Kind.BALANCE) / RANKS
+    gathered = 8 * (1 + SAMPLES) * (RANKS - 1)  # a count and the costs, which are not watched
+    simulator = Simulator(Cluster(workers=RANKS, list_fill=0.75))
+    costs = simulator.stages(program_with(settings)).costs()
+    (predicted,) = (cost.transfer.bytes for o, cost in costs.items() if o.kind is Kind.BALANCE)
+    assert predicted == pytest.approx(moved + gathered, rel=0.1)
+    for lookahead, step_ms in ((0, 45), (1, 40)):
+        program = program_with(settings | {"lookahead": lookahead})
+        found = simulator.from_costs(program, {Kind.BALANCE: 5, Kind.DENSE: 40})
+        assert found.step_ms == pytest.approx(step_ms)
+
+
 @pytest.mark.parametrize("name", ["clicks", "criteo", "next_video", "sasrec", "fuxi"])
 def test_the_dense_model_has_the_parameters_counted(name):
     text = (EXAMPLES / f"{name}.nest").read_text()

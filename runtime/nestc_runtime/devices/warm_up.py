@@ -47,6 +47,8 @@ def warm_up(groups: Sequence[Group], kernels: Sequence[GroupKernels], device: to
         kernel.gather_sums(rows.weights, lists, flat, index)
         kernel.pool(flat, lists, vectors)
         if not group.frozen:
-            kernel.reduce(vectors, lists, flat, index)
+            # autograd may hand over a slice, and a kernel is compiled for its rows' alignment.
+            for gradients in (vectors, scale.new_zeros(1, 1 + group.dim)[:, 1:]):
+                kernel.reduce(gradients, lists, flat, index)
             kernel.squared_norms(flat, lists, torch.empty_like(scale))
             kernel.update(rows, index, flat, lists, scale, 0.0, 1)

@@ -83,7 +83,7 @@ def variants(monkeypatch):
 @pytest.mark.parametrize("seed", range(RUNS))
 def test_virtual_equals_the_cpu_and_compiles_nothing_in_mid_run(seed, variants, tmp_path):
     case = seed % len(SCHEDULES)
-    ranks = SCHEDULES[case][0]
+    ranks, late = SCHEDULES[case][0], set()
 
     def use(trainer):
         warmed_up, checked = variants(), trainer._pipeline.device.blocking
@@ -95,7 +95,7 @@ def test_virtual_equals_the_cpu_and_compiles_nothing_in_mid_run(seed, variants, 
             trainer.load(tmp_path)
         losses += [step.loss for step in trainer.train([last])]
         results = losses, trainer.evaluate([last]), list(trainer.predict([last]))
-        assert variants() == warmed_up
+        late.update(variants() - warmed_up)
         with checked():
             return results, reference.state_of(trainer)
 
@@ -104,3 +104,4 @@ def test_virtual_equals_the_cpu_and_compiles_nothing_in_mid_run(seed, variants, 
         for name in ("virtual", "cpu")
     )
     torch.testing.assert_close(found, expected, rtol=0, atol=1e-5)
+    assert not late

@@ -4,6 +4,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -90,6 +91,17 @@ def test_host_tensors_of_any_type_and_size_arrive(device):
         total, gathered, texts = outcome.result()
         assert (total, texts) == (3 + 3 * 2.0**-40, ["", "é", "éé"])
         torch.testing.assert_close(gathered, expected, rtol=0, atol=0)
+
+
+@DEVICES
+def test_an_empty_numpy_array_is_exchanged_though_it_has_no_stride(device):
+    def body(network, _):
+        given = torch.from_numpy(np.full(network.rank, 7))
+        received = torch.from_numpy(np.empty(1 - network.rank, np.int64))
+        network.exchange(given, [network.rank, 0], received, [0, 1 - network.rank])
+        return received.tolist()
+
+    assert [outcome.result() for outcome in on_networks(2, device, body)] == [[7], []]
 
 
 def test_a_library_that_returns_zeros_is_refused_at_the_start(monkeypatch):
