@@ -1,5 +1,6 @@
 import importlib.util
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -11,6 +12,7 @@ from nestc.cli.launch import local_ranks, run_job
 from nestc.cli.options import AsJson, ClusterFile, PlanFile, ProgramFile, Settings, overrides
 from nestc.cli.output import count, show, show_note
 from nestc.cli.results import check_writable
+from nestc.cli.viz import drawn_afterwards
 from nestc_runtime.data.files import find_files
 from nestc_runtime.errors import NestError
 from nestc_runtime.job.folder import Report
@@ -41,7 +43,7 @@ Timeout = Annotated[
 ]
 TensorBoard = Annotated[Path | None, Option(metavar="DIR", help="Log curves for TensorBoard here.")]
 Trace = Annotated[
-    Path | None, Option(metavar="OUT", help="Write the last steps' timeline as a Chrome trace.")
+    Path | None, Option(metavar="OUT", help="The last steps' timeline: .html, .svg or .json.")
 ]
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600}
@@ -84,7 +86,6 @@ def train(
         keep=keep or KEEP,
         restart_data=restart_data,
         tensorboard=_text(tensorboard),
-        trace=_text(trace),
     )
     program = load(file, overrides(settings))
     check_writable(trace, [file, plan, cluster, *_check_early(task)])
@@ -95,7 +96,10 @@ def train(
         show_note("there is no --data, so this trains on generated data")
     if held_out is not None and not program.metrics:
         show_note("the program has no `metric`, so --eval is not read")
-    if report := run_job(file, package, task, processes, device, timeout):
+    with drawn_afterwards(trace, program, package) as written:
+        task = replace(task, trace=_text(written))
+        report = run_job(file, package, task, processes, device, timeout)
+    if report:
         fields = report | {"generated": data is None}
         show(_summary(package.name, report, data is None and held_out is None), fields, as_json)
 

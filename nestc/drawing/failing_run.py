@@ -8,9 +8,8 @@ from itertools import pairwise
 import networkx as nx
 
 from nestc.prover import Counterexample
-from nestc.prover.order import IssueOrder
 from nestc_runtime.plan import Operation, Plan
-from nestc_runtime.timeline import Span, Timeline, predecessors
+from nestc_runtime.timeline import Span, Timeline, issued_predecessors
 
 _AROUND = 3  # iterations before and after the events
 
@@ -36,12 +35,11 @@ def failing_run(plan: Plan, counterexample: Counterexample) -> Timeline:
 def _unrolled(plan: Plan, iterations: range) -> "nx.DiGraph[_Job]":
     order: nx.DiGraph[_Job] = nx.DiGraph()
     order.add_nodes_from((o, i + o.lead) for i in iterations for o in plan.operations)
-    issue, before = IssueOrder(plan), predecessors(plan)
+    before = issued_predecessors(plan)
     for job in list(order):
         operation, batch = job
         for other, distance in before[operation]:
             earlier = other, batch - operation.lead - distance + other.lead
-            # A wait for work that is not yet issued orders nothing.
-            if earlier in order and issue.time(*earlier) < issue.time(*job):
+            if earlier in order:
                 order.add_edge(earlier, job)
     return order

@@ -28,9 +28,9 @@ _GUTTER = 11
 
 def terminal_text(drawing: Drawing, columns: int) -> Text:
     width = max(columns, NARROWEST) - _GUTTER
-    lines = [
-        Text.assemble((printable(drawing.plan.name), "bold"), f": {printable(drawing.source)}")
-    ]
+    title = printable(f"{drawing.plan.name}: {drawing.source}")
+    lines = [Text(line) for line in textwrap.wrap(title, width + _GUTTER)]
+    lines[0].stylize("bold", 0, len(drawing.plan.name))
     for chart in (drawn := charts(drawing)):
         lines += [Text(), *_chart(chart, width, drawing.ms)]
     lines += [Text(), *_legend(drawn[-1], width)]

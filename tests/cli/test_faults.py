@@ -32,7 +32,8 @@ class Head(torch.nn.Linear):
 
     def forward(self, x):
         fault = pathlib.Path("fault")
-        if os.environ.get("RANK") == "1" and fault.exists() and os.path.exists("run/step-000000002"):
+        is_due = os.environ.get("RANK") == "1" and os.path.exists("run/step-000000002")
+        if is_due and fault.exists():
             statement = fault.read_text()
             fault.unlink()
             exec(statement)

@@ -57,7 +57,7 @@ def test_a_refuted_plan_is_drawn_with_what_prove_says(nestc, subject):
 
 
 def test_a_model_too_large_for_the_default_machines_is_drawn_from_made_up_costs(nestc, program):
-    program.write_text(program.read_text().replace("rows = 20", "rows = 10_000_000_000_000"))
+    program.write_text(program.read_text().replace("rows = 20", "rows = 1_000_000_000_000"))
     result = nestc("viz tiny.nest")
     assert "made-up costs" in result.out and "does not fit" in result.err
     Path("few.toml").write_text("workers = 2")
@@ -76,7 +76,7 @@ def test_train_draws_its_trace(nestc_here, monkeypatch):
     assert "a traced step takes" in nestc_here("train tiny.nest --trace runs/t.html").out
     page = Path("runs/t.html").read_text()
     assert all(words in page for words in ("measured on 1 rank", "on the CPU", 'id="sharding"'))
-    assert os.listdir("runs") == ["t.html"]
+    assert [file.name for file in Path("runs").iterdir()] == ["t.html"]
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from nestc_runtime.spec import Spec
 
 MAX_IDS = 4_000_000
 MAX_BATCHES = 256
-_CLUSTERED_BATCHES = 3
+_CLUSTERED_IDS = 100_000  # clustering is tried on batches that hold this many, and on three or more
 _MICRO_BATCHES = (2, 3, 4, 6, 8, 12, 16, 32)
 
 Uses = Mapping[str, Sequence[Lists]]
@@ -31,7 +31,7 @@ def survey(spec: Spec, batches: Iterable[object]) -> Survey:
             break
     samples, uses = sum(each.samples for each in read), [_uses(spec, each) for each in read]
     lengths = {n: sum(len(x.lists[n].values) for x in read) / samples for n in read[0].lists}
-    some = list(zip(read, uses, strict=True))[:_CLUSTERED_BATCHES]
+    some = list(zip(read, uses, strict=True))[: max(3, _CLUSTERED_IDS * len(read) // max(ids, 1))]
     parts = {n: [_parts(spec, *batch, n) for batch in some] for n in _MICRO_BATCHES}
     tables = {}
     for table in uses[0]:

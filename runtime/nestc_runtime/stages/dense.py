@@ -13,7 +13,7 @@ from nestc_runtime.fused.fusion import Fusion
 from nestc_runtime.fused.lookups import Lookups
 from nestc_runtime.stages.values import Partials, PartResult, Purpose, Routed, Task, Totals
 from nestc_runtime.tables.owned import Owned
-from nestc_runtime.tensors import map_tensors, on_host
+from nestc_runtime.tensors import map_tensors, on_host, remember_original
 
 
 def compute(
@@ -66,12 +66,14 @@ def result(task: Task, totals: Lease[Totals]) -> Totals:
 def _micro_batch(
     task: Task, part: Part, lookups: Sequence[Tensor], weights: DenseModel, own: Partials
 ) -> MicroBatch:
+    places = part.samples + own.routed.first_place
+    remember_original(places, on_host(part.samples) + own.routed.first_place)
     return MicroBatch(
         part.floats,
         part.lengths,
         lookups,
         part.targets,
-        places=part.samples + own.routed.first_place,
+        places=places,
         step=task.step,
         statistics=weights.statistics_in(own.sums) if task.setup.training else {},
         attention=task.setup.attention,

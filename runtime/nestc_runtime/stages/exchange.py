@@ -8,13 +8,11 @@ from torch import Tensor
 from nestc_runtime.batches.staging import Staged
 from nestc_runtime.dense.model import Sums
 from nestc_runtime.engine.buffers import Lease
-from nestc_runtime.engine.executor import EndOfRun
-from nestc_runtime.errors import StepError
 from nestc_runtime.network import Network
 from nestc_runtime.plan import Kind
 from nestc_runtime.stages.balancing import sent_back
 from nestc_runtime.stages.cache import working_rows
-from nestc_runtime.stages.faults import end_with_fault
+from nestc_runtime.stages.faults import end_with_fault, end_with_loss
 from nestc_runtime.stages.values import Cache, Partials, Purpose, Task, Totals
 from nestc_runtime.tables.kernels import Segments
 from nestc_runtime.tables.owned import Owned, Send
@@ -74,7 +72,7 @@ def allreduce(
         if failures:
             end_with_fault(task, own.failure, network)
         if not math.isfinite(loss):
-            raise EndOfRun(StepError(f"{task.name}: the loss is {loss}; no weight was changed"))
+            end_with_loss(task, loss, float(task.scratch.download(own.sums.loss)), network)
         results = [own.results[part] for part in sorted(own.results)]
         if own.routed.deal and task.setup.purpose is Purpose.PREDICT:
             results = [sent_back(task, results, own.routed.deal, network)]

@@ -1,5 +1,6 @@
 """Turns a fault on any rank into the end of the run on all of them, at the same batch."""
 
+import math
 from typing import NoReturn
 
 from nestc_runtime.engine.executor import EndOfRun
@@ -15,7 +16,7 @@ def end_with_fault(task: Task, own: BaseException | None, network: Network) -> N
     reports = network.all_gather_text("" if own is None else f"{type(own).__name__}: {own}")
     rank, report = next((rank, report) for rank, report in enumerate(reports) if report)
     kind, _, cause = report.partition(": ")
-    where = task.name if network.size == 1 else f"{task.name}, rank {rank}"
+    where = _where(task, rank, network)
     error: NestError
     if kind in _SAME_ON_EVERY_RANK:
         error = _SAME_ON_EVERY_RANK[kind](f"{where}: {cause}")
@@ -25,3 +26,15 @@ def end_with_fault(task: Task, own: BaseException | None, network: Network) -> N
     else:
         error = StepError(f"{where}: {report}")
     raise EndOfRun(error)
+
+
+def end_with_loss(task: Task, total: float, own: float, network: Network) -> NoReturn:
+    """A collective, for a loss that is not finite. If only the sum overflows, no rank is named."""
+    reports = network.all_gather_text("" if math.isfinite(own) else str(own))
+    rank = next((rank for rank, report in enumerate(reports) if report), None)
+    where = _where(task, rank, network)
+    raise EndOfRun(StepError(f"{where}: the loss is {total}; no weight was changed"))
+
+
+def _where(task: Task, rank: int | None, network: Network) -> str:
+    return task.name if rank is None or network.size == 1 else f"{task.name}, rank {rank}"

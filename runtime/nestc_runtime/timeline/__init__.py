@@ -2,7 +2,13 @@
 
 from nestc_runtime.timeline.breakdown import Breakdown, Exposure, Share, breakdown, exposures
 from nestc_runtime.timeline.chrome import chrome_trace, read_trace, write_trace
-from nestc_runtime.timeline.model import Span, Timeline, is_collective, predecessors
+from nestc_runtime.timeline.model import (
+    Span,
+    Timeline,
+    is_collective,
+    issued_predecessors,
+    predecessors,
+)
 
 __all__ = [
     "Breakdown",
@@ -14,6 +20,7 @@ __all__ = [
     "chrome_trace",
     "exposures",
     "is_collective",
+    "issued_predecessors",
     "predecessors",
     "read_trace",
     "write_trace",

@@ -94,7 +94,7 @@ class Timeline:
 
     @cached_property
     def _predecessors(self) -> dict[Operation, list[tuple[Operation, int]]]:
-        return predecessors(self.plan)
+        return issued_predecessors(self.plan)
 
 
 def predecessors(plan: Plan) -> dict[Operation, list[tuple[Operation, int]]]:
@@ -110,6 +110,15 @@ def predecessors(plan: Plan) -> dict[Operation, list[tuple[Operation, int]]]:
     for wait in plan.waits:
         before[wait.waiter].append((wait.target, wait.distance))
     return before
+
+
+def issued_predecessors(plan: Plan) -> dict[Operation, list[tuple[Operation, int]]]:
+    """Without a refuted plan's waits for work that is not yet issued, which order nothing."""
+    line = {operation: place for place, operation in enumerate(plan.operations)}
+    return {
+        operation: [(o, back) for o, back in before if line[o] - back * len(line) < line[operation]]
+        for operation, before in predecessors(plan).items()
+    }
 
 
 def is_collective(operation: Operation, plan: Plan) -> bool:

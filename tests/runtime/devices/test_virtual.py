@@ -161,5 +161,5 @@ def test_a_claim_of_alignment_must_be_true(kernels):
         source, target = torch.zeros(2, 16, device=device.location)
         offsets = torch.tensor([[8, 0, 0, 12], [8, 0, 6, 12]], device=device.location)
         kernels.gather[(1,)](source, offsets[0], target)
-        with pytest.raises(DeviceError, match="`gather` wrongly claims .* multiples of 4"):
+        with pytest.raises(DeviceError, match=r"`gather` wrongly claims .* multiples of 4"):
             kernels.gather[(1,)](source, offsets[1], target)
