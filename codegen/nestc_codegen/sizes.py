@@ -32,7 +32,7 @@ def sample_costs(nodes: Iterable[Node]) -> tuple[Cost, ...]:
     squared: Counter[Ids | None] = Counter()
     for node in nodes:
         if isinstance(node.type, Vector):
-            size, tokens = size_of(node), node.type.tokens and lower_ids(node.type.tokens)
+            size, tokens = size_of(node), lower_ids(node.type.tokens) if node.type.tokens else None
             each[tokens] += size.products + size.floats
             squared[tokens] += size.attention
     return tuple(Cost(tokens, each[tokens], squared[tokens]) for tokens in each if any(each))

@@ -52,10 +52,10 @@ def viz(
     for_programs = {"cluster": cluster, "workers": workers, "plan": plan, "set": settings}
     match file.suffix.lower():
         case ".json":
-            _refuse("a trace", {"costs": costs} | for_programs)
+            _refuse("a trace", {"costs": costs, **for_programs})
             drawing = _of_trace(file, steps, first)
         case ".plan":
-            _refuse("a .plan file", {"from": first} | for_programs)
+            _refuse("a .plan file", {"from": first, **for_programs})
             drawing = _of_plan(file, costs, steps)
         case _:
             _refuse("a program", {"from": first})

@@ -30,7 +30,7 @@ def simulated(
     shown = min(steps or STEPS, len(prediction.steady)) * prediction.step_ms
     ms = shown if steps else max(shown, slowest)
     plan = prediction.timeline.plan
-    beside = unpipelined and _steady("unpipelined", unpipelined)
+    beside = _steady("unpipelined", unpipelined) if unpipelined else None
     return _with_margin(Drawing(_steady(_title(plan), prediction), ms, source, proof, beside))
 
 

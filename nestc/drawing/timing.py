@@ -72,7 +72,7 @@ def of_plan(plan: Plan, costs: Costs | None, steps: int | None) -> Drawing:
         return refuted(plan, error.counterexample)
     costs = NOMINAL_COSTS if costs is None else costs
     plain = _unpipelined(plan) if is_pipelined(plan) else None
-    beside = plain and predict(plain, work_from(costs, plain))
+    beside = predict(plain, work_from(costs, plain)) if plain else None
     return simulated(predict(plan, work_from(costs, plan)), beside, proof, _source(costs), steps)
 
 

@@ -57,12 +57,11 @@ def work_from(costs: Costs, plan: Plan, tables: Sequence[TableLoad] = ()) -> Wor
     Operations that divide one piece of work by key share its cost as they share its keys.
     """
     pieces: dict[tuple[Kind, int | None], list[Operation]] = defaultdict(list)
+    moved_from = {Kind.EARLY: (Kind.ROWS, 0)}
     for operation in plan.operations:
-        kind = Kind.ROWS if operation.kind is Kind.EARLY else operation.kind
+        kind, number = moved_from.get(operation.kind, (operation.kind, operation.number))
         if kind in costs:
-            pieces[kind, (operation.number or 0) if kind.per_micro_batch else None].append(
-                operation
-            )
+            pieces[kind, number if kind.per_micro_batch else None].append(operation)
     work = {}
     for (kind, _), operations in pieces.items():
         ms = costs[kind] / (plan.micro_batches if kind.per_micro_batch else 1)

@@ -17,23 +17,25 @@ _POLL_SECONDS = 0.05
 def start_default_group(backend: str, timeout: timedelta) -> None:
     store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
     store.set_timeout(timeout)
-    own = store_of_this_attempt(store, rank, size)
+    own = store_of_this_attempt(store, rank, size, timeout)
     dist.init_process_group(backend, timeout=timeout, store=own, rank=rank, world_size=size)
 
 
-def store_of_this_attempt(store: dist.Store, rank: int, size: int) -> dist.Store:
+def store_of_this_attempt(
+    store: dist.Store, rank: int, size: int, timeout: timedelta
+) -> dist.Store:
     """A part of the store that is empty, however far any earlier attempt came."""
     if rank:
-        return _follow(store, size)
+        return _follow(store, size, timeout.total_seconds())
     attempt = _attempt(store, store.add(_LATEST, 1))
     attempt.wait(["all here"])
     attempt.set("begun", "")
     return attempt
 
 
-def _follow(store: dist.Store, size: int) -> dist.Store:
+def _follow(store: dist.Store, size: int, seconds: float) -> dist.Store:
     """Signs up for the latest attempt, and for any later one, until rank 0 begins one of them."""
-    deadline, seen, joined = time.monotonic() + store.timeout.total_seconds(), 0, None
+    deadline, seen, joined = time.monotonic() + seconds, 0, None
     while joined is None or not joined.check(["begun"]):
         if (latest := store.add(_LATEST, 0)) != seen:
             seen, attempt = latest, _attempt(store, latest)
@@ -41,7 +43,7 @@ def _follow(store: dist.Store, size: int) -> dist.Store:
             if joined is not None and joined.add("here", 1) == size - 1:
                 joined.set("all here", "")
         elif time.monotonic() > deadline:
-            raise RuntimeError(f"not all came within {store.timeout.total_seconds():g} s")
+            raise RuntimeError(f"not all came within {seconds:g} s")
         time.sleep(_POLL_SECONDS)
     return joined
 

@@ -87,7 +87,7 @@ class Network:
         sizes = counts.tolist()
         gathered = tensor.new_empty(sum(sizes), *tensor.shape[1:])
         self._share(tensor.contiguous(), gathered, sizes)
-        return gathered.split(sizes)
+        return torch.split(gathered, list(sizes))
 
     def all_gather_text(self, text: str) -> list[str]:
         encoded = torch.tensor(list(text.encode(errors="replace")), dtype=torch.uint8)
@@ -192,12 +192,12 @@ class DeviceNetwork(Network):
         assert self._group is not None
         carrier = torch.uint8 if send.itemsize % 4 else torch.float32
         each = math.prod(send.shape[1:]) * send.itemsize // carrier.itemsize
-        flat = [tensor.view(-1, 1).view(carrier).view(-1) for tensor in (receive, send)]
-        sizes = [[size * each for size in sizes] for sizes in (receive_sizes, send_sizes)]
+        receive, send = (tensor.view(-1, 1).view(carrier).view(-1) for tensor in (receive, send))
+        incoming, outgoing = ([n * each for n in sizes] for sizes in (receive_sizes, send_sizes))
         options = dist.AllToAllOptions()
         options.timeout = self._timeout
         with self._talking_to(None):
-            self._group.alltoall_base(*flat, *sizes, options).wait()
+            self._group.alltoall_base(receive, send, incoming, outgoing, options).wait()
 
 
 def _timeout(seconds: float | None) -> timedelta:

@@ -15,7 +15,7 @@ def meet(store, ranks, size, late=None):
 
     def run(rank):
         time.sleep(0.2 * (rank == late))
-        return store_of_this_attempt(store, rank, size).add("came", 1)
+        return store_of_this_attempt(store, rank, size, store.timeout).add("came", 1)
 
     with ThreadPoolExecutor(len(ranks)) as pool:
         return [pool.submit(run, rank) for rank in ranks]

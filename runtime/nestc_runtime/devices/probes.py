@@ -57,7 +57,7 @@ def probes(group: Group, table_rows: int, count: int, device: Device) -> list[Pr
     in_flat = Segments(slots * dim, starts)
     plain, wide, stored = _InTorch(group), 4 * dim, dim * table.weights.itemsize
     whole = stored + 4 * group.state_width
-    calls = {
+    calls: dict[str, tuple[int, *tuple[object, ...]]] = {
         "copy": (2 * count * whole, table, index, rows(count), slots),
         "gather": (count * (stored + wide), table.weights, index, flat, slots * dim),
         "gather_sums": (

@@ -8,4 +8,4 @@ from nestc_runtime.arrays import Ints, starts_of
 def slices(values: Ints, firsts: Ints, lengths: Ints) -> Ints:
     """Those runs of the values, end to end."""
     starts = starts_of(lengths)
-    return values[np.repeat(firsts - starts[:-1], lengths) + np.arange(starts[-1])]
+    return values.take(np.repeat(firsts - starts[:-1], lengths) + np.arange(starts[-1]))

@@ -22,7 +22,7 @@ class Chain:
 
     def run(self, source: Tensor | None) -> Tensor:
         inputs = (tensor for step in self.steps for tensor in step.inputs)
-        result: Tensor = _Node.apply(self, source, *inputs)
+        result: Tensor = _Node.apply(self, source, *inputs)  # type: ignore[no-untyped-call]
         return result
 
     def forward(self, source: Tensor | None, like: Tensor) -> Tensor:

@@ -68,7 +68,8 @@ class Fusion:
     def pairs(self, kernel: str, blocks: Sequence[Tensor]) -> Tensor:
         """`dot_interaction` of the vectors in blocks of `[vectors, rows, width]`."""
         homes = [self.lookups.homes.get(block) for block in blocks]
-        products: Tensor = _Pairs.apply(self._backend, kernel, homes, *blocks)
+        arguments = self._backend, kernel, homes, *blocks
+        products: Tensor = _Pairs.apply(*arguments)  # type: ignore[no-untyped-call]
         return products
 
     def _tokens(self, links: Sequence[Link], starts: Tensor, rows: int, merge: bool) -> Tokens:

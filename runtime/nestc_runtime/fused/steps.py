@@ -15,7 +15,9 @@ from nestc_runtime.fused.tiles import Array, Tile
 class Step(Protocol):
     """`x` is what the step before gave, which a kernel at the head of a chain has not."""
 
-    inputs: Sequence[Tensor]  # what else it reads that may have a gradient
+    @property
+    def inputs(self) -> Sequence[Tensor]:
+        """What else it reads that may have a gradient."""
 
     def forward(self, tile: Tile, x: Tensor, out: Tensor | None) -> Tensor:
         """Returns its result, in `out` if that is given."""
@@ -85,7 +87,9 @@ class Formula:
             rows = tile.rows.stop - tile.rows.start
             out = x if self._kernel.overwrites else self._like.new_empty(rows, self._kernel.width)
         own = [self._array(x)] if self._follows else []
-        self._forward(tile.count, tile.starts, *own, *_parts(self._cut, tile), self._array(out))
+        self._forward(
+            tile.list_count, tile.starts, *own, *_parts(self._cut, tile), self._array(out)
+        )
         return out
 
     def begin_backward(self) -> None:
@@ -98,7 +102,9 @@ class Formula:
     def backward(self, tile: Tile, x: Tensor, y: Tensor, gradient: Tensor) -> Tensor:
         own = [self._array(x)] if self._follows else []
         read = *own, *_parts(self._cut, tile), self._array(y), self._array(gradient)
-        self._backward(tile.count, tile.starts, *read, *own, *_parts(self._cut_gradients, tile))
+        self._backward(
+            tile.list_count, tile.starts, *read, *own, *_parts(self._cut_gradients, tile)
+        )
         return x
 
     def gradients(self) -> Sequence[Tensor | None]:

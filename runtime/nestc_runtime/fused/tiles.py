@@ -21,7 +21,7 @@ class Tile(NamedTuple):
 
     rows: slice
     lists: slice
-    count: int  # of lists
+    list_count: int
     starts: Array  # of the lists, counted from the tile's first row
     steady: bool  # other tiles and steps are likely to have as many rows
 

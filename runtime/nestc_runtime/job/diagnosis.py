@@ -4,7 +4,9 @@ import json
 import os
 import time
 from collections.abc import Callable, Iterator
+from datetime import timedelta
 from itertools import islice
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -106,7 +108,8 @@ class _Patient:
     def training(self) -> str:
         rank, make = self._rank, self._rank.trainer_class
         found = _losses(make(0, self._device, timeout=_TIMEOUT), rank.share)
-        alone = dist.ProcessGroupGloo(dist.HashStore(), 0, 1)
+        gloo = dist.ProcessGroupGloo(dist.HashStore(), 0, 1, timedelta(seconds=_TIMEOUT))
+        alone = cast(dist.ProcessGroup, gloo)  # a group of one is asked only for its size
         expected = _losses(make(0, "cpu", group=alone), Share(rank.spec.batch, 0, 1, 1))
         if not (gap := float((found - expected).abs().max())) < TOLERANCE:
             raise DeviceError(f"the loss differs by {gap:.2g} from that of one CPU rank")

@@ -50,7 +50,8 @@ def deduplicate(keys: Ints) -> tuple[KeySet, Ints]:
     if word_count <= len(keys):
         words = np.zeros((word_count, 2), np.uint64)
         return _MarkedKeys(_mark(keys, words), words), _places_by_bits(words, keys)
-    cells = np.full(cell_count(len(keys)), ABSENT, np.int32 if len(keys) < 2**31 else np.int64)
+    few = len(keys) < 2**31
+    cells = np.full(cell_count(len(keys)), ABSENT, np.int32) if few else empty_cells(len(keys))
     distinct, places = np.empty_like(keys), np.empty_like(keys)
     count = insert(keys, cells, distinct, 0, places)
     return HashedKeys(distinct[:count], cells), places

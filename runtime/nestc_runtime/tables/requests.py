@@ -20,7 +20,7 @@ ALIGNMENT = 4  # floats: a GPU loads 128 bits at once only from such an offset
 EARLY = -1
 """The part of the rows that travels before the previous batch's update."""
 
-Words = NDArray[np.int32] | Ints
+Words = NDArray[np.int32 | np.int64]
 _HEADER_WORDS = 3
 _PART_BITS = 16
 

@@ -8,6 +8,7 @@ An array may hold 16-bit floats, as `jit.arrays` passes them: `load` widens and 
 
 import operator
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from llvmlite import ir
 from numba import types
@@ -34,8 +35,8 @@ class Vector(types.Type):  # type: ignore[misc]
 register_model(Vector)(lambda manager, vector: models.PrimitiveModel(manager, vector, vector.llvm))
 
 
-def _intrinsic(typer: Callable[..., Typed]) -> Callable[..., object]:
-    compiled: Callable[..., object] = intrinsic(prefer_literal=True)(typer)
+def _intrinsic(typer: Callable[..., Typed]) -> Callable[..., Any]:
+    compiled: Callable[..., Any] = intrinsic(prefer_literal=True)(typer)
     return compiled
 
 
