@@ -7,6 +7,7 @@ does not exist is one that does not use the key, so those cases need no proof of
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import takewhile
+from typing import NamedTuple
 
 from nestc.prover.order import IssueOrder
 from nestc_runtime.plan import Keys, Kind, Operation, Plan, batch_name
@@ -63,12 +64,35 @@ def row_changes(plan: Plan, before: Operation | None = None) -> tuple[Operation,
     return tuple(o for o in issued if o.kind.copies_rows or o.kind is Kind.UPDATE)
 
 
-def last_update_needed(rows: Operation, issued: int, plan: Plan) -> int:
-    """A read need not wait for the update of a batch that has none of its keys."""
-    needed = rows.lead - 1 - plan.staleness
-    while needed > issued and needed in keys_of(rows).unused:
-        needed -= 1
-    return needed
+class Need(NamedTuple):
+    """The last batch whose `update` a read must hold, and how many have been issued beyond it."""
+
+    lag: int
+    batch: int
+    update: Operation
+
+
+def tightest_need(rows: Operation, plan: Plan) -> Need:
+    """A read need not wait for an update that changes none of its keys."""
+    issue, needs = IssueOrder(plan), []
+    for update in plan.of_kind(Kind.UPDATE):
+        issued, needed = issue.latest_batch(update, rows), rows.lead - 1 - plan.staleness
+        while needed > issued and not (keys_of(rows) & update.keys.shifted(needed)).possible:
+            needed -= 1
+        needs.append(Need(issued - needed, needed, update))
+    return min(needs, key=lambda need: need.lag)
+
+
+def outside(keys: Keys, removed: Keys) -> Iterator[Keys]:
+    """Disjoint cases that cover the `keys` that are not among `removed`."""
+    if not (keys & removed).possible:
+        yield keys
+        return
+    for batch in sorted(removed.batches - keys.batches, reverse=True):
+        present, absent = Keys(used=frozenset({batch})), Keys(unused=frozenset({batch}))
+        agrees, differs = (present, absent) if batch in removed.used else (absent, present)
+        yield keys & differs
+        keys &= agrees
 
 
 def requirements(plan: Plan) -> Iterator[tuple[Operation | None, Claim]]:
@@ -76,12 +100,10 @@ def requirements(plan: Plan) -> Iterator[tuple[Operation | None, Claim]]:
 
     A negative lag asks for an update that has not been issued yet.
     """
-    (update,) = plan.of_kind(Kind.UPDATE)
-    issue = IssueOrder(plan)
     for rows in plan.of_kind(Kind.EARLY, Kind.ROWS):
-        keys, issued = keys_of(rows), issue.latest_batch(update, rows)
-        yield rows, Claim(keys, rows.lead, issued - last_update_needed(rows, issued, plan))
-    yield update, Claim(keys_of(update), update.lead)  # whatever the staleness, no update is lost
+        yield rows, Claim(keys_of(rows), rows.lead, tightest_need(rows, plan).lag)
+    for update in plan.of_kind(Kind.UPDATE):  # whatever the staleness, none is lost
+        yield update, Claim(keys_of(update), update.lead)
     leads = [operation.lead for operation in row_operations(plan)]
     drained = Keys(unused=frozenset(range(min(leads), max(leads) + 1)))
     yield None, Claim(drained, TABLE)

@@ -1,17 +1,20 @@
 """What must hold of the issue order alone: all the work is there, once, and in its turn."""
 
-from collections.abc import Iterator
-from itertools import product
+from collections.abc import Iterator, Sequence
+from fractions import Fraction
+from functools import partial
+from itertools import combinations, product
 
 from nestc.prover.conflicts import uses_by_buffer
 from nestc.prover.counterexample import Counterexample, Event, Obligation
 from nestc.prover.order import IssueOrder
-from nestc_runtime.plan import Buffer, Kind, Operation, Plan, batch_name
+from nestc_runtime.plan import Buffer, Keys, Kind, Operation, Plan, batch_name
 
 _GRADIENT_BUFFERS = (Buffer.GRADS, Buffer.INBOX, Buffer.MERGED, Buffer.PARTIALS, Buffer.TOTALS)
 _WINDOW_KINDS = (
     Kind.DENSE,
     Kind.GRADIENTS,
+    Kind.LATE,
     Kind.MERGE,
     Kind.NORM,
     Kind.ALLREDUCE,
@@ -23,6 +26,9 @@ _WINDOW_KINDS = (
 def miscounted_work(plan: Plan) -> Iterator[Counterexample]:
     """Each batch gets each operation once. Copies of rows are left to the freshness proof."""
     for kind in (kind for kind in Kind if not kind.copies_rows):
+        if kind is Kind.UPDATE and any(update.condition.batches for update in plan.of_kind(kind)):
+            yield from _misshared_keys(plan.of_kind(kind))
+            continue
         obligation = Obligation.FROZEN_WINDOW if kind in _WINDOW_KINDS else Obligation.ORDER
         for number in range(plan.micro_batches) if kind.per_micro_batch else (None,):
             wanted = Operation(kind, number)
@@ -35,6 +41,29 @@ def miscounted_work(plan: Plan) -> Iterator[Counterexample]:
                 yield Counterexample(obligation, f"{wanted} never runs", (), mend)
 
 
+def _misshared_keys(updates: Sequence[Operation]) -> Iterator[Counterexample]:
+    """Several updates may share out a batch's keys, if each key falls to exactly one."""
+    refusal = partial(Counterexample, Obligation.FROZEN_WINDOW)
+    for first, second in combinations(updates, 2):
+        if (both := first.keys & second.keys).possible:
+            events = (Event(first, 0, "changes the row"), Event(second, 0, "changes it again"))
+            mend = "give the two conditions that no key can both meet"
+            yield refusal("a row can be updated twice", events, mend, both)
+    # Disjoint conditions cover known shares of the cases, so a gap is found by halving.
+    left, covered = Keys(frozenset({0})), partial(_share_covered, updates)
+    if covered(left) < 1:
+        for batch in sorted(frozenset().union(*(update.condition.batches for update in updates))):
+            halves = Keys(used=frozenset({batch})), Keys(unused=frozenset({batch}))
+            left = min((left & half for half in halves), key=covered)
+        mend = "add an update for such keys, or widen a condition"
+        yield refusal("a row can go without its update", (), mend, left)
+
+
+def _share_covered(updates: Sequence[Operation], keys: Keys) -> Fraction:
+    met = (update.keys for update in updates if (update.keys & keys).possible)
+    return sum((Fraction(1, 2 ** len(own.batches - keys.batches)) for own in met), Fraction())
+
+
 def early_reads(plan: Plan) -> Iterator[Counterexample]:
     """A batch's buffer is read only after all that fills it, so no gradient is left behind."""
     rings = {b: uses for b, uses in uses_by_buffer(plan).items() if b.is_ring}
@@ -44,7 +73,7 @@ def early_reads(plan: Plan) -> Iterator[Counterexample]:
         writers = [use for use in rings[buffer] if use.access.changes]
         readers = [use for use in rings[buffer] if not use.access.changes]
         for writer, reader in product(writers, readers):
-            if writer.time > reader.time and writer.access.shares_parts(reader.access):
+            if writer.time > reader.time and writer.access.overlaps(reader.access):
                 yield _early_read(buffer, reader.operation, writer.operation, reader.access.batch)
 
 

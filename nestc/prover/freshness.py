@@ -13,15 +13,15 @@ from nestc.prover.claims import (
     TABLE,
     Claim,
     keys_of,
-    last_update_needed,
+    outside,
     place_name,
     requirements,
     row_changes,
     row_operations,
     source_and_target,
+    tightest_need,
 )
 from nestc.prover.counterexample import Counterexample, Event, Obligation, Refuted
-from nestc.prover.order import IssueOrder
 from nestc_runtime.errors import PlanError
 from nestc_runtime.plan import Keys, Kind, Operation, Plan
 
@@ -43,7 +43,7 @@ class _Goal:
 def find_invariant(plan: Plan) -> tuple[Claim, ...]:
     """The claims that hold as each iteration begins."""
     operations = row_changes(plan)
-    horizon = max(operation.lead for operation in row_operations(plan))
+    horizon = max(max(keys_of(operation).batches) for operation in row_operations(plan))
     queue = deque(_first_goals(plan))
     if not plan.tables.cached:
         return ()  # a resident row has one place, so it is fresh if its reads follow its updates
@@ -87,16 +87,13 @@ def _before(operation: Operation, goal: _Goal) -> Iterator[_Goal]:
     if operation.kind is Kind.UPDATE:
         yield from _before_update(operation, goal)
     elif operation.kind.copies_rows and source_and_target(operation)[1] == claim.place:
-        copied = claim.keys & keys_of(operation)
-        if not copied.possible:
-            yield goal
-            return
-        yield replace(
-            goal,
-            claim=Claim(copied, source_and_target(operation)[0], claim.lag),
-            copies=((operation, goal.iteration + operation.lead), *goal.copies),
-        )
-        for passed_over in _without(claim.keys, keys_of(operation)):
+        if (copied := claim.keys & keys_of(operation)).possible:
+            yield replace(
+                goal,
+                claim=Claim(copied, source_and_target(operation)[0], claim.lag),
+                copies=((operation, goal.iteration + operation.lead), *goal.copies),
+            )
+        for passed_over in outside(claim.keys, keys_of(operation)):
             yield replace(goal, claim=replace(claim, keys=passed_over))
     else:
         yield goal
@@ -104,23 +101,14 @@ def _before(operation: Operation, goal: _Goal) -> Iterator[_Goal]:
 
 def _before_update(update: Operation, goal: _Goal) -> Iterator[_Goal]:
     claim = goal.claim
-    if claim.place == update.lead:
-        return  # it has just become the newest, given the update's own requirement
-    if claim.lag:
-        yield replace(goal, claim=replace(claim, lag=claim.lag - 1))
-    elif update.lead in claim.keys.unused:
-        yield goal
+    if claim.place == update.lead:  # the rows that it changes are newest, given its requirement
+        cases = list(outside(claim.keys, keys_of(update)))
+    elif claim.lag or not (claim.keys & keys_of(update)).possible:
+        cases = [claim.keys]
     else:
         raise Refuted(_missed_update(goal, update, goal.iteration + update.lead))
-
-
-def _without(keys: Keys, removed: Keys) -> Iterator[Keys]:
-    """Disjoint cases that cover the `keys` that are not among `removed`."""
-    for batch in sorted(removed.batches - keys.batches, reverse=True):
-        present, absent = Keys(used=frozenset({batch})), Keys(unused=frozenset({batch}))
-        agrees, differs = (present, absent) if batch in removed.used else (absent, present)
-        yield keys & differs
-        keys &= agrees
+    for keys in cases:
+        yield replace(goal, claim=Claim(keys, claim.place, max(claim.lag - 1, 0)))
 
 
 def _missed_update(goal: _Goal, update: Operation, batch: int) -> Counterexample:
@@ -135,15 +123,15 @@ def _missed_update(goal: _Goal, update: Operation, batch: int) -> Counterexample
             "or with a write-back that is issued before retrieve[t]"
         )
     events = (changes, *_journey(goal, "the old value"))
-    keys = _pattern(goal) & Keys(used=frozenset({batch}))
+    keys = _pattern(goal) & update.keys.shifted(batch)
     return Counterexample(Obligation.FRESHNESS, summary, events, mend, keys)
 
 
 def _read_before_update(goal: _Goal, plan: Plan) -> Counterexample:
-    (update,), reader = plan.of_kind(Kind.UPDATE), goal.reader
+    reader = goal.reader
     assert reader is not None
-    issued = IssueOrder(plan).latest_batch(update, reader)
-    batch = last_update_needed(reader, issued, plan) - reader.lead
+    need = tightest_need(reader, plan)
+    update, batch = need.update, need.batch - reader.lead
     (read,) = _journey(goal, "the old value")
     late = Event(update, batch, "changes the row only afterwards")
     return Counterexample(
@@ -151,7 +139,7 @@ def _read_before_update(goal: _Goal, plan: Plan) -> Counterexample:
         "batch t can read a stale row",
         (read, late),
         f"issue {read} after {late}, or ask for a larger `staleness`",
-        reader.keys & Keys(used=frozenset({batch})),
+        reader.keys & update.keys.shifted(batch),
     )
 
 

@@ -77,6 +77,7 @@ def _reasons(
             yield touched, None
         if lag:
             yield Keys(), _last_change(earlier, place, lag - 1)
+            return  # a place falls further behind even where this update changes nothing
     else:
         yield touched, _last_change(earlier, source_and_target(operation)[0], lag)
     unchanged = _last_change(earlier, place, lag)

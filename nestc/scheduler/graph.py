@@ -43,7 +43,9 @@ def _dependences(
 ) -> Iterator[tuple[Operation, Operation, int]]:
     """The conflicts of a plain loop with a slot for every batch. Any pipeline must keep them."""
     # Operations of one kind stay in order, so the last conflict with each kind covers the rest.
-    stage_of = {replace(o, lead=0, stream=f"{o.kind}{o.lead}"): o for o in operations}
+    # Keys are routed a batch ahead even there, since a stage may select by the next batch's.
+    routed = operations[: [o.kind for o in operations].index(Kind.ROUTE) + 1]
+    stage_of = {replace(o, lead=o in routed, stream=f"{o.kind}{o.lead}"): o for o in operations}
     plain = Plan(settings.name, settings.micro_batches, tuple(stage_of), tables=settings.tables)
     for stream in plain.streams:
         alike = (stage for operation, stage in stage_of.items() if operation.stream == stream)

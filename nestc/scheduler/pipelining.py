@@ -61,7 +61,7 @@ def _issue_order(graph: Graph) -> tuple[Operation, ...]:
     rank: dict[Operation, float] = {stage: place for place, stage in enumerate(stages)}
     # Early rows may have to wait for their retrieve, and hold up no gradient if they go late.
     last_dense = max(rank[stage] for stage in stages if stage.kind is Kind.DENSE)
-    rank |= {stage: last_dense - 0.5 for stage in stages if stage.kind is Kind.EARLY}
+    rank |= {stage: last_dense - 0.5 for stage in stages if stage.kind in (Kind.TRIAGE, Kind.EARLY)}
     # The user's code may be slow, and nothing is issued while it runs: issue all else first.
     rank |= {stage: len(stages) + rank[stage] for stage in stages if _runs_user_code(stage)}
     return tuple(nx.lexicographical_topological_sort(iteration, key=rank.__getitem__))
@@ -72,13 +72,16 @@ def _runs_user_code(stage: Operation) -> bool:
 
 
 def _slots(graph: Graph, plan: Plan) -> dict[Buffer, int]:
-    """As many as there are batches between a buffer's first use and its last."""
+    """As many as there are batches between a buffer's first use and its last.
+
+    Late gradients leave while the next batch computes its own, so they hold their slot that long.
+    """
     issue = IssueOrder(plan)
     slots = {}
     for buffer in (buffer for buffer in Buffer if buffer.is_ring and buffer in graph):
         edges = [*graph.in_edges(buffer, data="batch"), *graph.out_edges(buffer, data="batch")]
         times = [
-            issue.time(stage, -batch)
+            issue.time(stage, -batch + (stage.kind is Kind.LATE and buffer is Buffer.GRADS))
             for *ends, batch in edges
             for stage in ends
             if isinstance(stage, Operation)

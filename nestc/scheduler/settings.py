@@ -1,5 +1,6 @@
 """The choices that decide a plan: the program's own, and the compiler's for the rest."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -8,9 +9,9 @@ from nestc.scheduler.sharding import Choice, choose_sharding
 from nestc_dsl.program import Program
 from nestc_runtime.plan import Tables
 
-# Each micro-batch adds two exchanges and a pass through autograd. Below this much traffic each,
-# that costs more than the overlap saves; beyond four, so does the shrinking of the matrices.
-BYTES_A_MICRO_BATCH = 1 << 20
+# A micro-batch adds two exchanges and a pass through autograd, which take as long as this much
+# traffic. Beyond four, the shrinking of the matrices also costs more than the overlap saves.
+MICRO_BATCH_OVERHEAD_BYTES = 2 << 20
 MAX_CHOSEN_MICRO_BATCHES = 4
 
 
@@ -32,6 +33,11 @@ class Settings:
     @property
     def merges(self) -> bool:
         return self.replicates or self.groups > 1
+
+    @property
+    def late_gradients(self) -> bool:
+        """A norm or a merge needs every gradient before any update."""
+        return self.early_rows and not (self.clips or self.merges)
 
 
 def settings_for(program: Program, cluster: Cluster = DEFAULT_CLUSTER) -> Settings:
@@ -69,5 +75,8 @@ def tables_of(program: Program) -> Tables:
 
 
 def _choose_micro_batches(sharding: Mapping[str, Choice], cluster: Cluster) -> int:
+    """N of them cost N overheads and expose 1/N of the traffic, which is least at a square root."""
     traffic = sum(choice.bytes_asked for choice in sharding.values()) * cluster.workers
-    return max(1, min(int(traffic // BYTES_A_MICRO_BATCH), MAX_CHOSEN_MICRO_BATCHES))
+    return max(
+        1, min(math.isqrt(int(traffic // MICRO_BATCH_OVERHEAD_BYTES)), MAX_CHOSEN_MICRO_BATCHES)
+    )

@@ -12,8 +12,8 @@ _STREAMS = {
     "prepare": (Kind.PREFETCH,),
     "copy": (Kind.H2D,),
     "comm": (
-        *(Kind.BALANCE, Kind.ROUTE, Kind.EARLY),
-        *(Kind.ROWS, Kind.GRADIENTS, Kind.MERGE, Kind.ALLREDUCE),
+        *(Kind.BALANCE, Kind.ROUTE, Kind.TRIAGE, Kind.EARLY),
+        *(Kind.ROWS, Kind.GRADIENTS, Kind.LATE, Kind.MERGE, Kind.ALLREDUCE),
     ),
     "store": (Kind.INDEX, Kind.RETRIEVE, Kind.WRITEBACK),
     "sparse": (Kind.SYNC, Kind.NORM, Kind.UPDATE),
@@ -42,6 +42,7 @@ def _dual_buffer(settings: Settings) -> Iterator[Operation]:
     """Rows are fetched `depth` batches ahead. One changed since then comes from a cache."""
     depth = settings.lookahead + settings.staleness
     intake = [Kind.READ, *[Kind.BALANCE] * settings.balance, Kind.PREFETCH, Kind.H2D, Kind.ROUTE]
+    intake += [Kind.TRIAGE] * settings.early_rows
     for place, kind in enumerate(intake):  # each a step ahead of the next
         yield Operation(kind, lead=depth + len(intake) - place if depth else 0)
     synced = range(settings.staleness + 1, depth + 1)
@@ -71,7 +72,14 @@ def _frozen_window(settings: Settings) -> Iterator[Operation]:
 def _finish(settings: Settings) -> Iterator[Operation]:
     # The updates that a stale read skipped must still be under this one.
     yield from _syncs(range(1, settings.staleness + 1), lead=0)
-    yield from map(Operation, (Kind.STEP, Kind.UPDATE, Kind.WRITEBACK, Kind.YIELD))
+    yield Operation(Kind.STEP)
+    if settings.late_gradients:  # the next batch waits only for the rows that it uses
+        yield Operation(Kind.UPDATE, condition=Keys(used=frozenset({1})))
+        yield Operation(Kind.LATE, condition=_unless_in([-1]))
+        yield Operation(Kind.UPDATE, condition=_unless_in([-1]), primes=1)
+    else:
+        yield Operation(Kind.UPDATE)
+    yield from map(Operation, (Kind.WRITEBACK, Kind.YIELD))
 
 
 def _rows_lead(settings: Settings) -> int:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from nestc.figures import FiguresError, Limits, checked_figures, read_figures, syntax_error
 from nestc.simulator.events import Resource, Work
-from nestc.simulator.workload import TableLoad
+from nestc.simulator.workload import TableLoad, exchange_of
 from nestc_runtime.plan import Kind, Operation, Plan
 
 Costs = Mapping[Kind, float]
@@ -57,9 +57,8 @@ def work_from(costs: Costs, plan: Plan, tables: Sequence[TableLoad] = ()) -> Wor
     Operations that divide one piece of work by key share its cost as they share its keys.
     """
     pieces: dict[tuple[Kind, int | None], list[Operation]] = defaultdict(list)
-    moved_from = {Kind.EARLY: (Kind.ROWS, 0)}
     for operation in plan.operations:
-        kind, number = moved_from.get(operation.kind, (operation.kind, operation.number))
+        kind, number = exchange_of(operation, plan)
         if kind in costs:
             pieces[kind, number if kind.per_micro_batch else None].append(operation)
     work = {}
@@ -73,6 +72,6 @@ def work_from(costs: Costs, plan: Plan, tables: Sequence[TableLoad] = ()) -> Wor
 
 
 def _size(operation: Operation, plan: Plan, tables: Sequence[TableLoad]) -> float:
-    if operation.kind.per_micro_batch or operation.kind is Kind.EARLY:
+    if exchange_of(operation, plan)[0].per_micro_batch:
         return sum(load.moved(operation, plan) * load.vector_bytes for load in tables)
     return sum(load.owned(operation.keys) * load.row_bytes for load in tables)

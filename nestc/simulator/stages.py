@@ -80,18 +80,22 @@ class Stages:
         return Cost(local={Resource.BUS: moving(self.batch_bytes, self._cluster.bus_gb_s)})
 
     def _route(self, operation: Operation) -> Cost:
-        """Sizes, then keys; then which rows will come early, and the keys of the other copies."""
+        """Sizes, then keys; then the keys of the other copies."""
         header = all_to_all(_HEADER * self._cluster.workers, self._everyone, self._cluster)
         transfer = header + self._all_to_all(self._tables, _keys_asked, lambda _: REQUEST_BYTES)
         keys, rounds = sum(map(_keys_asked, self._tables)), 2
-        for _ in self.plan.of_kind(Kind.EARLY):
-            transfer += self._all_to_all(self._tables, _keys_asked, lambda _: KEY_BYTES)
-            keys, rounds = keys * (1 + 1 / self.plan.micro_batches), rounds + 1
         if heard := _by_twins(self._trained, lambda x: x.copies * x.owned_for_one_copy):
             each = (all_to_all(KEY_BYTES * n, twins, self._cluster) for twins, n in heard.items())
             transfer = sum(each, transfer + header)
             keys, rounds = keys + sum(heard.values()), rounds + 2
         return Cost(rounds, self._keys(keys), transfer)
+
+    def _triage(self, operation: Operation) -> Cost:
+        """The keys of the first and last micro-batches are looked up, and every key answered."""
+        ends = len(self.plan.of_kind(Kind.EARLY, Kind.LATE)) / self.plan.micro_batches
+        keys = sum(load.served(_keys_asked(load)) for load in self._tables) * ends
+        answers = self._all_to_all(self._tables, _keys_asked, lambda _: KEY_BYTES)
+        return Cost(self._kernels, self._keys(keys), answers)
 
     def _index(self, operation: Operation) -> Cost:
         keys = sum(load.served(_keys_asked(load)) + load.owned(Keys()) for load in self._tables)
@@ -113,7 +117,7 @@ class Stages:
         return Cost(self._kernels, self._on_device(2 * _row_bytes(self._cached, operation)))
 
     def _exchange(self, operation: Operation) -> Cost:
-        sends_rows = operation.kind is not Kind.GRADIENTS
+        sends_rows = operation.kind in (Kind.EARLY, Kind.ROWS)
         tables = self._tables if sends_rows else self._trained
         moved = {load.table.name: load.moved(operation, self.plan) for load in tables}
         transfer = self._all_to_all(tables, lambda x: moved[x.table.name], lambda x: x.vector_bytes)
@@ -159,8 +163,9 @@ class Stages:
         return Cost(local=self._on_device(2 * size), transfer=transfer)
 
     def _update(self, operation: Operation) -> Cost:
-        size = self._summed_bytes + 2 * _row_bytes(self._trained, operation)
-        return Cost(self._kernels, self._on_device(size))
+        own = _row_bytes(self._trained, operation)
+        share = own / max(_row_bytes(self._trained, Operation(Kind.UPDATE)), 1)
+        return Cost(self._kernels, self._on_device(share * self._summed_bytes + 2 * own))
 
     def _step(self, operation: Operation) -> Cost:
         return Cost(local=self._on_device(2 * _PASSES * FLOAT * self.dense.parameters))
@@ -243,6 +248,7 @@ _COSTS: Mapping[Kind, Callable[[Stages, Operation], Cost]] = {
     Kind.PREFETCH: Stages._prefetch,
     Kind.H2D: Stages._h2d,
     Kind.ROUTE: Stages._route,
+    Kind.TRIAGE: Stages._triage,
     Kind.INDEX: Stages._index,
     Kind.RETRIEVE: Stages._move_rows,
     Kind.SYNC: Stages._sync,
@@ -250,6 +256,7 @@ _COSTS: Mapping[Kind, Callable[[Stages, Operation], Cost]] = {
     Kind.ROWS: Stages._exchange,
     Kind.DENSE: Stages._dense,
     Kind.GRADIENTS: Stages._exchange,
+    Kind.LATE: Stages._exchange,
     Kind.MERGE: Stages._merge,
     Kind.NORM: Stages._norm,
     Kind.ALLREDUCE: Stages._allreduce,

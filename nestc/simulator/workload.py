@@ -88,15 +88,17 @@ class TableLoad:
         return vectors * self.span * self.held
 
     def moved(self, operation: Operation, plan: Plan) -> float:
-        """The vectors that a worker receives in a `rows` or an `early`, or sends in a `gradients`.
+        """The vectors that a worker receives or sends in an exchange of rows or gradients.
 
-        A row travels before its first use, and its gradient after its last. An `early` takes
-        some of the first micro-batch's rows.
+        A row travels before its first use, and its gradient after its last.
         """
-        part, backwards = operation.number or 0, operation.kind is Kind.GRADIENTS
-        moved = self._in_part(operation.keys, part, backwards, plan)
-        if operation.kind is Kind.ROWS and part == 0:
-            moved -= sum(self.moved(early, plan) for early in plan.of_kind(Kind.EARLY))
+        kind, part = exchange_of(operation, plan)
+        moved = self._in_part(operation.keys, part or 0, kind is Kind.GRADIENTS, plan)
+        if operation.kind is kind:
+            others = plan.of_kind(Kind.EARLY, Kind.LATE)
+            moved -= sum(
+                self.moved(o, plan) for o in others if exchange_of(o, plan) == (kind, part)
+            )
         return max(moved, 0)
 
     def _in_part(self, keys: Keys, part: int, backwards: bool, plan: Plan) -> float:
@@ -124,6 +126,12 @@ class TableLoad:
     def _share_of_sums(self, keys: Keys) -> float:
         """A sum counts as used by another batch, since one of its rows nearly always is."""
         return 0.0 if keys.unused else 1.0
+
+
+def exchange_of(operation: Operation, plan: Plan) -> tuple[Kind, int | None]:
+    """An `early` does some of the first `rows`, and a `late` some of the last `gradients`."""
+    shared = {Kind.EARLY: (Kind.ROWS, 0), Kind.LATE: (Kind.GRADIENTS, plan.micro_batches - 1)}
+    return shared.get(operation.kind, (operation.kind, operation.number))
 
 
 @dataclass(frozen=True)

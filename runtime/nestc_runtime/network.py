@@ -4,7 +4,7 @@ import atexit
 import math
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from typing import TypeVar
 
@@ -222,10 +222,26 @@ def _new_group(device: Accelerator | None, timeout: timedelta) -> dist.ProcessGr
             atexit.register(_leave_default_group)
         if not dist.is_initialized() or dist.get_world_size() == 1:
             return None
-        group: dist.ProcessGroup = dist.new_group(backend=backend, timeout=timeout)
+        with _starting_patient_threads() if backend == "gloo" else nullcontext():
+            group: dist.ProcessGroup = dist.new_group(backend=backend, timeout=timeout)
     except (RuntimeError, ValueError) as error:
         raise NetworkError(f"cannot join the other ranks over {backend}: {error}") from error
     return group
+
+
+@contextmanager
+def _starting_patient_threads() -> Iterator[None]:
+    """Threads started here inherit Linux's batch policy, and so preempt none when they wake.
+
+    gloo's reading thread spins while a sender holds the socket's lock. If it has just taken that
+    sender's core, it spins for a whole time slice.
+    """
+    with ExitStack() as restoring:
+        with suppress(AttributeError, OSError):  # not Linux, or a sandbox
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                restoring.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 def _leave_default_group() -> None:

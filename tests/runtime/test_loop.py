@@ -174,7 +174,7 @@ def test_a_loss_that_is_not_finite_changes_no_weight(deep):
 
     def body(trainer):
         first = trainer.state_dict()
-        with pytest.raises(StepError, match=r"^step 2: the loss is (inf|nan)"):
+        with pytest.raises(StepError, match=r"^step 2, rank 0: the loss is (inf|nan)"):
             list(trainer.train(shares([*BATCHES[:2], overflowing, BATCHES[3]], 2)[trainer.rank]))
         assert_holds(trainer, first, BATCHES[:2])
 

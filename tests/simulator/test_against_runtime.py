@@ -62,9 +62,9 @@ def batches(count, samples=SAMPLES, seed=0):
 def test_each_exchange_carries_the_bytes_predicted(monkeypatch, changes):
     settings, messages, sent = SETTINGS | changes, watch_traffic(monkeypatch), Counter()
     package = build(TEXT, **settings)
-    on_ranks(package, RANKS, lambda t: list(t.train(batches(1 + STEPS, seed=t.rank))))
+    on_ranks(package, RANKS, lambda t: list(t.train(batches(2 + STEPS, seed=t.rank))))
     for message, size in messages.items():
-        if message.batch:  # the first has no batch before it, so all its rows go early
+        if 0 < message.batch <= STEPS:  # all the first's rows go early, and the last's go late
             sent[message.operation.name] += size
     simulator = Simulator(Cluster(workers=RANKS, workers_per_host=1, skew=1, list_fill=0.75))
     if "cluster" in changes:
@@ -72,7 +72,7 @@ def test_each_exchange_carries_the_bytes_predicted(monkeypatch, changes):
         simulator = replace(
             simulator, survey=Survey.from_json(json.loads(json.dumps(asdict(found))))
         )
-    kinds = (Kind.EARLY, Kind.ROWS, Kind.GRADIENTS, Kind.MERGE)
+    kinds = (Kind.EARLY, Kind.ROWS, Kind.GRADIENTS, Kind.LATE, Kind.MERGE)
     costs = simulator.stages(program_with(settings)).costs()
     predicted = {o.name: cost.transfer.bytes for o, cost in costs.items() if o.kind in kinds}
     assert predicted == pytest.approx({n: sent[n] / RANKS / STEPS for n in predicted}, rel=0.1)

@@ -20,7 +20,7 @@ from nestc_runtime.spec import Ids, Lookup, Pass, Spec
 from nestc_runtime.tables.kernels import Segments
 from nestc_runtime.tables.keys import collect
 from nestc_runtime.tables.placement import Placement
-from nestc_runtime.tables.requests import Layout, Requests
+from nestc_runtime.tables.requests import Requests
 
 
 class GroupUse(NamedTuple):
@@ -30,7 +30,7 @@ class GroupUse(NamedTuple):
     sizes: Sequence[int]  # how many bags each has
     bags: Segments  # each bag's vectors, as places in `Staged.requests`
     uses: Segments  # the bags that hold each distinct vector
-    gradient_offsets: Tensor  # each distinct vector's, in `grads`
+    vectors: Tensor  # those distinct vectors, likewise as places
 
 
 @dataclass(frozen=True)
@@ -43,10 +43,13 @@ class Part:
     targets: Sequence[Tensor]
     groups: Mapping[int, GroupUse]
 
-    def landed_at(self, offsets: Tensor) -> Self:
-        """With each vector of a bag given by its offset in `rows`, as kernels take it."""
+    def laid_out(self, in_rows: Tensor, in_grads: Tensor) -> Self:
+        """With offsets in `rows` and `grads`, as kernels take them, for places among requests."""
         groups = {
-            group: use._replace(bags=use.bags._replace(items=offsets[use.bags.items]))
+            group: use._replace(
+                bags=use.bags._replace(items=in_rows.index_select(0, use.bags.items)),
+                vectors=in_grads.index_select(0, use.vectors),
+            )
             for group, use in self.groups.items()
         }
         return replace(self, groups=groups)
@@ -56,7 +59,6 @@ class Part:
 class Staged:
     parts: Sequence[Part]
     requests: Requests  # with the owners as peers
-    grads: Layout
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,6 @@ def stage(
         by_group.setdefault(placement.group_of[lookup.table], []).append(place)
     found = {g: _group_bags(shares, needs, g, by_group[g], placement) for g in sorted(by_group)}
     requests = Requests.joined([bags.requests for bags in found.values()])
-    grads = requests.gradients_layout(placement, plan.micro_batches)
 
     firsts = starts_of(np.array([len(bags.requests.peers) for bags in found.values()], np.int64))
     parts = [
@@ -96,13 +97,13 @@ def stage(
             spec,
             needs,
             {
-                group: _use(bags, number, first, grads.offsets[first:])
+                group: _use(bags, number, first)
                 for (group, bags), first in zip(found.items(), firsts, strict=False)
             },
         )
         for number, share in enumerate(shares)
     ]
-    return Staged(parts, requests, grads)
+    return Staged(parts, requests)
 
 
 def _group_bags(
@@ -128,7 +129,7 @@ def _bags(share: Columns, lookup: Lookup, placement: Placement) -> Lists:
     return Lists(placement.keys(lookup.table, lists.values), lengths)
 
 
-def _use(found: _GroupBags, number: int, first_request: int, gradient_offsets: Ints) -> GroupUse:
+def _use(found: _GroupBags, number: int, first_request: int) -> GroupUse:
     bags = found.bags[number]
     bag_of_use = np.repeat(np.arange(len(bags.lengths)), bags.lengths)
     bags_by_key, starts = collect(bags.values, bag_of_use, len(found.requests.peers))
@@ -140,7 +141,7 @@ def _use(found: _GroupBags, number: int, first_request: int, gradient_offsets: I
         Segments(
             torch.from_numpy(bags_by_key), torch.from_numpy(np.append(starts[used], starts[-1]))
         ),
-        torch.from_numpy(gradient_offsets[used]),
+        torch.from_numpy(used + first_request),
     )
 
 

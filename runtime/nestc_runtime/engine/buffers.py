@@ -32,8 +32,9 @@ class Lease(Generic[Value]):
         self._ring, self._declared, self._batch = ring, declared, batch
 
     def exists(self, batch: int) -> bool:
-        """False for a batch before the first."""
-        return self._batch + batch >= 0
+        """False for a batch before the first, and for a later one that the run never reaches."""
+        wanted = self._batch + batch
+        return self._slot(batch).batch >= wanted if batch > 0 else wanted >= 0
 
     def get(self, batch: int = 0) -> Value:
         if not any(access.batch == batch for access in self._declared):

@@ -128,8 +128,7 @@ class Lookups:
             found.setdefault(run.bags, []).append((run, gradient))
         for bags, parts in found.items():
             if any(gradient is not None for _, gradient in parts):
-                offsets = bags.use.gradient_offsets
-                bags.kernels.reduce(_whole(bags, parts), bags.uses, row_gradients, offsets)
+                bags.kernels.reduce(_whole(bags, parts), bags.uses, row_gradients, bags.use.vectors)
 
     def _leaf(self, run: Run, values: Tensor) -> Tensor:
         leaf = values.detach()

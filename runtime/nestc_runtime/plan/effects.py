@@ -36,6 +36,10 @@ class Access:
             return True
         return self.parts.start < other.parts.stop and other.parts.start < self.parts.stop
 
+    def overlaps(self, other: "Access") -> bool:
+        """Whether two operations on one batch can meet in a part and a key."""
+        return self.shares_parts(other) and (self.keys & other.keys).possible
+
 
 def accesses(operation: Operation, plan: Plan) -> tuple[Access, ...]:
     """Everything that the operation may read or change."""
@@ -45,6 +49,8 @@ def accesses(operation: Operation, plan: Plan) -> tuple[Access, ...]:
         return tuple(_micro_batch_accesses(operation, plan))
     if operation.kind is Kind.PREFETCH:
         return (*_reads(Buffer.DEALT if plan.balances else Buffer.RAW), _writes(Buffer.STAGED))
+    if operation.kind is Kind.LATE:
+        return tuple(_sending_gradients(operation, plan.late_part))
     if operation.kind is Kind.EARLY:
         return tuple(_sending_rows(operation, plan, _EARLY_PART))
     return (*_WHOLE_BATCH[operation.kind], *_because_of_others(operation.kind, plan))
@@ -62,14 +68,15 @@ _COLLECTIVE = Access(Mode.MODIFY, Buffer.NETWORK)
 _ADDS_TO_PARTIALS = Access(Mode.MODIFY, Buffer.PARTIALS)
 
 _EARLY_PART = -1
-# Keys are looked up in earlier batches well before the operations that select by them.
-_SELECTS_FOR = {Kind.ROUTE: (Kind.EARLY,), Kind.INDEX: ROW_COPIES}
+# Keys are looked up in other batches well before the operations that select by them.
+_SELECTS_FOR = {Kind.TRIAGE: (Kind.EARLY, Kind.LATE), Kind.INDEX: (*ROW_COPIES, Kind.UPDATE)}
 
 _WHOLE_BATCH = {
     Kind.READ: (Access(Mode.MODIFY, Buffer.SOURCE), _writes(Buffer.RAW)),
     Kind.BALANCE: (*_reads(Buffer.RAW), _writes(Buffer.DEALT), _COLLECTIVE),
     Kind.H2D: (*_reads(Buffer.STAGED), _writes(Buffer.BATCH)),
     Kind.ROUTE: (*_reads(Buffer.STAGED), _writes(Buffer.REQUESTS), _COLLECTIVE),
+    Kind.TRIAGE: (*_reads(Buffer.REQUESTS), _writes(Buffer.TRIAGED), _COLLECTIVE),
     Kind.INDEX: (*_reads(Buffer.REQUESTS), _writes(Buffer.OWNED)),
     Kind.MERGE: (*_reads(Buffer.OWNED, Buffer.INBOX), _writes(Buffer.MERGED), _COLLECTIVE),
     Kind.NORM: (*_reads(Buffer.OWNED, Buffer.INBOX), _ADDS_TO_PARTIALS),
@@ -82,9 +89,11 @@ _WHOLE_BATCH = {
 def _because_of_others(kind: Kind, plan: Plan) -> Iterator[Access]:
     """What other operations of the plan add to the work of this one."""
     if kind in _SELECTS_FOR:
-        batches = plan.consulted_by(*_SELECTS_FOR[kind])
-        yield from (Access(Mode.READ, Buffer.OWNED, batch) for batch in batches)
-    elif kind in (Kind.NORM, Kind.UPDATE) and plan.of_kind(Kind.MERGE):
+        for batch in plan.consulted_by(*_SELECTS_FOR[kind]):
+            yield Access(Mode.READ, Buffer.OWNED if batch < 0 else Buffer.REQUESTS, batch)
+    if kind is Kind.INDEX and plan.of_kind(Kind.TRIAGE):
+        yield from _reads(Buffer.TRIAGED)
+    if kind in (Kind.NORM, Kind.UPDATE) and plan.of_kind(Kind.MERGE):
         yield from _reads(Buffer.MERGED)
 
 
@@ -93,6 +102,12 @@ def _sending_rows(operation: Operation, plan: Plan, part: int) -> Iterator[Acces
     yield from _reads(Buffer.OWNED)
     yield from _working_rows(Mode.READ, operation, plan)
     yield from (_writes(Buffer.OUTBOX, own), _writes(Buffer.ROWS, own), _COLLECTIVE)
+
+
+def _sending_gradients(operation: Operation, part: int) -> Iterator[Access]:
+    own = range(part, part + 1)
+    yield from (*_reads(Buffer.OWNED), Access(Mode.READ, Buffer.GRADS, parts=own), _COLLECTIVE)
+    yield Access(Mode.WRITE, Buffer.INBOX, parts=own, keys=operation.condition)
 
 
 def _working_rows(mode: Mode, operation: Operation, plan: Plan) -> Iterator[Access]:
@@ -116,7 +131,8 @@ def _row_accesses(operation: Operation, plan: Plan) -> Iterator[Access]:
         case Kind.WRITEBACK:
             yield from (cache, replace(table, mode=Mode.WRITE))
         case _:
-            yield from _reads(Buffer.INBOX, Buffer.TOTALS)
+            yield Access(Mode.READ, Buffer.INBOX, keys=operation.condition)
+            yield from _reads(Buffer.TOTALS)
             yield from _because_of_others(operation.kind, plan)
             yield from _working_rows(Mode.MODIFY, operation, plan)
 
@@ -125,20 +141,18 @@ def _micro_batch_accesses(operation: Operation, plan: Plan) -> Iterator[Access]:
     """Each row travels once in each direction.
 
     Part i of `rows` holds the keys that micro-batch i is the first to use, and part i of `grads`
-    those that it is the last to use. `early` takes the keys that it selects out of part 0.
+    those that it is the last to use. `early` takes the keys that it selects out of the first part
+    of `rows`, and `late` those that it selects out of the last part of `grads`.
     """
     number = operation.number
     assert number is not None
-    own = range(number, number + 1)
     match operation.kind:
         case Kind.ROWS:
             yield from _sending_rows(operation, plan, number)
         case Kind.DENSE:
             yield from _reads(Buffer.BATCH, Buffer.REQUESTS, Buffer.OWNED, Buffer.WEIGHTS)
             yield Access(Mode.READ, Buffer.ROWS, parts=range(_EARLY_PART, number + 1))
-            yield Access(Mode.MODIFY, Buffer.GRADS, parts=range(number, plan.micro_batches))
+            yield Access(Mode.MODIFY, Buffer.GRADS, parts=range(number, plan.late_part + 1))
             yield _ADDS_TO_PARTIALS
         case _:
-            yield from _reads(Buffer.BATCH, Buffer.OWNED)
-            yield Access(Mode.READ, Buffer.GRADS, parts=own)
-            yield from (_writes(Buffer.INBOX, own), _COLLECTIVE)
+            yield from _sending_gradients(operation, number)

@@ -17,6 +17,7 @@ class Kind(StrEnum):
     PREFETCH = "prefetch"
     H2D = "h2d"
     ROUTE = "route"
+    TRIAGE = "triage"
     INDEX = "index"
     RETRIEVE = "retrieve"
     SYNC = "sync"
@@ -24,6 +25,7 @@ class Kind(StrEnum):
     ROWS = "rows"
     DENSE = "dense"
     GRADIENTS = "gradients"
+    LATE = "late"
     MERGE = "merge"
     NORM = "norm"
     ALLREDUCE = "allreduce"
@@ -43,12 +45,17 @@ class Kind(StrEnum):
 
     @property
     def selects_keys(self) -> bool:
-        return self.copies_rows or self is Kind.EARLY
+        return self.copies_rows or self.looks_ahead or self is Kind.EARLY
+
+    @property
+    def looks_ahead(self) -> bool:
+        """Whether it may select keys by later batches: it decides only when a row is updated."""
+        return self in (Kind.LATE, Kind.UPDATE)
 
     @property
     def is_optional(self) -> bool:
         """Whether a plan may lack it. Some programs need a `merge` or a `norm`."""
-        return self in (Kind.BALANCE, Kind.EARLY, Kind.MERGE, Kind.NORM)
+        return self in (Kind.BALANCE, Kind.TRIAGE, Kind.EARLY, Kind.LATE, Kind.MERGE, Kind.NORM)
 
 
 ROW_COPIES = (Kind.RETRIEVE, Kind.SYNC, Kind.WRITEBACK)
@@ -62,6 +69,7 @@ class Buffer(StrEnum):
     STAGED = "staged"  # cut into micro-batches, its keys de-duplicated
     BATCH = "batch"  # the same, on the device
     REQUESTS = "requests"  # the keys that all ranks ask of this one, and the global batch's size
+    TRIAGED = "triaged"  # the same, with the rows that go early and the gradients that go late
     OWNED = "owned"  # those keys de-duplicated, with their places in the buffers below
     CACHE = "cache"  # the owner's rows for one batch: the dual buffer
     OUTBOX = "outbox"  # rows on their way to the ranks that asked
@@ -135,7 +143,7 @@ class Operation:
     number: int | None = None  # the micro-batch; for a sync, how many batches back its source is
     lead: int = 0
     stream: str = HOST
-    condition: Keys = Keys()  # on earlier batches, counted from the operation's own: -1, -2, ...
+    condition: Keys = Keys()  # on other batches, counted from the operation's own
     primes: int = 0  # tells apart operations that would otherwise share a name
     line: int | None = field(default=None, compare=False)
 
@@ -195,11 +203,16 @@ class Plan:
         """Whether samples are dealt to ranks and micro-batches by cost."""
         return bool(self.of_kind(Kind.BALANCE))
 
+    @property
+    def late_part(self) -> int:
+        """The part of a batch's gradients that `late` sends. Part i is micro-batch i's."""
+        return self.micro_batches
+
     def of_kind(self, *kinds: Kind) -> tuple[Operation, ...]:
         return tuple(operation for operation in self.operations if operation.kind in kinds)
 
     def consulted_by(self, *kinds: Kind) -> list[int]:
-        """The earlier batches by which those operations select keys, counted from their own."""
+        """The other batches by which those operations select keys, counted from their own."""
         return sorted({batch for o in self.of_kind(*kinds) for batch in o.keys.batches} - {0})
 
     def waits_of(self, waiter: Operation) -> tuple[Wait, ...]:

@@ -196,13 +196,16 @@ class _Reader:
         if not line.accept(word):
             return frozenset()
         if not head.kind.selects_keys:
-            raise line.error("only retrieve, sync, early and writeback select keys", line.taken - 1)
+            *others, last = (kind for kind in Kind if kind.selects_keys)
+            raise line.error(f"only {', '.join(others)} and {last} select keys", line.taken - 1)
         line.expect("in")
         batches: set[int] = set()
         while not batches or line.accept(","):
             start = line.taken
             batches.add(line.batch() - head.lead)
-            if max(batches) >= 0:
+            if head.kind.looks_ahead and 0 in batches:
+                raise line.error(f"{head} can select keys only by other batches", start)
+            if not head.kind.looks_ahead and max(batches) >= 0:
                 cause = f"{head} can select keys only by earlier batches"
                 raise line.error(cause, start, "the user may stop before a later one is trained")
         return frozenset(batches)

@@ -7,7 +7,7 @@ name. It has no other way to reach anything that changes.
 from collections.abc import Callable, Mapping
 
 from nestc_runtime.plan import Kind
-from nestc_runtime.stages import balancing, cache, dense, exchange, intake, merging, routing
+from nestc_runtime.stages import balancing, cache, dense, exchange, intake, merging, routing, triage
 from nestc_runtime.stages.values import Totals
 
 STAGES: Mapping[Kind, Callable[..., Totals | None]] = {
@@ -16,6 +16,7 @@ STAGES: Mapping[Kind, Callable[..., Totals | None]] = {
     Kind.PREFETCH: intake.prefetch,
     Kind.H2D: intake.h2d,
     Kind.ROUTE: routing.route,
+    Kind.TRIAGE: triage.triage,
     Kind.INDEX: routing.index,
     Kind.RETRIEVE: cache.retrieve,
     Kind.SYNC: cache.sync,
@@ -23,6 +24,7 @@ STAGES: Mapping[Kind, Callable[..., Totals | None]] = {
     Kind.ROWS: exchange.send_rows,
     Kind.DENSE: dense.compute,
     Kind.GRADIENTS: exchange.send_gradients,
+    Kind.LATE: exchange.send_gradients,
     Kind.MERGE: merging.merge,
     Kind.NORM: cache.norm,
     Kind.ALLREDUCE: exchange.allreduce,
@@ -33,6 +35,6 @@ STAGES: Mapping[Kind, Callable[..., Totals | None]] = {
 }
 
 TRAINING_ONLY = frozenset(
-    {Kind.GRADIENTS, Kind.MERGE, Kind.NORM, Kind.UPDATE, Kind.STEP, Kind.WRITEBACK}
+    {Kind.GRADIENTS, Kind.LATE, Kind.MERGE, Kind.NORM, Kind.UPDATE, Kind.STEP, Kind.WRITEBACK}
 )
 """Evaluation and prediction run the same plan with this work skipped, so no row ever changes."""

@@ -51,7 +51,7 @@ def sync(task: Task, owned: Lease[Owned], cache: Lease[Cache]) -> None:
     moves = {}
     for group, places, rows in _selected(task, owned):
         if (anew := _after_eviction(task, group, rows, unused_since=source)) is None:
-            earlier = owned.get().earlier[group][source][places]
+            earlier = owned.get().groups[group].elsewhere[source][places]
             moves[group] = _Move(None, torch.from_numpy(earlier), torch.from_numpy(places))
         else:
             moves[group] = _new(anew, places)
@@ -79,7 +79,8 @@ def norm(
         if not task.setup.placement.is_first_copy(group):
             continue
         squares = inbox.get().new_empty(len(wanted.rows.keys))
-        task.setup.kernels[group].squared_norms(*whole_gradients(wanted, inbox, merged), squares)
+        gradients = whole_gradients(wanted.gradients, inbox, merged)
+        task.setup.kernels[group].squared_norms(*gradients, squares)
         partials.get().sums.sparse_squares.add_(squares.sum())
 
 
@@ -95,12 +96,14 @@ def update(
     held, scale, step = working_rows(cache, resident), totals.get().scale, task.step + 1
     for group, wanted in _trained(task, owned):
         lr = task.setup.spec.groups[group].optimizer.options["lr"] * task.lr_factor
-        kernels, gradients = task.setup.kernels[group], whole_gradients(wanted, inbox, merged)
-        kernels.update(held[group], wanted.places, *gradients, scale, lr, step)
+        share = wanted.shares.get(task.operation.condition, wanted.gradients)
+        if len(share.places):
+            kernels, gradients = task.setup.kernels[group], whole_gradients(share, inbox, merged)
+            kernels.update(held[group], share.places, *gradients, scale, lr, step)
 
 
 def working_rows(cache: Lease[Cache] | None, resident: Cache | None) -> Cache:
-    """By group, the rows that `OwnedGroup.places` index. A plan has either kind, or both."""
+    """By group, the rows that `Gradients.places` index. A plan has either kind, or both."""
     return {**(cache.get() if cache else {}), **(resident or {})}
 
 
@@ -147,7 +150,6 @@ def _cached(task: Task, owned: Lease[Owned]) -> Iterator[tuple[int, OwnedGroup]]
 def _selected(task: Task, owned: Lease[Owned]) -> Iterator[tuple[int, Ints, Ints]]:
     """By group, the keys that meet the operation's condition: in the cache, and in the shard."""
     for group, wanted in _cached(task, owned):
-        earlier = owned.get().earlier[group]
-        places = np.flatnonzero(meet(task.operation.keys, earlier, len(wanted.rows.keys)))
+        places = np.flatnonzero(meet(task.operation.keys, wanted.elsewhere, len(wanted.rows.keys)))
         if len(places):
             yield group, places, wanted.rows.keys[places]

@@ -31,11 +31,11 @@ def compute(
     own = partials.open(
         lambda memory: Partials(shape.view(memory.floats(shape.size).zero_()), routed)
     )
-    gradient_size = staged.grads.size if setup.training else 0
+    gradient_size = owned.get().grads.layout.size if setup.training else 0
     row_gradients = grads.open(lambda memory: memory.floats(gradient_size).zero_())
     if not len(part.samples) or own.failure is not None:
         return
-    part = part.landed_at(owned.get().landing_offsets)
+    part = part.laid_out(owned.get().rows.offsets, owned.get().grads.offsets)
     lookups = Lookups(part.groups, setup.spec.groups, setup.kernels, rows.get())
     try:
         with torch.set_grad_enabled(setup.training):

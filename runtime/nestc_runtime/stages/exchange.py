@@ -5,7 +5,6 @@ import math
 import torch
 from torch import Tensor
 
-from nestc_runtime.batches.staging import Staged
 from nestc_runtime.dense.model import Sums
 from nestc_runtime.engine.buffers import Lease
 from nestc_runtime.network import Network
@@ -31,7 +30,7 @@ def send_rows(
     resident: Cache | None = None,
 ) -> None:
     part = EARLY if task.operation.kind is Kind.EARLY else task.micro_batch
-    sending, receiving = owned.get().outbox, owned.get().landing
+    sending, receiving = owned.get().outbox, owned.get().rows.layout
     outgoing = outbox.open(lambda memory: memory.floats(sending.size))
     incoming = rows.open(lambda memory: memory.floats(receiving.size))
     held = working_rows(cache, resident)
@@ -47,13 +46,13 @@ def send_rows(
 
 def send_gradients(
     task: Task,
-    batch: Lease[Staged],
     owned: Lease[Owned],
     grads: Lease[Tensor],
     inbox: Lease[Tensor],
     network: Network,
 ) -> None:
-    part, sending, receiving = task.micro_batch, batch.get().grads, owned.get().inbox
+    part = task.setup.plan.late_part if task.operation.kind is Kind.LATE else task.micro_batch
+    sending, receiving = owned.get().grads.layout, owned.get().inbox
     incoming = inbox.open(lambda memory: memory.floats(receiving.size))
     network.exchange(*sending.pieces(grads.get(), part), *receiving.pieces(incoming, part))
 

@@ -6,7 +6,7 @@ from nestc_runtime.engine.buffers import Lease
 from nestc_runtime.network import Network
 from nestc_runtime.stages.values import Task
 from nestc_runtime.tables.kernels import Segments
-from nestc_runtime.tables.owned import Owned, OwnedGroup
+from nestc_runtime.tables.owned import Gradients, Owned
 
 
 def merge(
@@ -16,7 +16,9 @@ def merge(
     sums = merged.open(lambda memory: memory.floats(merges.size))
     for group, rows in merges.offsets.items():
         own = sums[rows.start : rows.stop].view(len(rows), rows.step)
-        task.setup.kernels[group].pool(inbox.get(), owned.get().groups[group].arrivals, own)
+        task.setup.kernels[group].pool(
+            inbox.get(), owned.get().groups[group].gradients.arrivals, own
+        )
     for twins, stretch in merges.stretches.items():
         if len(twins) == network.size:
             network.all_reduce(sums[stretch])
@@ -26,7 +28,7 @@ def merge(
 
 
 def whole_gradients(
-    wanted: OwnedGroup, inbox: Lease[Tensor], merged: Lease[Tensor] | None
+    wanted: Gradients, inbox: Lease[Tensor], merged: Lease[Tensor] | None
 ) -> tuple[Tensor, Segments]:
     """A buffer, and for each row the offsets in it that add up to the global batch's gradient."""
     if wanted.merged is None:

@@ -4,29 +4,23 @@ from dataclasses import replace
 
 import numpy as np
 
-from nestc_runtime.arrays import Bools, Ints, starts_of
+from nestc_runtime.arrays import Ints, starts_of
 from nestc_runtime.engine.buffers import Lease
 from nestc_runtime.engine.executor import EndOfRun
 from nestc_runtime.errors import BatchError
 from nestc_runtime.network import Network
-from nestc_runtime.plan import ROW_COPIES, Keys, Kind
+from nestc_runtime.plan import ROW_COPIES, Kind
 from nestc_runtime.stages.faults import end_with_fault
-from nestc_runtime.stages.selection import meet, places_in
+from nestc_runtime.stages.selection import Neighbours, meet
 from nestc_runtime.stages.values import Routed, Share, Task
 from nestc_runtime.tables.copies import announcements, unions_of
-from nestc_runtime.tables.keys import KeySet, collect
-from nestc_runtime.tables.owned import Owned
+from nestc_runtime.tables.keys import KeySet
+from nestc_runtime.tables.owned import Owned, OwnedGroup
 from nestc_runtime.tables.placement import Placement
 from nestc_runtime.tables.requests import Requests
 
 
-def route(
-    task: Task,
-    staged: Lease[Share],
-    requests: Lease[Routed],
-    network: Network,
-    owned: Lease[Owned] | None = None,
-) -> None:
+def route(task: Task, staged: Lease[Share], requests: Lease[Routed], network: Network) -> None:
     """Here too the ranks agree on whether there is such a batch."""
     setup, share = task.setup, staged.get()
     own = share.staged.requests
@@ -41,10 +35,6 @@ def route(
     firsts = starts_of(samples)
     _refuse_split_runs(task, firsts)
     asked = Requests.unpacked(network.exchanged(words, counts, incoming), incoming)
-    for early in setup.plan.of_kind(Kind.EARLY):
-        chosen = _can_go_early(asked, early.keys, owned)
-        own = own.sent_early(_answer(chosen, asked, own, network))
-        asked = asked.sent_early(chosen)
     requests.put(
         Routed(
             own,
@@ -59,39 +49,24 @@ def route(
     )
 
 
-def index(task: Task, requests: Lease[Routed], owned: Lease[Owned]) -> None:
-    setup, routed = task.setup, requests.get()
-    micro_batches = setup.plan.micro_batches
-    wanted = Owned.of(routed.own, routed.asked, routed.unions, setup.placement, micro_batches)
-    # Found here, a step ahead, since a sync lies between one batch's update and the next's rows.
-    earlier = {
-        group: places_in(setup.plan.consulted_by(*ROW_COPIES), owned, group, held.rows.keys)
-        for group, held in wanted.groups.items()
-        if group not in setup.resident
-    }
-    owned.open(lambda memory: memory.upload(replace(wanted, earlier=earlier)))
+def index(
+    task: Task, requests: Lease[Routed], owned: Lease[Owned], triaged: Lease[Routed] | None = None
+) -> None:
+    """Keys are selected here, a step ahead: updates and syncs lie between two batches' windows."""
+    setup, routed = task.setup, (triaged or requests).get()
+    plan, neighbours = setup.plan, Neighbours(owned, requests)
+    conditions = [u.condition for u in plan.of_kind(Kind.UPDATE) if u.condition.batches]
 
+    def with_selections(group: int, held: OwnedGroup) -> OwnedGroup:
+        copied = () if group in setup.resident else plan.consulted_by(*ROW_COPIES)
+        places = neighbours.places({*copied, *plan.consulted_by(Kind.UPDATE)}, group, held.rows)
+        met = {keys: meet(keys, places, len(held.rows.keys)) for keys in conditions}
+        shares = {keys: held.gradients.of(np.flatnonzero(met[keys])) for keys in conditions}
+        return replace(held, elsewhere=places, shares=shares)
 
-def _can_go_early(asked: Requests, keys: Keys, owned: Lease[Owned] | None) -> Bools:
-    """Those of the first micro-batch's vectors whose rows all meet the condition."""
-    chosen = asked.first == 0
-    if owned is not None:  # which it is, if there is a condition
-        for group in np.flatnonzero(np.bincount(asked.groups[chosen])):
-            members = np.flatnonzero(chosen & (asked.groups == group))
-            rows = asked.rows.take(members)
-            places = places_in(keys.batches - {0}, owned, int(group), rows.values)
-            met = meet(keys, places, len(rows.values))
-            chosen[members] = np.logical_and.reduceat(met, rows.starts[:-1])
-    return chosen
-
-
-def _answer(flags: Bools, asked: Requests, own: Requests, network: Network) -> Bools:
-    """Tells each asker the flag of each request, and returns the owners' flags for `own`."""
-    order, starts = collect(own.peers, np.arange(len(own.peers)), network.size)
-    counts = np.bincount(asked.peers, minlength=network.size)
-    answers = np.empty(len(order), np.bool_)
-    answers[order] = network.exchanged(flags.astype(np.int32), counts, np.diff(starts))
-    return answers
+    wanted = Owned.of(routed.own, routed.asked, routed.unions, setup.placement, plan.micro_batches)
+    groups = {group: with_selections(group, held) for group, held in wanted.groups.items()}
+    owned.open(lambda memory: memory.upload(replace(wanted, groups=groups)))
 
 
 def _unions(asked: Requests, placement: Placement, network: Network) -> dict[int, KeySet]:

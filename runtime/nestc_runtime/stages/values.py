@@ -23,7 +23,7 @@ from nestc_runtime.tables.placement import Placement
 from nestc_runtime.tables.requests import Requests
 
 Cache = Mapping[int, Rows]
-"""By group: the rows that `OwnedGroup.places` index."""
+"""By group: the rows that `Gradients.places` index."""
 
 
 class Purpose(StrEnum):
@@ -139,6 +139,10 @@ class Routed:
     samples: int
     loss_items: Sequence[int]
     deal: Deal | None
+
+    def rows_of(self, group: int) -> Ints:
+        """Those of this rank's rows that the batch uses, perhaps repeated."""
+        return self.unions[group].keys if group in self.unions else self.asked.rows_of(group)
 
 
 @dataclass(frozen=True)

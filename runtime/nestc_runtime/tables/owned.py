@@ -11,6 +11,7 @@ from torch import Tensor
 
 from nestc_runtime.arrays import Ints
 from nestc_runtime.batches.lists import Lists
+from nestc_runtime.plan import Keys
 from nestc_runtime.tables.copies import Merges
 from nestc_runtime.tables.kernels import Segments
 from nestc_runtime.tables.keys import KeySet, collect, deduplicate
@@ -25,15 +26,43 @@ class Send(NamedTuple):
     offsets: Tensor  # in `outbox`
 
 
+class Gradients(NamedTuple):
+    """Some rows, and what each must add up."""
+
+    places: Tensor  # where each lies during the window: in the cache, or in a resident table
+    arrivals: Segments  # its gradients in `inbox`
+    merged: Segments | None  # if the group has other copies: its one gradient in `merged`
+
+    def of(self, rows: Ints) -> "Gradients":
+        def taken(all_rows: Segments) -> Segments:
+            lists = Lists(all_rows.items.numpy(), np.diff(all_rows.starts.numpy())).take(rows)
+            return _segments(lists.values, lists.starts)
+
+        places = torch.from_numpy(self.places.numpy()[rows])
+        return Gradients(places, taken(self.arrivals), self.merged and taken(self.merged))
+
+
 @dataclass(frozen=True)
 class OwnedGroup:
     """The distinct rows that any rank wants of one group. A cache holds them in this order."""
 
     rows: KeySet
-    places: Tensor  # where each lies during the window: in the cache, or in a resident table
     sends: Mapping[int, Send]  # by part
-    arrivals: Segments  # each row's gradients in `inbox`
-    merged: Segments | None  # if the group has other copies: each row's one gradient in `merged`
+    gradients: Gradients
+    shares: Mapping[Keys, Gradients] = field(default_factory=dict)  # by an update's condition
+    elsewhere: Mapping[int, Ints] = field(default_factory=dict)
+    """By other batch that the plan asks about: each row's place in it, if it has one."""
+
+
+class Side(NamedTuple):
+    """A buffer of the rank that asks. Only owners can say in which part a vector lies."""
+
+    layout: Layout
+    offsets: Tensor  # the layout's, for kernels
+
+    @classmethod
+    def of(cls, layout: Layout) -> "Side":
+        return cls(layout, torch.from_numpy(layout.offsets))
 
 
 @dataclass(frozen=True)
@@ -42,11 +71,8 @@ class Owned:
     outbox: Layout
     inbox: Layout
     merges: Merges
-    # What this rank itself asked for. Only routing tells which of it comes early.
-    landing: Layout
-    landing_offsets: Tensor
-    earlier: Mapping[int, Mapping[int, Ints]] = field(default_factory=dict)
-    """By cached group, then by earlier batch: each row's place in that batch, if it has one."""
+    rows: Side
+    grads: Side
 
     @classmethod
     def of(
@@ -76,9 +102,11 @@ class Owned:
             )
             gradients = np.repeat(inbox.offsets[members], lists.lengths)
             arrivals = _segments(*collect(lists.values, gradients, len(rows.keys)))
-            groups[group] = OwnedGroup(rows, held, sends, arrivals, merges.gradients(group))
-        landing = own.rows_layout(placement, micro_batches)
-        return cls(groups, outbox, inbox, merges, landing, torch.from_numpy(landing.offsets))
+            sums = Gradients(held, arrivals, merges.gradients(group))
+            groups[group] = OwnedGroup(rows, sends, sums)
+        landing = Side.of(own.rows_layout(placement, micro_batches))
+        leaving = Side.of(own.gradients_layout(placement, micro_batches))
+        return cls(groups, outbox, inbox, merges, landing, leaving)
 
 
 def _number(lists: Lists, union: KeySet | None) -> tuple[KeySet, Lists]:

@@ -4,14 +4,14 @@ Both ends work out the layout from the same requests, so no offset ever travels.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from nestc_runtime.arrays import Bools, Ints, joined, starts_of
+from nestc_runtime.arrays import Ints, joined, starts_of
 from nestc_runtime.batches.lists import Lists
 from nestc_runtime.tables.jit import host_kernel
 from nestc_runtime.tables.placement import Placement
@@ -33,7 +33,7 @@ class Layout:
     """
 
     offsets: Ints  # of each request's vector
-    sizes: Ints  # [the early part and the micro-batches, peers], in floats
+    sizes: Ints  # [the early part, the micro-batches and the late part; peers], in floats
 
     @property
     def size(self) -> int:
@@ -81,9 +81,6 @@ class Requests:
     def rows_of(self, group: int) -> Ints:
         return self.rows.take(np.flatnonzero(self.groups == group)).values
 
-    def sent_early(self, which: Bools) -> Self:
-        return replace(self, first=np.where(which, EARLY, self.first))
-
     def rows_layout(self, placement: Placement, micro_batches: int) -> Layout:
         return self._layout(self.first, placement.widths, placement.ranks, micro_batches)
 
@@ -92,7 +89,7 @@ class Requests:
 
     def _layout(self, parts: Ints, widths: Ints, ranks: int, micro_batches: int) -> Layout:
         pieces = (parts - EARLY) * ranks + self.peers
-        offsets, sizes = _lay_out(pieces, widths[self.groups], (micro_batches - EARLY) * ranks)
+        offsets, sizes = _lay_out(pieces, widths[self.groups], (micro_batches + 2) * ranks)
         return Layout(offsets + starts_of(sizes)[pieces], sizes.reshape(-1, ranks))
 
 

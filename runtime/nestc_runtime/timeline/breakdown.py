@@ -24,7 +24,7 @@ _SHARES = {
     Kind.DENSE: Share.DENSE,
     **dict.fromkeys((Kind.READ, Kind.YIELD), Share.OTHER),
     **dict.fromkeys((Kind.BALANCE, Kind.PREFETCH, Kind.H2D, Kind.ROUTE, Kind.INDEX), Share.LOOKUP),
-    **dict.fromkeys((Kind.RETRIEVE, Kind.SYNC, Kind.WRITEBACK), Share.LOOKUP),
+    **dict.fromkeys((Kind.TRIAGE, Kind.RETRIEVE, Kind.SYNC, Kind.WRITEBACK), Share.LOOKUP),
 }
 
 
