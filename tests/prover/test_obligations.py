@@ -91,6 +91,18 @@ def test_a_stale_plan_is_proved_at_its_bound_and_at_no_lower_one(form):
         assert counterexample.keys.used == {-1 - lower, 0}
 
 
+@pytest.mark.parametrize(
+    ("kind", "condition", "summary"),
+    [
+        (Kind.UPDATE, Keys(), "a row can be updated twice"),
+        (Kind.UPDATE, Keys(unused=frozenset({1, -1})), "a row can go without its update"),
+        (Kind.LATE, Keys(), "runs before all the gradients are in"),
+    ],
+)
+def test_late_gradients_must_leave_each_row_one_whole_update(kind, condition, summary):
+    assert summary in refutation(changed("early", kind, condition=condition)).summary
+
+
 def test_no_staleness_excuses_a_lost_update():
     plan = replace(dropped("stale1", Kind.SYNC), staleness=8)
     assert refutation(plan).summary == "an update can be lost"

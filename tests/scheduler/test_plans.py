@@ -9,7 +9,7 @@ import pytest
 from nestc.compiler import compile_program, plan_for
 from nestc.prover import prove
 from nestc_dsl import parse
-from nestc_runtime.plan import format_plan, format_wait, read_plan
+from nestc_runtime.plan import Kind, format_plan, format_wait, read_plan
 from tests.support.plans import FORMS, golden_plan, probe_text, refutation, reread, without_wait
 
 every_form = pytest.mark.parametrize("form", FORMS)
@@ -41,7 +41,9 @@ def test_every_slot_is_needed(form):
     for buffer, size in plan.slots.items():
         if size > 1:
             counterexample = refutation(replace(plan, slots={**plan.slots, buffer: size - 1}))
-            assert counterexample.help.endswith(f"`slots {buffer} {size}`")
+            overlaps_late = buffer == "grads" and plan.of_kind(Kind.LATE)  # or it could wait
+            mend = "wait dense.0[t] for late[t-1]" if overlaps_late else f"slots {buffer} {size}"
+            assert counterexample.help.endswith(f"`{mend}`")
 
 
 @pytest.mark.parametrize("form", ["ahead1", "ahead2_micro2", "stale1"])
