@@ -9,21 +9,17 @@ other schedules there. Exits with 1 if a prediction or the tuner's choice is too
 import argparse
 import importlib
 import json
-import os
-import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from functools import cache
 from pathlib import Path
-from statistics import median
 
 import torch
 
-from benchmarks import workloads
+from benchmarks import shaped, workloads
 from nestc.cluster import Cluster
 from nestc.compiler import compile_program
 from nestc.simulator.prediction import Simulator
@@ -43,7 +39,6 @@ SCHEDULES = [
     *(CALIBRATED | {"micro_batches": count} for count in ("1", "2", "4", "8")),
     CALIBRATED | {"early_rows": "true"},
 ]
-WARM_UP_STEPS, TIMED_STEPS, DRAINING_STEPS = 4, 18, 6
 PREDICTION_BOUND, CHOICE_BOUND = 0.20, 0.10
 CLUSTER = Cluster(workers=2, workers_per_host=1)
 
@@ -53,9 +48,8 @@ Choice = Mapping[str, str]
 class Bench:
     def __init__(self, workload: str, scratch: Path) -> None:
         self.network, self._scratch = Network.join(), scratch
-        self._file = Path(__file__).parent / "programs" / f"{workload}.nest"
-        count = WARM_UP_STEPS + TIMED_STEPS + DRAINING_STEPS
-        self._batches = workloads.batches(workload, count, self.network.rank)
+        self._file = shaped.PROGRAMS / f"{workload}.nest"
+        self._batches = workloads.batches(workload, shaped.STEPS, self.network.rank)
         self._workload = workload
 
     def program(self, choice: Choice) -> Program:
@@ -74,15 +68,7 @@ class Bench:
     def step_ms(self, choice: Choice) -> dict[int, float]:
         """At each link's rate."""
         with self._trainer(choice) as trainer:
-            return {mbit: self._timed(trainer, mbit) for mbit in LINKS_MBIT}
-
-    def _timed(self, trainer: Trainer, mbit: int) -> float:
-        shaping = f"root tbf rate {mbit}mbit burst 128kb limit 16mb".split()
-        wire = os.environ["GLOO_SOCKET_IFNAME"]
-        subprocess.run(["tc", "qdisc", "change", "dev", wire, *shaping], check=True)
-        ends = [time.perf_counter() for _ in trainer.train(self._batches)][WARM_UP_STEPS - 1 :]
-        thirds = torch.tensor(ends[: TIMED_STEPS + 1 : TIMED_STEPS // 3], dtype=torch.float64)
-        return 1000 * median(thirds.diff().tolist()) / (TIMED_STEPS // 3)
+            return {mbit: shaped.step_ms(trainer, self._batches, mbit) for mbit in LINKS_MBIT}
 
     def _batches_of(self, samples: int) -> Iterator[Batch]:
         for batch in self._batches:
@@ -145,8 +131,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", nargs="?", choices=("sequence", "onehot"), default="sequence")
     workload = parser.parse_args().workload
-    if not os.environ.get("TWO_HOSTS_INSIDE"):
-        parser.error("this reshapes its network link, so it runs only under benchmarks/two-hosts")
+    shaped.require_two_hosts()
     with tempfile.TemporaryDirectory() as scratch:
         bench = Bench(workload, Path(scratch))
         report = list(compare(bench))

@@ -1,0 +1,120 @@
+"""What each technique gains on one workload, and the step over link speeds.
+
+    benchmarks/two-hosts 1gbit python -m benchmarks.techniques [--plot docs/links.svg]
+
+A technique that has no setting is switched off here, by patching it out.
+"""
+
+import argparse
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple
+from unittest import mock
+
+from torch import Tensor
+
+from benchmarks import shaped, workloads
+from nestc.drawing.curves import Spot, curves_svg
+from nestc.drawing.files import write_text
+from nestc_runtime import network, package
+from nestc_runtime.trainer import Batch, Trainer
+from tests.support.ranks import build
+
+MBIT, LINKS_MBIT = 1000, (250, 500, 1000, 2000, 4000, 16_000)
+
+
+def by_all_to_all(
+    self: network.Network, send: Tensor, sent: Sequence[int], receive: Tensor, got: Sequence[int]
+) -> None:
+    self._group.alltoall_base(receive, send, list(got), list(sent)).wait()
+
+
+class Variant(NamedTuple):
+    settings: Mapping[str, object]
+    patch: AbstractContextManager[object] = nullcontext()
+
+
+PLAIN = {"early_rows": "false"}
+UNPIPELINED, CHOSEN = "unpipelined", "the compiler's choice"
+VARIANTS = {
+    UNPIPELINED: Variant(PLAIN | {"lookahead": 0, "micro_batches": 1}),
+    "DBP alone": Variant(PLAIN | {"micro_batches": 1}),
+    "FWP alone": Variant(PLAIN | {"lookahead": 0}),
+    "DBP and FWP": Variant(PLAIN),
+    CHOSEN: Variant({}),
+    "that, with 1 micro-batch": Variant({"micro_batches": 1}),
+    "that, with 8 micro-batches": Variant({"micro_batches": 8}),
+    "that, with `cluster = keys`": Variant({"cluster": "keys"}),
+    "that, without fusion": Variant({}, mock.patch.object(package, "_fused", lambda *_: None)),
+    "that, on gloo's own all-to-all": Variant(
+        {}, mock.patch.object(network.Network, "exchange", by_all_to_all)
+    ),
+    "that, with gloo's threads left as they are": Variant(
+        {}, mock.patch.object(network, "_starting_patient_threads", nullcontext)
+    ),
+}
+
+
+@contextmanager
+def trainer_of(text: str, variant: Variant) -> Iterator[Trainer]:
+    with variant.patch, build(text, **variant.settings).Trainer(device="cpu") as trainer:
+        yield trainer
+
+
+def contributions(text: str, batches: Sequence[Batch], rounds: int) -> Iterator[str]:
+    times, sizes = defaultdict(list), {}
+    for _ in range(rounds):
+        for name, variant in VARIANTS.items():
+            with trainer_of(text, variant) as trainer:
+                before = shaped.bytes_sent()
+                times[name].append(shaped.step_ms(trainer, batches, MBIT))
+                sizes[name] = (shaped.bytes_sent() - before) / len(batches)
+    yield "| schedule | ms a step | range | MB sent |\n|---|---|---|---|"
+    for name, ms in times.items():
+        spread = f"{min(ms):.0f} to {max(ms):.0f}"
+        yield f"| {name} | {median(ms):.0f} | {spread} | {sizes[name] / 1e6:.2f} |"
+    with trainer_of(text, VARIANTS[CHOSEN]) as trainer, trainer.trace() as trace:
+        list(trainer.train(batches))
+    dense = sum(span.cpu for span in trace.timeline.dense_spans(0)) / len(batches)
+    yield f"dense-only floor {dense:.0f} ms, wire-only floor {8e-3 * sizes[CHOSEN] / MBIT:.0f} ms"
+
+
+def over_links(text: str, batches: Sequence[Batch], rounds: int) -> dict[str, list[Spot]]:
+    times = defaultdict(list)
+    for name in (CHOSEN, UNPIPELINED) * rounds:
+        with trainer_of(text, VARIANTS[name]) as trainer:
+            for mbit in LINKS_MBIT:
+                times[name, mbit].append(shaped.step_ms(trainer, batches, mbit))
+    curves = defaultdict(list)
+    for (name, mbit), ms in times.items():
+        curves[name].append(Spot(mbit, median(ms), f"{mbit:,} Mbit/s: {median(ms):.0f} ms"))
+    return curves
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workload", nargs="?", default="sequence")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--plot", type=Path, help="draw the step over link speeds instead")
+    options = parser.parse_args()
+    shaped.require_two_hosts()
+    rank = network.Network.join().rank
+    text = (shaped.PROGRAMS / f"{options.workload}.nest").read_text()
+    batches = workloads.batches(options.workload, shaped.STEPS, rank)
+    if options.plot is None:
+        lines = list(contributions(text, batches, options.rounds))
+    else:
+        curves = over_links(text, batches, options.rounds)
+        lines = [f"{name}, {spot.note}" for name, spots in curves.items() for spot in spots]
+        if rank == 0:
+            picture = curves_svg(options.workload, "ms a step, measured", "Mbit/s", curves)
+            write_text(f"{picture}\n", options.plot)
+    if rank == 0:
+        print(*lines, sep="\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,66 @@
+"""The planner's choices. That none changes the result is in tests/runtime/test_parity.py."""
+
+from dataclasses import replace
+
+import pytest
+
+from nestc.cluster import Cluster
+from nestc.scheduler import settings_for
+from nestc.scheduler.reasons import reason
+from nestc.scheduler.sharding import Way
+from nestc_dsl import parse
+
+UNPOOLED = "sum(relu({}))"
+
+
+def settings(rows, tables=1, length=1, use="sum({})", options="", cluster=None, **overrides):
+    every = f"{{1..{tables}}}"
+    text = f"""pipeline planned
+    input c{every} : ids(max = {length})
+    input label : float
+    table t{every} (rows = {rows}, dim = 64{options})
+    graph {{ logit = linear(concat({use.format(f"t{every}[c{every}]")}), 1) }}
+    loss bce(logit, label)
+    train {{ batch = 8192 }}"""
+    return settings_for(parse(text, overrides=overrides), cluster or Cluster())
+
+
+def choice(*arguments, **options):
+    return settings(*arguments, **options).sharding["t1"]
+
+
+@pytest.mark.parametrize(
+    ("case", "way"),
+    [
+        ({"rows": 3, "tables": 16, "length": 20}, ("replicated", "rows")),
+        ({"rows": 10**6, "tables": 16, "length": 50}, ("table", "sums")),
+        ({"rows": 10**9, "length": 200}, ("rows", "sums")),
+        ({"rows": 10**9}, ("rows", "rows")),
+        ({"rows": 10**9, "length": 200, "use": UNPOOLED}, ("rows", "rows")),
+    ],
+    ids=[
+        "fewer rows than workers",
+        "many, pooled",
+        "huge, pooled",
+        "huge, one id",
+        "huge, unpooled",
+    ],
+)
+def test_each_kind_of_table_gets_its_way(case, way):
+    assert choice(**case).way == way
+
+
+def test_a_table_s_own_setting_beats_the_schedule_s_and_both_beat_the_planner():
+    assert choice(100, 16, 20, shard="table", send="sums").way == Way("table", "sums")
+    own = choice(100, 16, 20, options=", shard = rows", shard="table")
+    assert own.way.shard == "rows" and "the program sets `shard`" in reason(own)
+
+
+def test_a_table_lies_whole_only_where_there_is_room():
+    cramped = choice(10**6, 16, 50, cluster=replace(Cluster(), host_memory_gb=4))
+    assert cramped.way.shard == "rows" and "too large" in reason(cramped)
+
+
+def test_micro_batches_grow_with_the_traffic_up_to_a_limit():
+    counts = [settings(10**9, length=n, use=UNPOOLED).micro_batches for n in (1, 10, 20, 1000)]
+    assert counts == [1, 2, 3, 4]
