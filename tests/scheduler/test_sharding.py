@@ -32,7 +32,7 @@ def choice(*arguments, **options):
 @pytest.mark.parametrize(
     ("case", "way"),
     [
-        ({"rows": 3, "tables": 16, "length": 20}, ("replicated", "rows")),
+        ({"rows": 3, "tables": 16, "cluster": Cluster(workers=1024)}, ("replicated", "rows")),
         ({"rows": 10**6, "tables": 16, "length": 50}, ("table", "sums")),
         ({"rows": 10**9, "length": 200}, ("rows", "sums")),
         ({"rows": 10**9}, ("rows", "rows")),
