@@ -19,7 +19,7 @@ from torch import Tensor
 from benchmarks import shaped, workloads
 from nestc.drawing.curves import Spot, curves_svg
 from nestc.drawing.files import write_text
-from nestc_runtime import network, package
+from nestc_runtime import network
 from nestc_runtime.trainer import Batch, Trainer
 from tests.support.ranks import build
 
@@ -48,7 +48,8 @@ VARIANTS = {
     "that, with 1 micro-batch": Variant({"micro_batches": 1}),
     "that, with 8 micro-batches": Variant({"micro_batches": 8}),
     "that, with `cluster = keys`": Variant({"cluster": "keys"}),
-    "that, without fusion": Variant({}, mock.patch.object(package, "_fused", lambda *_: None)),
+    "that, without fusion": Variant({"fuse": "false"}),
+    "that, with `merge_repeats = false`": Variant({"merge_repeats": "false"}),
     "that, on gloo's own all-to-all": Variant(
         {}, mock.patch.object(network.Network, "exchange", by_all_to_all)
     ),

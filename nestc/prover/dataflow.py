@@ -25,14 +25,16 @@ _WINDOW_KINDS = (
 
 def miscounted_work(plan: Plan) -> Iterator[Counterexample]:
     """Each batch gets each operation once. Copies of rows are left to the freshness proof."""
+    issue = IssueOrder(plan)
     for kind in (kind for kind in Kind if not kind.copies_rows):
-        if kind is Kind.UPDATE and any(update.condition.batches for update in plan.of_kind(kind)):
-            yield from _misshared_keys(plan.of_kind(kind))
+        in_turn = sorted(plan.of_kind(kind), key=lambda operation: issue.time(operation, 0))
+        if kind is Kind.UPDATE and any(update.condition.batches for update in in_turn):
+            yield from _misshared_keys(in_turn)
             continue
         obligation = Obligation.FROZEN_WINDOW if kind in _WINDOW_KINDS else Obligation.ORDER
         for number in range(plan.micro_batches) if kind.per_micro_batch else (None,):
             wanted = Operation(kind, number)
-            found = [operation for operation in plan.of_kind(kind) if operation.number == number]
+            found = [operation for operation in in_turn if operation.number == number]
             if len(found) > 1:
                 events = (Event(found[0], 0, "runs"), Event(found[1], 0, "does the same again"))
                 yield Counterexample(obligation, f"{wanted} runs twice", events, "remove one")

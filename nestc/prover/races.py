@@ -7,11 +7,12 @@ other obligations need only consider that one order.
 from collections.abc import Iterator
 from dataclasses import replace
 
+from nestc.prover.claims import outside
 from nestc.prover.conflicts import Conflict, Use, conflicts
 from nestc.prover.counterexample import Counterexample, Event, Obligation
 from nestc.prover.order import IssueOrder, RunOrder
 from nestc.prover.witness import ROW_BUFFERS, follow_row
-from nestc_runtime.plan import Buffer, Keys, Mode, Plan, batch_name, format_wait
+from nestc_runtime.plan import Buffer, Keys, Kind, Mode, Plan, batch_name, format_wait
 
 
 def early_waits(plan: Plan) -> Iterator[Counterexample]:
@@ -52,7 +53,7 @@ def _race(conflict: Conflict, plan: Plan, run: RunOrder) -> Counterexample:
     summary, events, keys = follow_row(conflict, plan, run) or (
         _harm(conflict),
         (early, late),
-        _keys(conflict),
+        _keys(conflict, plan),
     )
     remarks = {str(early): f"  <- nothing orders this after {late}", str(late): ", too late"}
     return Counterexample(
@@ -65,11 +66,17 @@ def _race(conflict: Conflict, plan: Plan, run: RunOrder) -> Counterexample:
     )
 
 
-def _keys(conflict: Conflict) -> Keys:
-    """A slot that is reused harms any key that the earlier operation had left to handle."""
-    if conflict.reuses_slot:
-        return conflict.first.access.keys.shifted(-conflict.behind)
-    return conflict.keys
+def _keys(conflict: Conflict, plan: Plan) -> Keys:
+    """Some keys that come to harm. In a reused slot, any that the earlier operation had left."""
+    first, batch = conflict.first, -conflict.behind
+    keys = first.access.keys.shifted(batch) if conflict.reuses_slot else conflict.keys
+    if keys.batches:
+        keys &= Keys(used=frozenset({batch}))
+    for relief in plan.of_kind(Kind.EARLY, Kind.LATE):  # the keys that these take are safe
+        if plan.exchange_of(relief) == (first.operation.kind, first.operation.number):
+            own = keys & Keys(used=frozenset({batch}))
+            keys = next(outside(own, relief.keys.shifted(batch)), keys)
+    return keys
 
 
 def _harm(conflict: Conflict) -> str:
@@ -101,7 +108,7 @@ def _short_ring(conflict: Conflict, plan: Plan) -> Counterexample:
             _event(conflict.first, -conflict.behind, ", which had the same slot"),
         ),
         f"give it more slots: `slots {buffer} {plan.ring_size(buffer) + missing}`",
-        _keys(conflict),
+        _keys(conflict, plan),
     )
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from nestc.figures import FiguresError, Limits, checked_figures, read_figures, syntax_error
 from nestc.simulator.events import Resource, Work
-from nestc.simulator.workload import TableLoad, exchange_of
+from nestc.simulator.workload import TableLoad
 from nestc_runtime.plan import Kind, Operation, Plan
 
 Costs = Mapping[Kind, float]
@@ -58,7 +58,7 @@ def work_from(costs: Costs, plan: Plan, tables: Sequence[TableLoad] = ()) -> Wor
     """
     pieces: dict[tuple[Kind, int | None], list[Operation]] = defaultdict(list)
     for operation in plan.operations:
-        kind, number = exchange_of(operation, plan)
+        kind, number = plan.exchange_of(operation)
         if kind in costs:
             pieces[kind, number if kind.per_micro_batch else None].append(operation)
     work = {}
@@ -72,6 +72,6 @@ def work_from(costs: Costs, plan: Plan, tables: Sequence[TableLoad] = ()) -> Wor
 
 
 def _size(operation: Operation, plan: Plan, tables: Sequence[TableLoad]) -> float:
-    if exchange_of(operation, plan)[0].per_micro_batch:
+    if plan.exchange_of(operation)[0].per_micro_batch:
         return sum(load.moved(operation, plan) * load.vector_bytes for load in tables)
     return sum(load.owned(operation.keys) * load.row_bytes for load in tables)

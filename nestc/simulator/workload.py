@@ -92,13 +92,11 @@ class TableLoad:
 
         A row travels before its first use, and its gradient after its last.
         """
-        kind, part = exchange_of(operation, plan)
+        kind, part = plan.exchange_of(operation)
         moved = self._in_part(operation.keys, part or 0, kind is Kind.GRADIENTS, plan)
         if operation.kind is kind:
             others = plan.of_kind(Kind.EARLY, Kind.LATE)
-            moved -= sum(
-                self.moved(o, plan) for o in others if exchange_of(o, plan) == (kind, part)
-            )
+            moved -= sum(self.moved(o, plan) for o in others if plan.exchange_of(o) == (kind, part))
         return max(moved, 0)
 
     def _in_part(self, keys: Keys, part: int, backwards: bool, plan: Plan) -> float:
@@ -126,12 +124,6 @@ class TableLoad:
     def _share_of_sums(self, keys: Keys) -> float:
         """A sum counts as used by another batch, since one of its rows nearly always is."""
         return 0.0 if keys.unused else 1.0
-
-
-def exchange_of(operation: Operation, plan: Plan) -> tuple[Kind, int | None]:
-    """An `early` does some of the first `rows`, and a `late` some of the last `gradients`."""
-    shared = {Kind.EARLY: (Kind.ROWS, 0), Kind.LATE: (Kind.GRADIENTS, plan.micro_batches - 1)}
-    return shared.get(operation.kind, (operation.kind, operation.number))
 
 
 @dataclass(frozen=True)

@@ -208,6 +208,11 @@ class Plan:
         """The part of a batch's gradients that `late` sends. Part i is micro-batch i's."""
         return self.micro_batches
 
+    def exchange_of(self, operation: Operation) -> tuple[Kind, int | None]:
+        """An `early` does some of the first `rows`, and a `late` some of the last `gradients`."""
+        shared = {Kind.EARLY: (Kind.ROWS, 0), Kind.LATE: (Kind.GRADIENTS, self.micro_batches - 1)}
+        return shared.get(operation.kind, (operation.kind, operation.number))
+
     def of_kind(self, *kinds: Kind) -> tuple[Operation, ...]:
         return tuple(operation for operation in self.operations if operation.kind in kinds)
 

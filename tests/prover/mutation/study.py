@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from nestc.prover import Counterexample
+from nestc.prover.order import IssueOrder
 from nestc_runtime.plan import Kind, format_plan
 from tests.prover.mutation.mutator import Mutant, mutants
 from tests.prover.mutation.trials import Bench, Outcome
@@ -32,7 +33,18 @@ def _key_goes_early(plan, counterexample):
     return any(keys.used <= used and keys.unused.isdisjoint(used) for keys in selections)
 
 
+def _is_dense_again_after_the_window(plan, counterexample):
+    if "runs twice" not in counterexample.summary:
+        return False
+    issue, again = IssueOrder(plan), counterexample.events[-1].operation
+    readers = plan.of_kind(Kind.GRADIENTS, Kind.LATE, Kind.ALLREDUCE)
+    return again.kind is Kind.DENSE and all(
+        issue.time(o, 0) < issue.time(again, 0) for o in readers
+    )
+
+
 EXCUSES = {
+    "a doubled dense pass whose gradients nothing reads": _is_dense_again_after_the_window,
     "a doubled operation that writes the same values again": _is_harmlessly_doubled,
     "`rows.0` is taken to read a key that `early` has sent": _key_goes_early,
 }
