@@ -135,17 +135,19 @@ def _plan_from(path: Path, program: Program, settings: Settings) -> Plan:
     if program.train.clip_norm is not None and not plan.of_kind(Kind.NORM):
         raise PlanError(
             f"{path} has no `norm` operation, which the program's `clip_norm` needs\n"
-            "help: add `norm[t]` after the last `gradients`, and before `allreduce[t]`"
+            "help: add `norm[t] on STREAM` after the last `gradients`, and before `allreduce[t]`"
         )
     if settings.merges and not plan.of_kind(Kind.MERGE):
         raise PlanError(
             f"{path} has no `merge` operation, which `groups` and replicated tables need\n"
-            "help: add `merge[t]` after the last `gradients`, or set `shard = rows`, `groups = 1`"
+            "help: add `merge[t] on STREAM` after the last `gradients`, "
+            "or set `shard = rows`, `groups = 1`"
         )
     if settings.balance and not plan.balances:
         raise PlanError(
             f"{path} has no `balance` operation, which the program's `balance = tokens` needs\n"
-            "help: add it between `read` and `prefetch`, or set `balance = none`"
+            "help: add `balance[t] on STREAM` between `read` and `prefetch`, "
+            "or set `balance = none`"
         )
     if program.tables and plan.tables not in (needed := settings.tables, Tables.BOTH):
         raise PlanError(

@@ -76,8 +76,12 @@ class Sources:
         return simulator if self.cluster else simulator.on_links_of(probe)
 
     def _note_assumptions(self, program: "Program", cluster: Cluster) -> None:
+        from nestc.scheduler.sharding import DYNAMIC_ROWS
+
         if (batch := program.train.batch) < cluster.workers:
             show_note(f"`batch` is global: {batch:,} samples leave some of the workers idle")
+        if self.data is None and any(table.rows is None for table in program.tables):
+            show_note(f"there is no --data, so a dynamic table draws from {DYNAMIC_ROWS:,} ids")
         if self.calibrates:
             if self.data is None:
                 show_note("there is no --data, so this calibrates on generated data")

@@ -67,6 +67,8 @@ def _stored(tables: list[TableLoad], store: str) -> float:
 
     def size(load: TableLoad) -> float:
         rows = load.table.rows or sum(keys for keys, _ in load.popularity.bands)
+        if load.table.evict_after:
+            rows = load.popularity.distinct(load.table.evict_after * load.workers * load.draws)
         return rows * load.row_bytes * (load.group.store == store)
 
     hands = dealt([load for load in tables if load.is_whole])
@@ -77,8 +79,9 @@ def _stored(tables: list[TableLoad], store: str) -> float:
 def _check(parts: Mapping[str, float], workers: int, has: float, place: str, advice: str) -> None:
     needs = {name: workers * size / GB for name, size in parts.items()}
     if sum(needs.values()) > has:
-        largest = sorted(needs, key=needs.__getitem__, reverse=True)[:3]
-        listed = ", ".join(f"{name} {needs[name]:,.4g} GB" for name in largest if needs[name])
+        notable = (name for name in needs if needs[name] > sum(needs.values()) / 100)
+        largest = sorted(notable, key=needs.__getitem__, reverse=True)[:3]
+        listed = ", ".join(f"{name} {needs[name]:,.4g} GB" for name in largest)
         raise DoesNotFit(
             f"this does not fit: each {place} needs {sum(needs.values()):,.4g} GB of memory "
             f"({listed}), and `{place}_memory_gb` is {has:,g}\nhelp: try {advice}"

@@ -107,3 +107,15 @@ def test_a_program_with_no_table_is_only_dense_work():
     text = "pipeline p\ninput x : floats(8)\ninput y : float\nloss mse(linear(x, 1), y)"
     text = text.replace("loss mse(linear(x, 1), y)", "graph { z = linear(x, 1) }\nloss mse(z, y)")
     assert Simulator().predict(parse(text)).step_ms > 0
+
+
+def test_eviction_bounds_a_dynamic_table():
+    program = parse("""pipeline evicting
+    input user : id
+    input label : float
+    table users (rows = dynamic, dim = 1024, evict_after = 5)
+    graph { logit = linear(users[user], 1) }
+    loss bce(logit, label)
+    train { batch = 128, sparse = sgd() }""")
+    memory = Simulator(Cluster(workers=1, skew=0)).predict(program).memory
+    assert memory.host["tables"] == pytest.approx(5 * 128 * 4096, rel=0.01)

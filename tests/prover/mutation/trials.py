@@ -56,7 +56,8 @@ class Bench:
         named = {0, *keys.batches, *(event.batch for event in events)}
         t = 1 - min(named)
         batches = oracle.batches_with_keys_in({t + b for b in keys.used}, t + max(named) + 3)
-        if not events and not keys.batches:  # an operation is missing, which names no key
+        is_miscounted = not events or "runs twice" in counterexample.summary
+        if is_miscounted and not keys.batches:  # which names no key
             batches = oracle.batches_with_all_patterns(len(batches), seed=0)
         order = list(dict.fromkeys((event.operation, t + event.batch) for event in events))
         # Collectives do harm only if the ranks differ, so then one of them keeps the plan's order.
