@@ -14,8 +14,8 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, replace
-from functools import cache
 from pathlib import Path
+from statistics import median
 
 import torch
 
@@ -39,6 +39,7 @@ SCHEDULES = [
     *(CALIBRATED | {"micro_batches": count} for count in ("1", "2", "4", "8")),
     CALIBRATED | {"early_rows": "true"},
 ]
+ROUNDS = 3  # over all the schedules, so that a slow minute slows no one of them alone
 PREDICTION_BOUND, CHOICE_BOUND = 0.20, 0.10
 CLUSTER = Cluster(workers=2, workers_per_host=1)
 
@@ -95,7 +96,6 @@ def _first(samples: int, column: torch.Tensor | tuple[torch.Tensor, torch.Tensor
 def compare(bench: Bench) -> Iterator[tuple[str, bool]]:
     """Lines of the report, each with whether it is within its bound."""
     calibrated = bench.calibrated()
-    measured = cache(lambda settings: bench.step_ms(dict(settings)))
     simulators = {
         mbit: replace(calibrated, cluster=replace(calibrated.cluster, inter_host_gb_s=mbit / 8000))
         for mbit in LINKS_MBIT
@@ -103,10 +103,15 @@ def compare(bench: Bench) -> Iterator[tuple[str, bool]]:
     tuned = {mbit: tune(bench.program, each, {}).best.choice for mbit, each in simulators.items()}
     distinct = {_named(choice): tuple(choice.items()) for choice in (*SCHEDULES, *tuned.values())}
     choices = list(distinct.values())
+    rounds = [{choice: bench.step_ms(dict(choice)) for choice in choices} for _ in range(ROUNDS)]
+
+    def measured(choice: tuple[tuple[str, str], ...], mbit: int) -> float:
+        return median(times[choice][mbit] for times in rounds)
+
     yield "| Mbit/s | schedule | predicted ms | measured ms | error |", True
     for mbit, simulator in simulators.items():
         for choice in choices:
-            real = measured(choice)[mbit]
+            real = measured(choice, mbit)
             predicted = simulator.predict(bench.program(dict(choice))).step_ms
             error = predicted / real - 1
             line = (
@@ -114,8 +119,8 @@ def compare(bench: Bench) -> Iterator[tuple[str, bool]]:
             )
             yield line, abs(error) <= PREDICTION_BOUND
     for mbit, choice in tuned.items():
-        best = min(measured(each)[mbit] for each in choices)
-        loss = measured(distinct[_named(choice)])[mbit] / best - 1
+        best = min(measured(each, mbit) for each in choices)
+        loss = measured(distinct[_named(choice)], mbit) / best - 1
         line = (
             f"at {mbit} Mbit/s the tuner chose {_named(choice)}: {loss:.0%} over the best measured"
         )

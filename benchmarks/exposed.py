@@ -22,7 +22,7 @@ from nestc_runtime.trainer import Batch
 from tests.support.ranks import build, on_ranks
 from tests.support.traffic import watch_traffic
 
-RANKS, STEPS = 2, 8
+RANKS, STEPS, PARTS = 2, 8, (3, 8)
 EXCHANGES = (Kind.EARLY, Kind.ROWS, Kind.GRADIENTS, Kind.LATE)
 
 
@@ -46,6 +46,16 @@ def count(text: str, shares: Sequence[Sequence[Batch]], parts: int, **settings: 
     return f"{ends / total:.1%} of {total / RANKS / STEPS / 1e6:.2f} MB"
 
 
+def without_sending_once(batches: Sequence[Batch], parts: int) -> float:
+    """How many times more rows of `history` would travel, if each micro-batch fetched its own."""
+    once = again = 0
+    for values, lengths in (batch["history"] for batch in batches):
+        pieces = values.split([int(some.sum()) for some in lengths.tensor_split(parts)])
+        once += len(values.unique())
+        again += sum(len(piece.unique()) for piece in pieces)
+    return again / once
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--program", type=Path, default=shaped.PROGRAMS / "sequence.nest")
@@ -53,7 +63,9 @@ def main() -> None:
     options = parser.parse_args()
     text = options.program.read_text()
     shares = [shares_of(text, options.data, rank) for rank in range(RANKS)]
-    for parts, early, cluster in product((3, 8), ("false", "true"), ("none", "keys")):
+    for parts in PARTS:
+        print(f"micro_batches {parts}: {without_sending_once(shares[0], parts):.2f} times the rows")
+    for parts, early, cluster in product(PARTS, ("false", "true"), ("none", "keys")):
         found = count(text, shares, parts, early_rows=early, cluster=cluster)
         print(f"micro_batches {parts}, early_rows {early}, cluster {cluster}: {found}", flush=True)
 

@@ -23,7 +23,7 @@ from nestc_runtime import network
 from nestc_runtime.trainer import Batch, Trainer
 from tests.support.ranks import build
 
-MBIT, LINKS_MBIT = 1000, (250, 500, 1000, 2000, 4000, 16_000)
+TABLE_MBIT, PLOT_MBIT = (1000, 500), (250, 500, 1000, 2000, 4000, 16_000)
 
 
 def by_all_to_all(
@@ -71,23 +71,24 @@ def contributions(text: str, batches: Sequence[Batch], rounds: int) -> Iterator[
         for name, variant in VARIANTS.items():
             with trainer_of(text, variant) as trainer:
                 before = shaped.bytes_sent()
-                times[name].append(shaped.step_ms(trainer, batches, MBIT))
-                sizes[name] = (shaped.bytes_sent() - before) / len(batches)
-    yield "| schedule | ms a step | range | MB sent |\n|---|---|---|---|"
-    for name, ms in times.items():
-        spread = f"{min(ms):.0f} to {max(ms):.0f}"
-        yield f"| {name} | {median(ms):.0f} | {spread} | {sizes[name] / 1e6:.2f} |"
+                times[name].append([shaped.step_ms(trainer, batches, x) for x in TABLE_MBIT])
+                sizes[name] = (shaped.bytes_sent() - before) / len(batches) / len(TABLE_MBIT)
+    yield f"| schedule | {' | '.join(f'{mbit:,} Mbit/s' for mbit in TABLE_MBIT)} | MB a step |"
+    for name, runs in times.items():
+        cells = (f"{median(x):.0f} ({min(x):.0f} to {max(x):.0f})" for x in zip(*runs, strict=True))
+        yield f"| {name} | {' | '.join(cells)} | {sizes[name] / 1e6:.2f} |"
     with trainer_of(text, VARIANTS[CHOSEN]) as trainer, trainer.trace() as trace:
         list(trainer.train(batches))
     dense = sum(span.cpu for span in trace.timeline.dense_spans(0)) / len(batches)
-    yield f"dense-only floor {dense:.0f} ms, wire-only floor {8e-3 * sizes[CHOSEN] / MBIT:.0f} ms"
+    wire = " and ".join(f"{8e-3 * sizes[CHOSEN] / mbit:.0f}" for mbit in TABLE_MBIT)
+    yield f"dense-only floor {dense:.0f} ms, wire-only floor {wire} ms"
 
 
 def over_links(text: str, batches: Sequence[Batch], rounds: int) -> dict[str, list[Spot]]:
     times = defaultdict(list)
     for name in (CHOSEN, UNPIPELINED) * rounds:
         with trainer_of(text, VARIANTS[name]) as trainer:
-            for mbit in LINKS_MBIT:
+            for mbit in PLOT_MBIT:
                 times[name, mbit].append(shaped.step_ms(trainer, batches, mbit))
     curves = defaultdict(list)
     for (name, mbit), ms in times.items():

@@ -64,8 +64,9 @@ class Calibration:
         return cls(probe.one_core, lines, Line.through(other))
 
     def phases(self, operation: Operation, cost: Cost) -> list[Phase]:
-        # A kind that the short run's plan lacked is timed like another that moves rows.
-        line = self.kinds.get(operation.kind, self.kinds[Kind.ROWS])
+        # A kind that the short run's plan lacked is timed like another that moves keys, or rows.
+        alike = Kind.ROUTE if cost.resource is Resource.CPU else Kind.ROWS
+        line = self.kinds.get(operation.kind, self.kinds[alike])
         local, link = line.at(cost.launches, cost.local_ms), {Resource.NETWORK: cost.transfer.ms}
         if not self.one_core:
             return [{cost.resource: local}, link]
