@@ -2,8 +2,9 @@
 
     benchmarks/two-hosts 1gbit python -m benchmarks.calibration [WORKLOAD]
 
-Calibrates once, at that rate. Then it reshapes the link of its own two private hosts, and times
-other schedules there. Exits with 1 if a prediction or the tuner's choice is too far out.
+Each round calibrates at one setting. Then it reshapes the link of its own two private hosts, and
+times other schedules there. Predictions and times are medians over the rounds, and the tuner has
+only the first calibration. Exits with 1 if a prediction or the tuner's choice is too far out.
 """
 
 import argparse
@@ -32,14 +33,14 @@ from nestc_runtime.job.surveying import survey
 from nestc_runtime.network import Network
 from nestc_runtime.trainer import Trainer
 
-LINKS_MBIT = (500, 1000, 4000)
+LINKS_MBIT, CALIBRATED_MBIT = (500, 1000, 4000), 1000
 CALIBRATED = {"lookahead": "1", "micro_batches": "2", "early_rows": "false"}
 SCHEDULES = [
     {"lookahead": "0", "micro_batches": "1", "early_rows": "false"},
     *(CALIBRATED | {"micro_batches": count} for count in ("1", "2", "4", "8")),
     CALIBRATED | {"early_rows": "true"},
 ]
-ROUNDS = 3  # over all the schedules, so that a slow minute slows no one of them alone
+ROUNDS = 5  # over all the schedules, so that a slow minute slows no one of them alone
 PREDICTION_BOUND, CHOICE_BOUND = 0.20, 0.10
 CLUSTER = Cluster(workers=2, workers_per_host=1)
 
@@ -59,6 +60,7 @@ class Bench:
     def calibrated(self) -> Simulator:
         """The same on both ranks, so that both tune alike."""
         program = self.program(CALIBRATED)
+        shaped.shape_link(CALIBRATED_MBIT)
         with self._trainer(CALIBRATED) as trainer:
             own = probe(trainer, self._batches_of, program.train.batch // 2)
         first = json.loads(self.network.all_gather_text(json.dumps(asdict(own)))[0])
@@ -95,24 +97,24 @@ def _first(samples: int, column: torch.Tensor | tuple[torch.Tensor, torch.Tensor
 
 def compare(bench: Bench) -> Iterator[tuple[str, bool]]:
     """Lines of the report, each with whether it is within its bound."""
-    calibrated = bench.calibrated()
-    simulators = {
-        mbit: replace(calibrated, cluster=replace(calibrated.cluster, inter_host_gb_s=mbit / 8000))
-        for mbit in LINKS_MBIT
-    }
-    tuned = {mbit: tune(bench.program, each, {}).best.choice for mbit, each in simulators.items()}
+    simulators, rounds = [bench.calibrated()], []
+    tuned = {x: tune(bench.program, _at(x, simulators[0]), {}).best.choice for x in LINKS_MBIT}
     distinct = {_named(choice): tuple(choice.items()) for choice in (*SCHEDULES, *tuned.values())}
     choices = list(distinct.values())
-    rounds = [{choice: bench.step_ms(dict(choice)) for choice in choices} for _ in range(ROUNDS)]
+    for number in range(ROUNDS):
+        if number:
+            simulators.append(bench.calibrated())
+        rounds.append({choice: bench.step_ms(dict(choice)) for choice in choices})
 
     def measured(choice: tuple[tuple[str, str], ...], mbit: int) -> float:
         return median(times[choice][mbit] for times in rounds)
 
     yield "| Mbit/s | schedule | predicted ms | measured ms | error |", True
-    for mbit, simulator in simulators.items():
+    for mbit in LINKS_MBIT:
         for choice in choices:
             real = measured(choice, mbit)
-            predicted = simulator.predict(bench.program(dict(choice))).step_ms
+            program = bench.program(dict(choice))
+            predicted = median(_at(mbit, each).predict(program).step_ms for each in simulators)
             error = predicted / real - 1
             line = (
                 f"| {mbit} | {_named(dict(choice))} | {predicted:.1f} | {real:.1f} | {error:+.0%} |"
@@ -125,6 +127,10 @@ def compare(bench: Bench) -> Iterator[tuple[str, bool]]:
             f"at {mbit} Mbit/s the tuner chose {_named(choice)}: {loss:.0%} over the best measured"
         )
         yield line, loss <= CHOICE_BOUND
+
+
+def _at(mbit: int, simulator: Simulator) -> Simulator:
+    return replace(simulator, cluster=replace(simulator.cluster, inter_host_gb_s=mbit / 8000))
 
 
 def _named(choice: Choice) -> str:

@@ -20,11 +20,15 @@ def require_two_hosts() -> None:
         sys.exit("this reshapes its network link, so it runs only under benchmarks/two-hosts")
 
 
-def step_ms(trainer: Trainer, batches: Sequence[Batch], mbit: int) -> float:
-    """The median of three stretches, so that one disturbance does not count."""
+def shape_link(mbit: int) -> None:
     shaping = f"root tbf rate {mbit}mbit burst 128kb limit 16mb".split()
     wire = os.environ["GLOO_SOCKET_IFNAME"]
     subprocess.run(["tc", "qdisc", "change", "dev", wire, *shaping], check=True)
+
+
+def step_ms(trainer: Trainer, batches: Sequence[Batch], mbit: int) -> float:
+    """The median of three stretches, so that one disturbance does not count."""
+    shape_link(mbit)
     ends = [time.perf_counter() for _ in trainer.train(batches)][WARM_UP_STEPS - 1 :]
     third = TIMED_STEPS // 3
     return 1000 * median(ends[n + third] - ends[n] for n in range(0, TIMED_STEPS, third)) / third
