@@ -56,7 +56,8 @@ def padded_training(block: str, trainer: Trainer) -> Train:
 
 
 def resident_megabytes(field: str) -> float:
-    return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1000
+    (kibibytes,) = re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())
+    return int(kibibytes) * 1024 / 1e6
 
 
 def peak_megabytes(train: Train, batches: Sequence[Batch]) -> float:

@@ -30,7 +30,7 @@ def memory(rank: int) -> str:
     with trainer_of(LARGE_ROWS, SAMPLES) as trainer:
         for step in trainer.train(islice(cycle(some), LONG_RUN)):
             if step.index + 1 in (LONG_RUN // 10, LONG_RUN):
-                peaks[step.index + 1] = round(resident_megabytes("VmHWM") * 1.024)
+                peaks[step.index + 1] = round(resident_megabytes("VmHWM"))
     return f"a shard of {shard:.0f} MB; peak MB after so many steps: {peaks}"
 
 

@@ -5,24 +5,21 @@ For Linux. The large table reserves `--gigabytes` of disk; make that more than t
 
 import argparse
 import ctypes
-import importlib
 import sys
-import tempfile
 import time
 from pathlib import Path
 
 import torch
 
-from nestc.compiler import compile_program
-from nestc_dsl import parse
 from nestc_runtime.tables.disk import disk_folder
-from nestc_runtime.trainer import Batch, Trainer
+from nestc_runtime.trainer import Batch
+from tests.support.ranks import build
 
 STEPS, SAMPLES, IDS, DIM = 30, 1024, 2, 64
 ROW_BYTES = 4 * DIM + 8
 MS_SYNC, MADV_PAGEOUT = 4, 21
 PROGRAM = """
-pipeline {name}
+pipeline stored
 input keys  : ids(max = {ids})
 input label : float
 table t ({table}, dim = {dim})
@@ -37,15 +34,6 @@ def batches(rows: int) -> list[Batch]:
     keys = torch.randint(rows, (STEPS, SAMPLES * IDS), generator=torch.Generator().manual_seed(0))
     lengths, label = torch.full((SAMPLES,), IDS), torch.ones(SAMPLES)
     return [{"keys": (ids, lengths), "label": label} for ids in keys]
-
-
-def start(table: str, lookahead: int, folder: Path) -> Trainer:
-    name = f"stored_{len(list(folder.iterdir()))}"
-    text = PROGRAM.format(name=name, table=table, lookahead=lookahead, ids=IDS, dim=DIM)
-    compile_program(parse(text)).write(folder)
-    importlib.invalidate_caches()
-    trainer: Trainer = importlib.import_module(name).Trainer(device="cpu")
-    return trainer
 
 
 def page_out() -> None:
@@ -64,10 +52,11 @@ def bytes_read() -> int:
     return int(counts["read_bytes:"])
 
 
-def measure(table: str, rows: int, lookahead: int, folder: Path) -> None:
+def measure(table: str, rows: int, lookahead: int) -> None:
     """The first pass writes the rows that the timed one reads."""
     started = time.perf_counter()
-    with start(table, lookahead, folder) as trainer:
+    text = PROGRAM.format(table=table, lookahead=lookahead, ids=IDS, dim=DIM)
+    with build(text).Trainer(device="cpu") as trainer:
         opening, given = time.perf_counter() - started, batches(rows)
         list(trainer.train(given))
         page_out()
@@ -85,15 +74,13 @@ def main() -> None:
     parser.add_argument("--gigabytes", type=int, default=32)
     large, small = parser.parse_args().gigabytes * 10**9 // ROW_BYTES, 10**6
     torch.set_num_threads(1)
-    with tempfile.TemporaryDirectory(prefix="nestc-") as folder:
-        sys.path.insert(0, folder)
-        for table, rows in (
-            (f"rows = {small}", small),
-            ("rows = dynamic", large),
-            (f"rows = {large}, store = disk", large),
-        ):
-            for lookahead in (0, 1):
-                measure(table, rows, lookahead, Path(folder))
+    for table, rows in (
+        (f"rows = {small}", small),
+        ("rows = dynamic", large),
+        (f"rows = {large}, store = disk", large),
+    ):
+        for lookahead in (0, 1):
+            measure(table, rows, lookahead)
 
 
 if __name__ == "__main__":

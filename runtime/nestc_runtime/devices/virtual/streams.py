@@ -54,12 +54,6 @@ class VirtualStream:
         return event
 
     @property
-    def next_work(self) -> Work | None:
-        """What `advance` would run; None if it would only pass a wait or a record."""
-        head = self._queue[0]
-        return _work_in(head)
-
-    @property
     def can_advance(self) -> bool:
         if not self._queue:
             return False
