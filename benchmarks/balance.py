@@ -20,8 +20,8 @@ from benchmarks.jagged import PROGRAM, ROWS, SAMPLES, log_normal_lengths
 from nestc_codegen.lower import lower
 from nestc_dsl import parse
 from nestc_runtime.batches.columns import Columns
-from nestc_runtime.batches.dealing import Costs, costs_of, deal
-from nestc_runtime.batches.lists import Lists
+from nestc_runtime.core.jagged import Lists
+from nestc_runtime.routing.balancing import Costs, costs_of, deal
 
 TEXT = PROGRAM.replace("BLOCK", "hstu")
 TERMS = lower(parse(TEXT)).train.costs

@@ -27,11 +27,11 @@ from nestc.simulator.prediction import Simulator
 from nestc.tuner import tune
 from nestc_dsl import Program, load
 from nestc_runtime.data.shares import Batch
+from nestc_runtime.distributed.network import Network
 from nestc_runtime.job.findings import Probe
 from nestc_runtime.job.probing import probe
 from nestc_runtime.job.surveying import survey
-from nestc_runtime.network import Network
-from nestc_runtime.trainer import Trainer
+from nestc_runtime.training.trainer import Trainer
 
 LINKS_MBIT, CALIBRATED_MBIT = (500, 1000, 4000), 1000
 CALIBRATED = {"lookahead": "1", "micro_batches": "2", "early_rows": "false"}

@@ -28,9 +28,9 @@ import torch.distributed as dist
 from nestc_runtime.data.generated import GeneratedData
 from nestc_runtime.data.shares import Share
 from nestc_runtime.devices import Accelerator, open_device
-from nestc_runtime.devices.probes import probes
 from nestc_runtime.errors import DeviceError, NestError
-from nestc_runtime.package import LoadedPackage
+from nestc_runtime.model.package import LoadedPackage
+from nestc_runtime.model.probes import probes
 from tests.support import reference
 from tests.support.ranks import build, on_ranks
 

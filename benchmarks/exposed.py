@@ -18,7 +18,7 @@ from nestc_dsl import parse
 from nestc_runtime.data.reader import FileData
 from nestc_runtime.data.shares import Share
 from nestc_runtime.plan import Kind
-from nestc_runtime.trainer import Batch
+from nestc_runtime.training.trainer import Batch
 from tests.support.ranks import build, on_ranks
 from tests.support.traffic import watch_traffic
 

@@ -36,9 +36,9 @@ def fbgemm_step(dim: int) -> Step:
 
 
 def nestc_step(dim: int) -> Step:
-    from nestc_runtime.package import LoadedPackage
+    from nestc_runtime.core.keys import counting_sort, deduplicate
+    from nestc_runtime.model.package import LoadedPackage
     from nestc_runtime.tables.kernels import Rows, Segments
-    from nestc_runtime.tables.keys import collect, deduplicate
     from tests.support.ranks import build
 
     package = build(f"""pipeline kernels
@@ -58,7 +58,7 @@ def nestc_step(dim: int) -> Step:
         )
         distinct, places = deduplicate(ids.numpy())
         uses = np.repeat(offsets.numpy(), starts.diff().numpy())
-        arrivals = Segments(*map(torch.from_numpy, collect(places, uses, len(distinct.keys))))
+        arrivals = Segments(*map(torch.from_numpy, counting_sort(places, uses, len(distinct.keys))))
         index = torch.from_numpy(distinct.keys)
         kernels.update(rows, index, gradients.view(-1), arrivals, torch.ones(1), LR, 1)
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from nestc_runtime.trainer import Batch, Trainer
+from nestc_runtime.training.trainer import Batch, Trainer
 from tests.support import padded
 from tests.support.ranks import build
 

@@ -27,12 +27,12 @@ import torch
 
 from nestc.cli import app, launch
 from nestc_runtime.checkpoints.series import open_checkpoint
+from nestc_runtime.distributed.network import Network
 from nestc_runtime.job.progress import EpochProgress
 from nestc_runtime.job.rank import Rank
 from nestc_runtime.job.running import run
 from nestc_runtime.job.tasks import Job, Training
-from nestc_runtime.network import Network
-from nestc_runtime.trainer import Step
+from nestc_runtime.training.trainer import Step
 from tests.support.forks import ForkedRank
 
 PROGRAM = """\

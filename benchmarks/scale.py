@@ -10,8 +10,8 @@ import torch
 
 from benchmarks import shaped, workloads
 from benchmarks.jagged import resident_megabytes
-from nestc_runtime.network import Network
-from nestc_runtime.trainer import Trainer
+from nestc_runtime.distributed.network import Network
+from nestc_runtime.training.trainer import Trainer
 from tests.support.ranks import build
 
 TEXT = (shaped.PROGRAMS / "onehot.nest").read_text()

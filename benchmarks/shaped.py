@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from statistics import median
 
-from nestc_runtime.trainer import Batch, Trainer
+from nestc_runtime.training.trainer import Batch, Trainer
 
 PROGRAMS = Path(__file__).parent / "programs"
 WARM_UP_STEPS, TIMED_STEPS, DRAINING_STEPS = 4, 18, 6

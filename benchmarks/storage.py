@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from nestc_runtime.tables.disk import disk_folder
-from nestc_runtime.trainer import Batch
+from nestc_runtime.training.trainer import Batch
 from tests.support.ranks import build
 
 STEPS, SAMPLES, IDS, DIM = 30, 1024, 2, 64

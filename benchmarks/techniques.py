@@ -19,8 +19,8 @@ from torch import Tensor
 from benchmarks import shaped, workloads
 from nestc.drawing.curves import Spot, curves_svg
 from nestc.drawing.files import write_text
-from nestc_runtime import network
-from nestc_runtime.trainer import Batch, Trainer
+from nestc_runtime.distributed import network
+from nestc_runtime.training.trainer import Batch, Trainer
 from tests.support.ranks import build
 
 TABLE_MBIT, PLOT_MBIT = (1000, 500), (250, 500, 1000, 2000, 4000, 16_000)

@@ -14,7 +14,7 @@ from nestc_codegen.package import TEMPLATES
 WEIGHTS = "model.safetensors"
 COPIES = "_runtime"
 _RUNTIME = "nestc_runtime"
-_TWINS = {"batches/slices.py": "export/slices.py"}  # in place of those that need numba
+_TWINS = {"core/slices.py": "export/slices.py"}  # in place of those that need numba
 _IMPORT = re.compile(rf"^(\s*from ){_RUNTIME}\b", re.MULTILINE)
 
 

@@ -46,7 +46,7 @@ def simulate(
 ) -> None:
     """Predict a step's time, what limits it, and each worker's memory."""
     from nestc_dsl import load
-    from nestc_runtime.timeline import write_trace
+    from nestc_runtime.plan.timeline import write_trace
 
     sources = Sources(cluster, workers, data, calibrate, ranks, device)
     inputs = [file, cluster, plan, *(Path(each) for each in (costs, data) if each)]

@@ -17,7 +17,7 @@ from nestc_runtime.data.files import find_files
 from nestc_runtime.errors import NestError
 from nestc_runtime.job.folder import Report
 from nestc_runtime.job.tasks import KEEP, Training
-from nestc_runtime.timeline import Breakdown
+from nestc_runtime.plan.timeline import Breakdown
 
 Data = Annotated[str | None, Option(metavar="PATH", help=f"{DATA_HELP} Generated if left out.")]
 Eval = Annotated[str | None, Option("--eval", metavar="PATH", help="Data for the metrics.")]

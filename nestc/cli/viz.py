@@ -83,7 +83,7 @@ def drawn_afterwards(
         return
     from nestc.drawing.files import write_drawing
     from nestc.drawing.subjects import from_trace
-    from nestc_runtime.timeline import read_trace
+    from nestc_runtime.plan.timeline import read_trace
 
     with tempfile.TemporaryDirectory(prefix="nestc-") as scratch:
         yield (trace := Path(scratch) / "trace.json")
@@ -99,7 +99,7 @@ def _refuse(beside: str, options: dict[str, object]) -> None:
 
 def _of_trace(file: Path, steps: int | None, first: int | None) -> "Drawing":
     from nestc.drawing.subjects import from_trace
-    from nestc_runtime.timeline import read_trace
+    from nestc_runtime.plan.timeline import read_trace
 
     return from_trace(read_trace(file), None, steps, first)
 

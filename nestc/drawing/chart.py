@@ -9,7 +9,7 @@ from typing import NamedTuple
 from nestc.drawing.model import Drawing, Panel
 from nestc.drawing.words import effects, milliseconds, share_name
 from nestc_runtime.plan import Operation, Plan, batch_name
-from nestc_runtime.timeline import Exposure, Share, Span, exposures
+from nestc_runtime.plan.timeline import Exposure, Share, Span, exposures
 
 COLOURS = 7  # for batches, in turn
 

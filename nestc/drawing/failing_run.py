@@ -9,7 +9,7 @@ import networkx as nx
 
 from nestc.prover import Counterexample
 from nestc_runtime.plan import Operation, Plan
-from nestc_runtime.timeline import Span, Timeline, issued_predecessors
+from nestc_runtime.plan.timeline import Span, Timeline, issued_predecessors
 
 _AROUND = 3  # iterations before and after the events
 

@@ -8,7 +8,7 @@ from nestc.drawing.model import Drawing
 from nestc.drawing.page import page
 from nestc.drawing.timeline_svg import timeline_svg
 from nestc_runtime.errors import NestError
-from nestc_runtime.timeline import chrome_trace
+from nestc_runtime.plan.timeline import chrome_trace
 
 
 def _chrome(drawing: Drawing) -> str:

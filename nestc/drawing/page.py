@@ -10,7 +10,7 @@ from nestc.drawing.model import Drawing
 from nestc.drawing.timeline_svg import timeline_svg
 from nestc.scheduler.reasons import reason
 from nestc_runtime.plan import format_plan
-from nestc_runtime.timeline import Share
+from nestc_runtime.plan.timeline import Share
 
 
 def page(drawing: Drawing) -> str:

@@ -10,7 +10,7 @@ from nestc.simulator.prediction import Prediction
 from nestc_dsl.program import Program
 from nestc_runtime.errors import NestError
 from nestc_runtime.plan import Plan
-from nestc_runtime.timeline import Timeline, breakdown
+from nestc_runtime.plan.timeline import Timeline, breakdown
 
 STEPS = 2
 _MOST_STEPS = 6  # that are shown only so that a whole unpipelined step fits beside them

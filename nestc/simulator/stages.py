@@ -10,8 +10,8 @@ from nestc.simulator.events import Phase, Resource
 from nestc.simulator.network import Peers, Transfer, all_reduce, all_to_all, moving
 from nestc.simulator.workload import FLOAT, TableLoad, Workload
 from nestc_runtime.plan import Keys, Kind, Operation, Plan
+from nestc_runtime.plan.timeline import is_collective
 from nestc_runtime.spec import Ids
-from nestc_runtime.timeline import is_collective
 
 _PASSES = 3  # backward costs twice what forward does
 _INDEX = 8  # bytes

@@ -165,6 +165,13 @@ class Spec:
     lr_schedule: Call | None = None
     sample_group: int = 1  # runs of this many consecutive samples are never split
     copies: int = 1  # of the tables, each on its own group of ranks; see `copies_on`
+    further_passes: Mapping[str, Pass] = field(default_factory=dict)
+
+    @property
+    def passes(self) -> dict[str, Pass]:
+        """Everything that the model can compute from a batch, by name."""
+        usual = {"train": self.train, "evaluate": self.evaluate, "predict": self.predict}
+        return {**usual, **self.further_passes}
 
     def inputs_of(self, needs: Pass) -> tuple[Input, ...]:
         """The inputs that a pass reads, in their declared order."""

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from nestc.cli import launch
-from nestc_runtime.devices.probes import _InTorch
 from nestc_runtime.errors import NestError
+from nestc_runtime.model.probes import _InTorch
 
 
 def outcomes(result):

@@ -10,7 +10,7 @@ from nestc_runtime.errors import DataError, NetworkError
 from nestc_runtime.job.__main__ import describe
 from nestc_runtime.job.folder import death
 from nestc_runtime.job.progress import EpochProgress
-from nestc_runtime.trainer import Step
+from nestc_runtime.training.trainer import Step
 
 
 def shown(terminal):

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from nestc_runtime.errors import PlanError
-from nestc_runtime.package import LoadedPackage
+from nestc_runtime.model.package import LoadedPackage
 from nestc_runtime.plan import Kind, format_plan, read_plan
 from tests.support.plans import golden_plan
 

@@ -11,9 +11,9 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from nestc_runtime.checkpoints.manifest import read_manifest
+from nestc_runtime.distributed.network import Network
 from nestc_runtime.job import saver, votes
 from nestc_runtime.job.progress import EpochProgress
-from nestc_runtime.network import Network
 
 RUN = "train tiny.nest --data data.csv --shuffle --seed 3 --set batch=8 --json --checkpoint"
 

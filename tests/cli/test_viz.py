@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 import pytest
 
 from nestc_runtime.data import generated
-from nestc_runtime.timeline import read_trace, write_trace
+from nestc_runtime.plan.timeline import read_trace, write_trace
 from tests.support import drawings
 
 ROOT = drawings.EXAMPLES.parent

@@ -12,7 +12,7 @@ from nestc.drawing.terminal import terminal_text
 from nestc.drawing.timeline_svg import timeline_svg
 from nestc.drawing.timing import of_plan
 from nestc_runtime.plan import Kind, parse_plan
-from nestc_runtime.timeline import Share, Timeline
+from nestc_runtime.plan.timeline import Share, Timeline
 from tests.support import drawings
 from tests.support.plans import FORMS, golden_plan, refutation, without_wait
 

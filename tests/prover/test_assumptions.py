@@ -12,11 +12,11 @@ import torch
 
 from nestc.prover.order import RunOrder
 from nestc_runtime.devices import CpuDevice, VirtualDevice
-from nestc_runtime.engine.buffers import Buffers, SlotError
-from nestc_runtime.engine.executor import Executor
 from nestc_runtime.errors import PlanError
 from nestc_runtime.plan import Buffer, Kind, accesses
-from nestc_runtime.stages import STAGES
+from nestc_runtime.training.engine.buffers import Buffers, SlotError
+from nestc_runtime.training.engine.executor import Executor
+from nestc_runtime.training.stages import STAGES
 from tests.prover.mutation.oracle import batches_with_all_patterns
 from tests.prover.mutation.steering import SteeredDevice
 from tests.support.devices import watch_stages
@@ -82,9 +82,9 @@ def test_a_task_leads_to_no_buffer(monkeypatch):
     watch_stages(monkeypatch, keep)
     with trainer_of("both", "cpu") as trainer:
         list(trainer.train(BATCHES))
-        pipeline = trainer._pipeline
+        pipeline, model = trainer._pipeline, trainer._model
         slots = [slot for ring in pipeline._buffers._rings.values() for slot in ring]
-        shared = {*map(id, (pipeline.shard, pipeline.model, pipeline.network, *slots))}
+        shared = {*map(id, (model.shard, model.dense, model.network, *slots))}
         assert shared <= reachable(pipeline)
         assert not shared & reachable(tasks)
 
@@ -97,10 +97,10 @@ def contents(pipeline):
         for place, slot in enumerate(ring)
         for name, tensor in slot.memory._tensors.items()
     }
-    for number, group in enumerate(pipeline.package.spec.groups):
+    for number, group in enumerate(pipeline.model.spec.groups):
         buffer = Buffer.RESIDENT if group.store == "device" else Buffer.TABLE
-        tensors[buffer, 0, number] = torch.cat(tuple(pipeline.shard.rows[number]), 1)
-    tensors |= {(Buffer.WEIGHTS, 0, n): p for n, p in enumerate(pipeline.model.parameters)}
+        tensors[buffer, 0, number] = torch.cat(tuple(pipeline.model.shard.rows[number]), 1)
+    tensors |= {(Buffer.WEIGHTS, 0, n): p for n, p in enumerate(pipeline.model.dense.parameters)}
     return {key: tensor.detach().numpy().tobytes() for key, tensor in tensors.items()}
 
 

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nestc_runtime.tables.keys import ABSENT, collect, deduplicate
+from nestc_runtime.core.keys import ABSENT, counting_sort, deduplicate
 
 ANY_KEY = st.integers(-(2**63), 2**63 - 1)
 # Close keys are marked in a bitmap, and scattered ones hashed.
@@ -23,6 +23,6 @@ def test_each_key_has_one_place_and_any_other_is_absent(keys, others):
 @settings(deadline=None, derandomize=True, max_examples=50)
 @given(st.lists(st.integers(0, 9)))
 def test_collect_is_a_stable_sort(labels):
-    items, starts = collect(np.array(labels, np.int64), np.arange(len(labels)), 10)
+    items, starts = counting_sort(np.array(labels, np.int64), np.arange(len(labels)), 10)
     assert items.tolist() == sorted(range(len(labels)), key=labels.__getitem__)
     assert np.diff(starts).tolist() == [labels.count(label) for label in range(10)]

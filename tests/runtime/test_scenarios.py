@@ -67,7 +67,7 @@ def rows(state, column="weight"):
 
 
 def owned_ids(trainer):
-    shard = trainer._pipeline.shard
+    shard = trainer._model.shard
     return torch.cat([ids for ids, _ in shard.dump(shard.tables[0])]).tolist()
 
 

@@ -5,10 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from nestc_runtime import tracing
 from nestc_runtime.errors import NestError
 from nestc_runtime.plan import Kind, parse_plan
-from nestc_runtime.timeline import Share, Span, Timeline, breakdown, read_trace
+from nestc_runtime.plan.timeline import Share, Span, Timeline, breakdown, read_trace
+from nestc_runtime.training import tracing
 from tests.support import reference
 from tests.support.ranks import build, on_ranks
 

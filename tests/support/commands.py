@@ -4,8 +4,8 @@ import sys
 from contextlib import redirect_stdout
 
 from nestc.cli import launch
+from nestc_runtime.distributed.network import Network
 from nestc_runtime.job.running import run
-from nestc_runtime.network import Network
 
 
 def run_ranks_here(monkeypatch):

@@ -4,7 +4,7 @@ from nestc_runtime.devices import Accelerator
 from nestc_runtime.devices.virtual import VirtualDevice
 from nestc_runtime.devices.virtual.driver import VirtualDriver
 from nestc_runtime.devices.virtual.memory import LOCATION
-from nestc_runtime.stages import STAGES
+from nestc_runtime.training.stages import STAGES
 
 
 class Threaded(Accelerator):

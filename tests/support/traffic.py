@@ -4,9 +4,9 @@ import threading
 from collections import Counter
 from typing import NamedTuple
 
-from nestc_runtime.network import Network
+from nestc_runtime.distributed.network import Network
 from nestc_runtime.plan import Operation
-from nestc_runtime.stages import STAGES
+from nestc_runtime.training.stages import STAGES
 
 
 class Message(NamedTuple):

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from nestc_runtime.arrays import Floats, Ints
-from nestc_runtime.batches.lists import Lists
 from nestc_runtime.batches.torchrec import unpacked
-from nestc_runtime.data.hashing import bucket
+from nestc_runtime.core.arrays import Floats, Ints
+from nestc_runtime.core.hashing import bucket
+from nestc_runtime.core.jagged import Lists
 from nestc_runtime.errors import BatchError
 from nestc_runtime.spec import Ids, Input, Pass, Spec
 
@@ -37,6 +37,15 @@ class Columns:
             return Lists(values[: lengths.sum()], lengths)
         lists = self.lists[ids.input].trimmed(ids.drop_first, ids.drop_last)
         return lists.last(1) if ids.last else lists
+
+    def classes(self, ids: Ids) -> Ints:
+        """Ids that the dense graph reads as numbers. The last of an empty list reads as 0."""
+        lists = self.view(ids)
+        if not ids.last:
+            return lists.values
+        classes = np.zeros(self.samples, np.int64)
+        classes[lists.lengths > 0] = lists.values
+        return classes
 
     def count(self, tokens: Ids | None) -> int:
         """How many tokens the lists hold or, with none, how many samples there are."""

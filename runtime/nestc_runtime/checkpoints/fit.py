@@ -6,24 +6,24 @@ from torch import Tensor
 
 from nestc_runtime.checkpoints.manifest import Array, Model, SavedTable
 from nestc_runtime.errors import StateError
-from nestc_runtime.pipeline import Pipeline
+from nestc_runtime.model.sharded import ShardedModel
 from nestc_runtime.spec import Call
 
 _WEIGHTS_ONLY = "; `load(folder, weights_only=True)` takes the weights alone"
 
 
-def describe(pipeline: Pipeline) -> Model:
-    spec, model = pipeline.package.spec, pipeline.model
+def describe(model: ShardedModel) -> Model:
+    spec = model.spec
     tables = {
         table.name: SavedTable(
             "dynamic" if table.rows is None else table.rows,
             _optimizer(group.optimizer),
-            {name: _array(column, 1) for name, column in pipeline.shard.columns(table).items()},
+            {name: _array(column, 1) for name, column in model.shard.columns(table).items()},
         )
         for group in spec.groups
         for table in group.tables
     }
-    dense = {model.public_name(key): _array(x) for key, x in model.graph.state_dict().items()}
+    dense = {name: _array(x) for name, x in model.dense.state_dict().items()}
     hashes = {each.name: each.hash for each in spec.inputs if each.kind in ("id", "ids")}
     return Model(tables, dense, _optimizer(spec.dense_optimizer), hashes)
 

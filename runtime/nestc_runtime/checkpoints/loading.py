@@ -6,26 +6,26 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from nestc_runtime.agreement import require_same, together
 from nestc_runtime.checkpoints import parts
 from nestc_runtime.checkpoints.fit import check_fit, describe
 from nestc_runtime.checkpoints.manifest import Manifest, read_manifest
 from nestc_runtime.checkpoints.series import find_checkpoint
-from nestc_runtime.dense.model import DenseModel
-from nestc_runtime.pipeline import Pipeline
+from nestc_runtime.distributed.agreement import require_same, together
+from nestc_runtime.model.dense import DenseModel
+from nestc_runtime.model.sharded import ShardedModel
 
 
-def load(pipeline: Pipeline, given: Path, weights_only: bool) -> object:
+def load(model: ShardedModel, given: Path, weights_only: bool) -> object:
     """Returns the position in the data that was saved."""
-    network = pipeline.network
+    network = model.network
     found = together(network, f"cannot load {given}", lambda: str(find_checkpoint(given)))
     folder = Path(found[network.rank])
     failing = f"cannot load {folder}"
-    together(network, failing, lambda: _check(pipeline, folder, weights_only))
+    together(network, failing, lambda: _check(model, folder, weights_only))
     manifest = read_manifest(folder)
     require_same(network, {"step count in the checkpoint that it loads": manifest.steps})
-    with pipeline.changing("a checkpoint was half loaded"):
-        together(network, failing, lambda: _restore(pipeline, folder, manifest, weights_only))
+    with model.changing("a checkpoint was half loaded"):
+        together(network, failing, lambda: _restore(model, folder, manifest, weights_only))
     return manifest.position
 
 
@@ -37,26 +37,26 @@ def saved_rows(folder: Path, manifest: Manifest) -> Iterator[tuple[str, Tensor, 
                 yield table, columns.pop(parts.IDS), columns
 
 
-def _check(pipeline: Pipeline, folder: Path, weights_only: bool) -> None:
-    manifest, network = read_manifest(folder), pipeline.network
-    check_fit(manifest.model, describe(pipeline), weights_only)
+def _check(model: ShardedModel, folder: Path, weights_only: bool) -> None:
+    manifest, network = read_manifest(folder), model.network
+    check_fit(manifest.model, describe(model), weights_only)
     for part in manifest.parts:
         parts.check_size(folder, part)
     for part in manifest.parts[network.rank :: network.size]:
         parts.check_content(folder, part)
 
 
-def _restore(pipeline: Pipeline, folder: Path, manifest: Manifest, weights_only: bool) -> None:
+def _restore(model: ShardedModel, folder: Path, manifest: Manifest, weights_only: bool) -> None:
     if not weights_only:
-        pipeline.resume(manifest.steps, manifest.seed)
-        _restore_optimizer(pipeline.model, _dense(folder, manifest, parts.OPTIMIZER))
-    _restore_weights(pipeline.model, _dense(folder, manifest, parts.WEIGHTS))
-    tables = {table.name: table for table in pipeline.shard.tables}
+        model.resume(manifest.steps, manifest.seed)
+        _restore_optimizer(model.dense, _dense(folder, manifest, parts.OPTIMIZER))
+    _restore_weights(model.dense, _dense(folder, manifest, parts.WEIGHTS))
+    tables = {table.name: table for table in model.shard.tables}
     for table in tables.values():
-        pipeline.shard.clear(table)
+        model.shard.clear(table)
     for name, ids, columns in saved_rows(folder, manifest):
         wanted = {"weight": columns["weight"]} if weights_only else columns
-        pipeline.shard.restore(tables[name], ids, wanted)
+        model.shard.restore(tables[name], ids, wanted)
 
 
 def _dense(folder: Path, manifest: Manifest, kind: str) -> parts.Sections:
@@ -64,19 +64,19 @@ def _dense(folder: Path, manifest: Manifest, kind: str) -> parts.Sections:
     return {owner: tensors for sections in read for owner, tensors in sections.items()}
 
 
-def _restore_weights(model: DenseModel, saved: parts.Sections) -> None:
+def _restore_weights(dense: DenseModel, saved: parts.Sections) -> None:
     with torch.no_grad():
-        for key, value in model.graph.state_dict().items():
-            value.copy_(saved[model.public_name(key)]["value"])
+        for name, value in dense.state_dict().items():
+            value.copy_(saved[name]["value"])
 
 
-def _restore_optimizer(model: DenseModel, saved: parts.Sections) -> None:
-    if model.optimizer is None:
+def _restore_optimizer(dense: DenseModel, saved: parts.Sections) -> None:
+    if dense.optimizer is None:
         return
-    names = {value: model.public_name(key) for key, value in model.graph.named_parameters()}
+    names = {value: name for name, value in dense.named_parameters().items()}
     state = {
         place: {name: tensor.clone() for name, tensor in saved[names[parameter]].items()}
-        for place, parameter in enumerate(model.parameters)
+        for place, parameter in enumerate(dense.parameters)
         if names[parameter] in saved
     }
-    model.optimizer.load_state_dict(model.optimizer.state_dict() | {"state": state})
+    dense.optimizer.load_state_dict(dense.optimizer.state_dict() | {"state": state})

@@ -21,7 +21,7 @@ Value = TypeVar("Value")
 class Cells(Protocol):
     """A grid of cells with a column for each needed input, in their order."""
 
-    def quickly(self, rows: Rows, inputs: Sequence[Input]) -> dict[int, pa.Array]:
+    def parse_fast_path(self, rows: Rows, inputs: Sequence[Input]) -> dict[int, pa.Array]:
         """What `read_column` would give, for those columns that have a faster way."""
 
     def column(self, rows: Rows, column: int) -> pa.Array: ...
@@ -44,7 +44,7 @@ class Chunk:
         return replace(self, rows=self.rows[rows])
 
     def read(self, inputs: Sequence[Input]) -> list[pa.Array]:
-        done = self.cells.quickly(self.rows, inputs)
+        done = self.cells.parse_fast_path(self.rows, inputs)
         return [
             done[column]
             if column in done

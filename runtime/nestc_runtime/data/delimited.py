@@ -110,7 +110,7 @@ class _TextCells:
     cells: pa.StringArray  # row after row, each in the file's order
     lines: Rows
 
-    def quickly(self, rows: Rows, inputs: Sequence[Input]) -> dict[int, pa.Array]:
+    def parse_fast_path(self, rows: Rows, inputs: Sequence[Input]) -> dict[int, pa.Array]:
         columns = np.argsort(self.places).tolist()
         ways = np.array([_way(inputs[column]) for column in columns], np.int64)
         missing = np.array([inputs[column].missing for column in columns], np.float64)

@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from nestc_runtime.arrays import Ints
-from nestc_runtime.batches.lists import Lists
+from nestc_runtime.core.arrays import Ints
+from nestc_runtime.core.jagged import Lists
 from nestc_runtime.errors import DataError
 
 _MARK = {b"writer": b"nestc histories"}

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from nestc_runtime.arrays import Ints
+from nestc_runtime.core.arrays import Ints
 from nestc_runtime.data.numbers import is_number, read_float, read_id
 from nestc_runtime.data.values import CellError, read_each, refuse, simplified
 

@@ -64,7 +64,7 @@ class _Cells:
     columns: Sequence[pa.Array]
     first_row: int
 
-    def quickly(self, rows: Rows, inputs: Sequence[Input]) -> dict[int, pa.Array]:
+    def parse_fast_path(self, rows: Rows, inputs: Sequence[Input]) -> dict[int, pa.Array]:
         return {}
 
     def column(self, rows: Rows, column: int) -> pa.Array:

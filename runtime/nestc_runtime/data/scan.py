@@ -8,7 +8,7 @@ Inner loops index with `np.uintp`, which spares numba's check for a negative ind
 import numpy as np
 from numpy.typing import NDArray
 
-from nestc_runtime.tables.jit import host_kernel
+from nestc_runtime.core.jit import host_kernel
 
 Bytes = NDArray[np.uint8]
 Offsets = NDArray[np.int32]

@@ -3,14 +3,17 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from nestc_runtime.sequences.kernels import KernelsByShape
+from nestc_runtime.dense.attention_kernels import KernelsByShape
+from nestc_runtime.dense.lists import Lengths
 
 Output = Tensor | tuple[Tensor, Tensor]
 """`[samples, width]`, or `(values [tokens, width], lengths [samples])`."""
+
+_METHODS = {"train": "losses", "evaluate": "metrics", "predict": "outputs"}
 
 
 @dataclass(frozen=True)
@@ -18,13 +21,14 @@ class MicroBatch:
     """At least one sample, with its rows looked up. It holds only what its pass needs."""
 
     floats: Mapping[str, Tensor]  # [samples, width], by input
-    lengths: Mapping[str, Tensor]  # [samples], by `ids` input, before any token is dropped
+    lengths: Mapping[str, Lengths]  # [samples], by `ids` input, before any token is dropped
     lookups: Sequence[Tensor]  # [samples or tokens, dim], in the order of `Pass.lookups`
     targets: Sequence[Tensor]  # [samples or tokens], in the order of `Pass.targets`
     places: Tensor  # [samples]: each one's place in the global batch, in no fixed order
     step: int
     statistics: Mapping[nn.Module, Tensor]  # in training, where each `Statistical` layer adds
     attention: KernelsByShape = field(default_factory=dict)  # the device's, if it has any
+    host_places: Tensor | None = None  # in training, the host's copy of `places`
 
 
 class Statistical(nn.Module, ABC):
@@ -54,3 +58,15 @@ class DenseGraph(nn.Module, ABC):
     @abstractmethod
     def outputs(self, batch: MicroBatch) -> Mapping[str, Output]:
         """What `predict` returns."""
+
+
+# These are no methods, since a layer of a generated graph may have any other name.
+def public_name(graph: DenseGraph, key: str) -> str:
+    """A key of the graph's state dict, as the program spells it."""
+    layer, dot, rest = key.partition(".")
+    return graph.layer_names.get(layer, layer) + dot + rest
+
+
+def run_pass(graph: DenseGraph, name: str, batch: MicroBatch) -> Any:
+    """Computes one of `Spec.passes`. A further pass is the method of its own name."""
+    return getattr(graph, _METHODS.get(name, name))(batch)

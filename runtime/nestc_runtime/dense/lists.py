@@ -5,14 +5,20 @@ same bits on every run.
 """
 
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from nestc_runtime.dense.precision import in_float32
-from nestc_runtime.tensors import on_host
+
+
+class Lengths(NamedTuple):
+    """The lengths of some lists, and the host's copy, which is read with no wait for a device."""
+
+    on_device: Tensor
+    on_host: Tensor
 
 
 class Lists:
@@ -21,14 +27,17 @@ class Lists:
     `tokens` is their total, if it is at hand.
     """
 
-    def __init__(self, lengths: Tensor, dropped: int = 0, tokens: int | None = None) -> None:
-        self.lengths = (lengths - dropped).clamp_(min=0) if dropped else lengths
-        self._given, self._dropped, self._tokens = lengths, dropped, tokens
+    def __init__(
+        self, lengths: Tensor | Lengths, dropped: int = 0, tokens: int | None = None
+    ) -> None:
+        given, self._on_host = lengths if isinstance(lengths, Lengths) else (lengths, lengths)
+        self.lengths = (given - dropped).clamp_(min=0) if dropped else given
+        self._dropped, self._tokens = dropped, tokens
 
     @cached_property
     def host_lengths(self) -> Tensor:
-        """For the lengths of an input, this needs no wait for the device."""
-        return (on_host(self._given) - self._dropped).clamp_(min=0)
+        """This waits for the device unless `Lengths` were given."""
+        return (self._on_host.cpu() - self._dropped).clamp_(min=0)
 
     @cached_property
     def tokens(self) -> int:

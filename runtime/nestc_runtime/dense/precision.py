@@ -7,7 +7,7 @@ from typing import ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from nestc_runtime.tensors import map_tensors, tensors_in
+from nestc_runtime.core.tensors import map_tensors, tensors_in
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")

@@ -9,12 +9,11 @@ from typing import Literal, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from nestc_runtime.tables.kernels import GroupKernels
-
 Work = Callable[[], None]
 Mark = Callable[[], float]
 Given = TypeVar("Given")
 Result = TypeVar("Result")
+Kernels = TypeVar("Kernels")
 KernelSet = Literal["host", "triton"]
 
 
@@ -61,7 +60,7 @@ class Device(ABC):
     def recycle(self, memory: Tensor) -> None:  # noqa: B027
         """Called when a slot passes to a new batch, which may assume nothing of its contents."""
 
-    def bind(self, kernels: Sequence[GroupKernels]) -> Sequence[GroupKernels]:
+    def bind(self, kernels: Sequence[Kernels]) -> Sequence[Kernels]:
         """A package's kernels, as the stages should call them."""
         return kernels
 

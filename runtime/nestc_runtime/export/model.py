@@ -2,18 +2,17 @@
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import torch
-from numpy.typing import NDArray
 from safetensors import safe_open
 from torch import Tensor, nn
 
-from nestc_runtime.batches.columns import Columns, checked, snapshot
-from nestc_runtime.dense.graph import DenseGraph, MicroBatch, Output
-from nestc_runtime.dense.lists import Lists
+from nestc_runtime.batches.columns import checked, snapshot
+from nestc_runtime.dense.graph import DenseGraph, Output, public_name
+from nestc_runtime.dense.whole_batch import looked_up
 from nestc_runtime.export.tables import DynamicTable, FixedTable
-from nestc_runtime.spec import Lookup, Prediction, Spec, Table
+from nestc_runtime.spec import Prediction, Spec, Table
 
 
 class ExportedModel(nn.Module):
@@ -28,7 +27,8 @@ class ExportedModel(nn.Module):
         self.spec = spec
         self.tables = nn.ModuleList(_table(table, saved, seed) for table in tables)
         self.dense = dense(seed).requires_grad_(False)
-        self.dense.load_state_dict({key: saved[self._name(key)] for key in self.dense.state_dict()})
+        keys = self.dense.state_dict()
+        self.dense.load_state_dict({key: saved[public_name(self.dense, key)] for key in keys})
         self._table_places = {table.name: place for place, table in enumerate(tables)}
         self.eval()
 
@@ -41,33 +41,11 @@ class ExportedModel(nn.Module):
         columns = checked(snapshot(batch, {each.name for each in spec.inputs}), spec, spec.predict)
         if not columns.samples:
             return {output.name: _nothing(output) for output in spec.outputs}
-        return dict(self.dense.outputs(self._looked_up(columns)))
+        return dict(self.dense.outputs(looked_up(columns, spec.predict, self._rows, self._device)))
 
-    def _looked_up(self, columns: Columns) -> MicroBatch:
-        needs = self.spec.predict
-        return MicroBatch(
-            floats={name: self._tensor(column) for name, column in columns.floats.items()},
-            lengths={name: self._tensor(lists.lengths) for name, lists in columns.lists.items()},
-            lookups=[self._look_up(lookup, columns) for lookup in needs.lookups],
-            targets=[self._tensor(columns.view(target.ids).values) for target in needs.targets],
-            places=torch.arange(columns.samples, device=self._device),
-            step=0,
-            statistics={},
-        )
-
-    def _look_up(self, lookup: Lookup, columns: Columns) -> Tensor:
-        ids = columns.view(lookup.ids)
-        rows: Tensor = self.tables[self._table_places[lookup.table]](self._tensor(ids.values))
-        if lookup.pooled:
-            return Lists(self._tensor(ids.lengths), tokens=len(rows)).sum(rows)
+    def _rows(self, table: str, ids: Tensor) -> Tensor:
+        rows: Tensor = self.tables[self._table_places[table]](ids.to(self._device))
         return rows
-
-    def _name(self, key: str) -> str:
-        layer, dot, rest = key.partition(".")
-        return self.dense.layer_names.get(layer, layer) + dot + rest
-
-    def _tensor(self, array: NDArray[Any]) -> Tensor:
-        return torch.from_numpy(array).to(self._device)
 
     @property
     def _device(self) -> torch.device:

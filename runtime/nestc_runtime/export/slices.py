@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from nestc_runtime.arrays import Ints, starts_of
+from nestc_runtime.core.arrays import Ints, starts_of
 
 
 def slices(values: Ints, firsts: Ints, lengths: Ints) -> Ints:

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nestc_runtime.arrays import Ints
-from nestc_runtime.data.hashing import mix
+from nestc_runtime.core.arrays import Ints
+from nestc_runtime.core.hashing import mix
 from nestc_runtime.spec import Table
 
 _BITS = 24

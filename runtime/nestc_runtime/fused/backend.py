@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from nestc_runtime.core.jit import arrays
 from nestc_runtime.fused.tiles import Array
-from nestc_runtime.tables.jit import arrays
 
 
 class Backend(NamedTuple):

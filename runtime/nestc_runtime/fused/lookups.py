@@ -8,7 +8,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from nestc_runtime.batches.staging import GroupUse
+from nestc_runtime.routing.staging import GroupUse
 from nestc_runtime.spec import Group
 from nestc_runtime.tables.kernels import GroupKernels, Segments
 

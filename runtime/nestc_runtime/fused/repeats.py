@@ -8,9 +8,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from nestc_runtime.arrays import Ints
+from nestc_runtime.core.arrays import Ints
+from nestc_runtime.core.jit import host_kernel
 from nestc_runtime.fused.lookups import InPlace
-from nestc_runtime.tables.jit import host_kernel
 
 _GOLDEN = 0x9E3779B97F4A7C15 - 2**64
 

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from nestc_runtime.errors import NestError
-from nestc_runtime.learning_rate import lr_factor
 from nestc_runtime.spec import Spec
-from nestc_runtime.trainer import Step
+from nestc_runtime.training.learning_rate import lr_factor
+from nestc_runtime.training.trainer import Step
 
 FLUSH_SECONDS = 5.0
 

@@ -11,18 +11,18 @@ from typing import cast
 import torch
 import torch.distributed as dist
 
+from nestc_runtime.core.jit import cache_folder
 from nestc_runtime.data.generated import GeneratedData
 from nestc_runtime.data.shares import Share
 from nestc_runtime.devices import Accelerator, Device, open_device
-from nestc_runtime.devices.probes import probes
 from nestc_runtime.devices.vendors import VENDORS
+from nestc_runtime.distributed.network import Network
 from nestc_runtime.errors import DeviceError, NestError
 from nestc_runtime.job.folder import Report
 from nestc_runtime.job.rank import Rank
-from nestc_runtime.network import Network
-from nestc_runtime.package import LoadedPackage
-from nestc_runtime.tables.jit import cache_folder
-from nestc_runtime.trainer import Trainer
+from nestc_runtime.model.package import LoadedPackage
+from nestc_runtime.model.probes import probes
+from nestc_runtime.training.trainer import Trainer
 
 STEPS = 4
 TOLERANCE = 1e-4

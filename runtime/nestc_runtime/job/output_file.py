@@ -12,7 +12,7 @@ import pyarrow.csv
 import pyarrow.parquet
 from torch import Tensor
 
-from nestc_runtime.arrays import starts_of
+from nestc_runtime.core.arrays import starts_of
 from nestc_runtime.dense.graph import Output
 from nestc_runtime.errors import NestError
 

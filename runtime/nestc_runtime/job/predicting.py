@@ -9,11 +9,11 @@ from torch import Tensor
 from nestc_runtime.checkpoints.series import open_checkpoint
 from nestc_runtime.data.reader import FileData
 from nestc_runtime.dense.graph import Output
+from nestc_runtime.distributed.network import Network
 from nestc_runtime.job.folder import Report
 from nestc_runtime.job.output_file import output_file
 from nestc_runtime.job.rank import Rank
 from nestc_runtime.job.tasks import Prediction
-from nestc_runtime.network import Network
 
 
 def predict(rank: Rank, task: Prediction) -> Report:

@@ -12,11 +12,11 @@ import torch
 
 from nestc_runtime.data.shares import Batch
 from nestc_runtime.devices import Device
+from nestc_runtime.distributed.network import Network
 from nestc_runtime.job.findings import Probe, Timing
-from nestc_runtime.network import Network
 from nestc_runtime.plan import Operation
-from nestc_runtime.timeline import Timeline
-from nestc_runtime.trainer import Trainer
+from nestc_runtime.plan.timeline import Timeline
+from nestc_runtime.training.trainer import Trainer
 
 # A second, smaller batch tells the cost of starting an operation from that of its size.
 SMALLER = 4
@@ -28,8 +28,7 @@ _LINK_ROUNDS, _LATENCY_ROUNDS = 5, 100
 
 def probe(trainer: Trainer, batches_of: Callable[[int], Iterable[Batch]], samples: int) -> Probe:
     """`batches_of(n)` gives this rank's batches of n samples. This trains on them."""
-    pipeline = trainer._pipeline
-    network, device = pipeline.network, pipeline.device
+    network, device = trainer._model.network, trainer._model.device
     one_core = device.kernels == "host" and _cores_a_rank() < 2
     sizes = dict.fromkeys((samples, -(-samples // SMALLER)))
     timings = [_timing(trainer, batches_of(size), one_core) for size in sizes]

@@ -7,7 +7,7 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
-from nestc_runtime.trainer import Step
+from nestc_runtime.training.trainer import Step
 
 BAR_SECONDS = 0.1
 LINE_SECONDS = 5.0

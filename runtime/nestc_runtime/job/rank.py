@@ -11,10 +11,10 @@ from rich.console import Console
 
 from nestc_runtime.checkpoints.manifest import Manifest
 from nestc_runtime.data.shares import Share
+from nestc_runtime.distributed.network import Network
 from nestc_runtime.job.tasks import Job
-from nestc_runtime.network import Network
 from nestc_runtime.spec import Spec
-from nestc_runtime.trainer import Trainer
+from nestc_runtime.training.trainer import Trainer
 
 
 class Rank:

@@ -4,6 +4,7 @@ from typing import assert_never
 
 import torch.distributed as dist
 
+from nestc_runtime.distributed.network import Network
 from nestc_runtime.job.diagnosis import diagnose
 from nestc_runtime.job.exporting import export
 from nestc_runtime.job.folder import JobFolder, Report
@@ -12,14 +13,13 @@ from nestc_runtime.job.rank import Rank
 from nestc_runtime.job.studying import study
 from nestc_runtime.job.tasks import Diagnosis, Export, Job, Prediction, Study, Training
 from nestc_runtime.job.training import train
-from nestc_runtime.network import Network
 
 
 def run_rank(folder: JobFolder, number: int) -> Report:
     job = folder.job()
     if job.local_ranks > 1:  # they meet through a file, so that no port need be chosen or open
-        meeting = (folder.path / "meeting").resolve().as_uri()
-        dist.init_process_group("gloo", meeting, rank=number, world_size=job.local_ranks)
+        rendezvous = (folder.path / "rendezvous").resolve().as_uri()
+        dist.init_process_group("gloo", rendezvous, rank=number, world_size=job.local_ranks)
     network = Network.join(timeout=job.timeout)
     report = run(job, network)
     network.close()

@@ -10,16 +10,16 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from nestc_runtime.agreement import led
 from nestc_runtime.checkpoints.manifest import read_manifest
 from nestc_runtime.checkpoints.series import Series
+from nestc_runtime.distributed.agreement import run_on_rank0
 from nestc_runtime.errors import StateError
 from nestc_runtime.job.folder import Stopped
 from nestc_runtime.job.position import Position
 from nestc_runtime.job.rank import Rank
 from nestc_runtime.job.tasks import SAVE_SECONDS, Training
 from nestc_runtime.job.votes import Votes
-from nestc_runtime.trainer import Trainer
+from nestc_runtime.training.trainer import Trainer
 
 LOCK_SECONDS = 2.0  # the ranks of a command that was just killed take a moment to follow it
 
@@ -91,7 +91,7 @@ class Saver:
             raise Stopped(f"stopped by {heard.name}; {saved}")
 
     def _lead(self, verb: str, work: Callable[[], object]) -> Any:
-        return led(self._rank.network, f"cannot {verb} {self._series.folder}", work)
+        return run_on_rank0(self._rank.network, f"cannot {verb} {self._series.folder}", work)
 
 
 def _lock(descriptor: int) -> None:

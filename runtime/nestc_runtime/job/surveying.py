@@ -5,11 +5,11 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from nestc_runtime.arrays import Ints, joined
-from nestc_runtime.batches.clustering import split
 from nestc_runtime.batches.columns import Columns, checked, snapshot
-from nestc_runtime.batches.lists import Lists
+from nestc_runtime.core.arrays import Ints, joined
+from nestc_runtime.core.jagged import Lists
 from nestc_runtime.job.findings import Survey, TableSurvey
+from nestc_runtime.routing.clustering import split
 from nestc_runtime.spec import Spec
 
 MAX_IDS = 4_000_000

@@ -5,10 +5,10 @@ from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
-from nestc_runtime.agreement import require_same
 from nestc_runtime.data.generated import GeneratedData
 from nestc_runtime.data.reader import FileData
 from nestc_runtime.data.shares import Data
+from nestc_runtime.distributed.agreement import require_same
 from nestc_runtime.job.curves import Curves
 from nestc_runtime.job.folder import Report
 from nestc_runtime.job.position import Position, fingerprint
@@ -16,7 +16,7 @@ from nestc_runtime.job.progress import EpochProgress
 from nestc_runtime.job.rank import Rank
 from nestc_runtime.job.saver import Saver
 from nestc_runtime.job.tasks import Training
-from nestc_runtime.trainer import Trainer
+from nestc_runtime.training.trainer import Trainer
 
 
 def train(rank: Rank, task: Training) -> Report:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from nestc_runtime.network import Network
+from nestc_runtime.distributed.network import Network
 
 VOTE_SECONDS = 0.5
 _MOST_STEPS_APART = 100

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from nestc_runtime.dense.attention_kernels import KernelsByShape
 from nestc_runtime.dense.lists import Lists
-from nestc_runtime.sequences.kernels import KernelsByShape, Launch, tiles_of
+from nestc_runtime.sequences.kernels import Launch, tiles_of
 from nestc_runtime.sequences.tiles import Tile, Tiling, bundles, rows_at
 
 Kind = Literal["hstu", "fuxi", "softmax"]

@@ -9,11 +9,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from nestc_runtime.dense.graph import MicroBatch
-from nestc_runtime.dense.lists import Lists
+from nestc_runtime.dense.lists import Lengths, Lists
 from nestc_runtime.dense.randomness import random_words, streams
 from nestc_runtime.dense.seeds import derive
 from nestc_runtime.sequences.tiles import FLOATS, Tile, Tiling, bundles, rows_at
-from nestc_runtime.tensors import on_host, remember_original
 
 _EPS = 1e-6
 _MASKED = -1e30  # finite, so that a query whose every negative is masked has no NaN gradient
@@ -68,7 +67,8 @@ class SampledSoftmax(nn.Module):
         """A sample whose target is `absent`, being the last of an empty list, takes no part."""
         rows, ids = targets
         absent = torch.zeros_like(ids, dtype=torch.bool) if absent is None else absent
-        lists = lists or _lists(torch.ones_like(ids), torch.ones(len(ids), dtype=torch.int64))
+        ones = Lengths(torch.ones_like(ids), torch.ones(len(ids), dtype=torch.int64))
+        lists = lists or Lists(ones)
         queries = _Queries(_unit(state) / self.temperature, ids, absent, lists, batch)
         rows = _unit(rows)
         positive = (queries.vectors * rows).sum(1)
@@ -141,13 +141,8 @@ def _runs(queries: _Queries, group: int) -> Lists:
         return by_place.view(-1, group).sum(1)
 
     lists, places = queries.lists, queries.batch.places
-    return _lists(count(lists.lengths, places), count(lists.host_lengths, on_host(places)))
-
-
-def _lists(lengths: Tensor, host_lengths: Tensor) -> Lists:
-    """Lengths that were worked out on both sides can be read with no wait for the device."""
-    remember_original(lengths, host_lengths)
-    return Lists(lengths)
+    on_host = places.cpu() if queries.batch.host_places is None else queries.batch.host_places
+    return Lists(Lengths(count(lists.lengths, places), count(lists.host_lengths, on_host)))
 
 
 def _shared_by_position(log_sums: Tensor, queries: _Queries, group: int) -> Tensor:

@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from rich.filesize import decimal
 
-from nestc_runtime.arrays import Ints
+from nestc_runtime.core.arrays import Ints
+from nestc_runtime.core.jit import host_kernel
 from nestc_runtime.errors import StorageError
 from nestc_runtime.spec import Group
-from nestc_runtime.tables.jit import host_kernel
 from nestc_runtime.tables.kernels import GroupKernels, Rows
 from nestc_runtime.tables.rows import DTYPES, empty_rows, names_of
 from nestc_runtime.tables.stores import copy_rows

@@ -11,12 +11,12 @@ import torch
 from numpy.typing import NDArray
 from rich.filesize import decimal
 
-from nestc_runtime.arrays import Ints
+from nestc_runtime.core.arrays import Ints
+from nestc_runtime.core.keys import ABSENT, HashedKeys, cell_count, empty_cells, insert
 from nestc_runtime.errors import StorageError
 from nestc_runtime.spec import Group
 from nestc_runtime.tables.disk import DiskRows
 from nestc_runtime.tables.kernels import GroupKernels, Rows
-from nestc_runtime.tables.keys import ABSENT, HashedKeys, cell_count, empty_cells, insert
 from nestc_runtime.tables.memory import available_memory
 from nestc_runtime.tables.rows import empty_rows, pieces, row_bytes
 from nestc_runtime.tables.stores import copy_rows

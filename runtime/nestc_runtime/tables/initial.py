@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nestc_runtime.arrays import Floats, Ints
+from nestc_runtime.core.arrays import Floats, Ints
+from nestc_runtime.core.jit import host_kernel
+from nestc_runtime.core.keys import mix
 from nestc_runtime.spec import Call, Group, Table
-from nestc_runtime.tables.jit import host_kernel
 from nestc_runtime.tables.kernels import Rows
-from nestc_runtime.tables.keys import mix
 from nestc_runtime.tables.rows import DTYPES, empty_rows, named_columns
 
 _BITS = 24  # all that a float32 holds

@@ -10,8 +10,8 @@ import psutil
 import torch
 from rich.filesize import decimal
 
+from nestc_runtime.distributed.network import Network
 from nestc_runtime.errors import StorageError
-from nestc_runtime.network import Network
 from nestc_runtime.spec import Group
 from nestc_runtime.tables.rows import row_bytes
 

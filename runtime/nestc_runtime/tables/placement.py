@@ -16,11 +16,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nestc_runtime.arrays import Ints
-from nestc_runtime.batches.lists import Lists
+from nestc_runtime.core.arrays import Ints
+from nestc_runtime.core.jagged import Lists
+from nestc_runtime.core.jit import host_kernel
+from nestc_runtime.core.keys import mix
 from nestc_runtime.spec import Group, Spec, Table, copies_on
-from nestc_runtime.tables.jit import host_kernel
-from nestc_runtime.tables.keys import mix
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Placement:
         )
         """Whether every rank's row numbers fit in 32 bits."""
 
-    def twins(self, group: int) -> range:
+    def replica_ranks(self, group: int) -> range:
         """The ranks that hold the same rows of a group as this one does, itself among them."""
         return range(self.rank % self._spans[group], self.ranks, self._spans[group])
 

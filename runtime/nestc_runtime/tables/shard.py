@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nestc_runtime.arrays import Ints
+from nestc_runtime.core.arrays import Ints
 from nestc_runtime.errors import StateError
 from nestc_runtime.spec import Group, Table
 from nestc_runtime.tables.disk import DiskStore
@@ -38,7 +38,7 @@ class Shard:
         """`kernels` are the host's. Groups with `store = device` are allocated on `device`."""
         self.placement, self.rank, self.seed = placement, rank, seed
         self.steps = 0
-        """How many steps the rows hold, for `dump` and `restore` to judge evictions by."""
+        """How many steps the model holds. `dump` and `restore` judge evictions by it."""
         self.tables = [table for group in groups for table in group.tables]
         self.rows: dict[int, Rows] = {}
         """By group, those that are held whole: for kernels that work on a table in place."""
@@ -60,6 +60,10 @@ class Shard:
     def write(self, group: int, rows: Ints, source: Rows, places: Ints, step: int) -> None:
         """Stores rows, as that step has left them, from those places in host memory."""
         self._stores[group].write(rows, source, places, step)
+
+    def weights_of(self, group: int, rows: Ints) -> Tensor:
+        """Copies of some of this rank's rows, on the host."""
+        return self._copies(group, rows)[0].weights
 
     def columns(self, table: Table) -> dict[str, Tensor]:
         """What `dump` gives for each row, as tensors of no rows."""

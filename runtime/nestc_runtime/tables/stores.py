@@ -5,7 +5,7 @@ from typing import Protocol
 import numpy as np
 import torch
 
-from nestc_runtime.arrays import Ints
+from nestc_runtime.core.arrays import Ints
 from nestc_runtime.tables.kernels import GroupKernels, Rows
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from nestc_runtime.devices.warm_up import warm_up_attention
+from nestc_runtime.model.warm_up import warm_up_attention
 from nestc_runtime.tables.rows import DTYPES
 from tests.codegen.kernels.samples import KERNELS, Arguments, load
 

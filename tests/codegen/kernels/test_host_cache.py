@@ -8,18 +8,18 @@ import numpy as np
 import pytest
 import torch
 
-from nestc_runtime.tables.jit import arrays, host_kernel
-from nestc_runtime.tables.simd import load
+from nestc_runtime.core.jit import arrays, host_kernel
+from nestc_runtime.core.simd import load
 
 HELPER = """
-from nestc_runtime.tables.jit import host_kernel
+from nestc_runtime.core.jit import host_kernel
 
 @host_kernel(allocates=False)
 def factor():
     return {factor}
 """
 KERNEL = """
-from nestc_runtime.tables.jit import host_kernel
+from nestc_runtime.core.jit import host_kernel
 from cached_helper import factor
 
 @host_kernel

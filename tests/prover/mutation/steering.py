@@ -9,7 +9,7 @@ import torch
 
 from nestc_runtime.devices import Device, VirtualDevice
 from nestc_runtime.devices.virtual.streams import HostileStreams
-from nestc_runtime.engine.executor import Job
+from nestc_runtime.training.engine.executor import Job
 
 
 class Deadlock(Exception):

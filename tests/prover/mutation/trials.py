@@ -10,10 +10,10 @@ import torch
 
 from nestc.prover import Obligation
 from nestc_runtime.devices import VirtualDevice
-from nestc_runtime.engine.buffers import SlotError
 from nestc_runtime.errors import PlanError, StepError
 from nestc_runtime.plan import Buffer
-from nestc_runtime.stages import STAGES
+from nestc_runtime.training.engine.buffers import SlotError
+from nestc_runtime.training.stages import STAGES
 from tests.prover.mutation import oracle
 from tests.prover.mutation.steering import Deadlock, HostileHost, Rendezvous, SteeredDevice
 from tests.support.plans import DIM, FORMS, INPUTS, probe_text
@@ -129,7 +129,9 @@ class Bench:
 
         patches = ExitStack()
         # The runtime would refuse a plan that has no proof.
-        patches.enter_context(mock.patch("nestc_runtime.package._proved_plan", lambda _: plan))
+        patches.enter_context(
+            mock.patch("nestc_runtime.model.package._proved_plan", lambda _: plan)
+        )
         patches.enter_context(mock.patch.dict(STAGES, {k: watched(s) for k, s in STAGES.items()}))
         if plan.staleness:
             patches.enter_context(mock.patch.object(dense, "losses", spy))

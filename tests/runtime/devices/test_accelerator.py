@@ -13,7 +13,7 @@ import torch
 from nestc_runtime.devices import CpuDevice, VirtualDevice, open_device
 from nestc_runtime.devices.virtual.driver import ClockedStream, VirtualDriver
 from nestc_runtime.errors import DeviceError
-from nestc_runtime.package import LoadedPackage
+from nestc_runtime.model.package import LoadedPackage
 from nestc_runtime.plan import Kind
 from tests.support import reference
 from tests.support.devices import Threaded, watch_stages
@@ -33,11 +33,11 @@ def test_on_real_threads_it_equals_the_plain_loop(package):
     shares = reference.shares(batches, 2, seed=1)
 
     def train(trainer):
-        with trainer._pipeline.device.blocking():  # so that these copies are checked too
+        with trainer._model.device.blocking():  # so that these copies are checked too
             first = trainer.state_dict()
             trainer.load_state_dict(first)
         list(trainer.train(shares[trainer.rank]))
-        with trainer._pipeline.device.blocking():
+        with trainer._model.device.blocking():
             return first, reference.state_of(trainer)
 
     (first, last), _ = on_ranks(package, 2, train, device=Threaded)
@@ -58,7 +58,7 @@ def test_every_wait_of_the_plan_reaches_the_devices_streams(package, monkeypatch
     watch_stages(monkeypatch, note_clocks)
     with package.Trainer(device=device) as trainer:
         list(trainer.train(reference.global_batches(8)))
-        plan = trainer._pipeline.package.plan
+        plan = trainer._model.package.plan
     waits = [wait for wait in plan.waits if "host" not in (wait.waiter.stream, wait.target.stream)]
     assert len(waits) > 10
     for wait in waits:

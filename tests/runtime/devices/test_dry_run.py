@@ -8,8 +8,8 @@ import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from nestc_runtime.devices import VirtualDevice
-from nestc_runtime.engine.memory import Memory
-from nestc_runtime.network import Network
+from nestc_runtime.distributed.network import Network
+from nestc_runtime.training.engine.memory import Memory
 from tests.support.ranks import build
 
 ROWS_A_RANK, SAMPLES_A_RANK, TOKENS, DIM = 4000, 256, 8, 64
@@ -67,7 +67,9 @@ def dry_run(ranks, monkeypatch):
     try:
         with monkeypatch.context() as patch:
             patch.setattr(Network, "test", lambda _: None)  # an echo rightly fails it
-            patch.setattr("nestc_runtime.pipeline.refuse_too_large", lambda *_: None)  # one host
+            patch.setattr(
+                "nestc_runtime.model.sharded.refuse_too_large", lambda *_: None
+            )  # one host
             patch.setattr(Memory, "_reserve", reserve)
             group = Echo()
             with package.Trainer(0, VirtualDevice(kernels="host"), group=group) as trainer:

@@ -86,7 +86,7 @@ def test_virtual_equals_the_cpu_and_compiles_nothing_in_mid_run(seed, variants, 
     ranks, late = SCHEDULES[case][0], set()
 
     def use(trainer):
-        warmed_up, checked = variants(), trainer._pipeline.device.blocking
+        warmed_up, checked = variants(), trainer._model.device.blocking
         batches = list(islice(GeneratedData(trainer.spec, Share(6, 0, 1, 1), seed).batches(), 4))
         *first, last = reference.shares(batches, ranks, seed)[trainer.rank]
         losses = [step.loss for step in trainer.train(first)]

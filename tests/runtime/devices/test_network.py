@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 
 from nestc_runtime.devices import CpuDevice, VirtualDevice
+from nestc_runtime.distributed.network import DeviceNetwork, Network
 from nestc_runtime.errors import NetworkError
-from nestc_runtime.network import DeviceNetwork, Network
 
 DEVICES = pytest.mark.parametrize("device", [CpuDevice, lambda: VirtualDevice(kernels="host")])
 

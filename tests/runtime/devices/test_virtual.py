@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from nestc_runtime.devices import VirtualDevice
-from nestc_runtime.engine.memory import Memory
 from nestc_runtime.errors import DeviceError, DeviceWarning
+from nestc_runtime.training.engine.memory import Memory
 
 KERNELS = """
 import triton

@@ -6,12 +6,12 @@ import torch
 
 from nestc.compiler import compile_program, plan_for
 from nestc_dsl import parse
-from nestc_runtime.batches.clustering import split
-from nestc_runtime.batches.dealing import deal
-from nestc_runtime.batches.lists import Lists
+from nestc_runtime.core.jagged import Lists
 from nestc_runtime.errors import BatchError, PlanError
 from nestc_runtime.plan import Kind, format_plan
-from nestc_runtime.stages import STAGES
+from nestc_runtime.routing.balancing import deal
+from nestc_runtime.routing.clustering import split
+from nestc_runtime.training.stages import STAGES
 from tests.support import reference
 from tests.support.next_item import BALANCED, LONGEST, PLAIN, batch_of, program
 from tests.support.ranks import build, hostile, on_ranks

@@ -4,8 +4,8 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
-from nestc_runtime import metrics
-from nestc_runtime.sequences import ranking
+from nestc_runtime.model.metrics import evaluation as metrics
+from nestc_runtime.model.metrics import ranking
 from tests.support.ranks import build, on_ranks
 from tests.support.reference import shares
 

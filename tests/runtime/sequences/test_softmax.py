@@ -8,9 +8,9 @@ from torch.utils._pytree import tree_leaves
 from nestc_runtime.dense.lists import Lists
 from nestc_runtime.dense.randomness import streams
 from nestc_runtime.sequences import softmax
-from nestc_runtime.sequences.negatives import drawn_ids
 from nestc_runtime.sequences.softmax import SampledSoftmax
 from nestc_runtime.spec import Draw
+from nestc_runtime.training.negatives import drawn_ids
 from tests.support.micro_batches import assert_same_with_gradients, placed
 from tests.support.saved_tensors import saved_bytes
 

@@ -11,8 +11,8 @@ from nestc_runtime.devices.virtual import VirtualDevice
 from nestc_runtime.errors import BatchError
 from nestc_runtime.sequences import attention
 from nestc_runtime.sequences.blocks import HSTU, FuXi, Transformer
-from nestc_runtime.sequences.negatives import drawn_ids
 from nestc_runtime.sequences.softmax import SampledSoftmax
+from nestc_runtime.training.negatives import drawn_ids
 from tests.support import padded
 from tests.support.next_item import BALANCED, LONGEST, NESTED, PLAIN, batch_of, program
 from tests.support.ranks import build, on_ranks

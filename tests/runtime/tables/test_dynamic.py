@@ -161,7 +161,7 @@ def test_it_says_when_it_cannot_grow(monkeypatch):
 
 def test_the_room_of_evicted_rows_is_used_again():
     with stored("rows = dynamic, evict_after = 3").Trainer(device="cpu") as trainer:
-        (group,), (kernels,) = trainer.spec.groups, trainer._pipeline.package.host_kernels
+        (group,), (kernels,) = trainer.spec.groups, trainer._model.package.host_kernels
     store, rows = dynamic.DynamicStore(group, kernels), empty_rows(group, 10)
     for step in range(200):
         store.write(np.arange(10) + 10 * step, rows, np.arange(10), step)

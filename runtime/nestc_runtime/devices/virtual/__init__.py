@@ -12,12 +12,11 @@ import torch
 from torch import Tensor
 
 from nestc_runtime.devices.accelerator import Accelerator
-from nestc_runtime.devices.base import Given, KernelSet, Result
+from nestc_runtime.devices.base import Given, Kernels, KernelSet, Result
 from nestc_runtime.devices.virtual.driver import VirtualDriver
 from nestc_runtime.devices.virtual.memory import LOCATION, HostKernelsOnDevice
 from nestc_runtime.devices.virtual.streams import HostileStreams, VirtualStream
 from nestc_runtime.errors import DeviceError
-from nestc_runtime.tables.kernels import GroupKernels
 
 __all__ = ["VirtualDevice", "VirtualStream"]
 
@@ -40,10 +39,10 @@ class VirtualDevice(Accelerator):
     def recycle(self, memory: Tensor) -> None:
         memory.fill_(math.nan if memory.is_floating_point() else -1)
 
-    def bind(self, kernels: Sequence[GroupKernels]) -> Sequence[GroupKernels]:
+    def bind(self, kernels: Sequence[Kernels]) -> Sequence[Kernels]:
         if self.kernels == "triton":
             return kernels
-        return [cast(GroupKernels, HostKernelsOnDevice(each)) for each in kernels]
+        return [cast(Kernels, HostKernelsOnDevice(each)) for each in kernels]
 
     def compile(self, function: Callable[[Given], Result]) -> Callable[[Given], Result]:
         """The compiler would trace the checks of memory, so compiled code goes without them."""

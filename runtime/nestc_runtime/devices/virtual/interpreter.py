@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nestc_runtime.arrays import Ints, joined
+from nestc_runtime.core.arrays import Ints, joined
 from nestc_runtime.devices.virtual.memory import is_active, require_on_device, tensors_of
 from nestc_runtime.errors import DeviceError
 

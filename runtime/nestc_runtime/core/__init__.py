@@ -1,0 +1,1 @@
+"""Tensors, jagged lists, hashing and host kernels: what every other layer is built from."""

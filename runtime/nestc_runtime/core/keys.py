@@ -1,0 +1,158 @@
+"""Host kernels on keys: de-duplication, search and grouping. No program changes them."""
+
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nestc_runtime.core.arrays import Ints
+from nestc_runtime.core.jit import host_kernel
+from nestc_runtime.core.simd import count_bits, prefetch
+
+ABSENT = -1
+Cells = NDArray[np.int32] | Ints
+Words = NDArray[np.uint64]
+_AHEAD = 16  # how many keys before its turn a cell is fetched from memory
+
+
+class KeySet(Protocol):
+    """Distinct keys, in an order that depends only on the keys that were given."""
+
+    @property
+    def keys(self) -> Ints: ...
+
+    def find(self, keys: Ints) -> Ints:
+        """Each key's place in this set, or `ABSENT`."""
+
+
+class HashedKeys(NamedTuple):
+    keys: Ints  # in order of first use
+    cells: Cells  # an open-addressing index into them
+
+    def find(self, keys: Ints) -> Ints:
+        return _find(self.keys, self.cells, keys)
+
+
+class _MarkedKeys(NamedTuple):
+    keys: Ints  # ascending
+    words: Words  # for each 64 possible keys: a bit for each, and how many keys come before
+
+    def find(self, keys: Ints) -> Ints:
+        return _places_by_bits(self.words, keys)
+
+
+def deduplicate(keys: Ints) -> tuple[KeySet, Ints]:
+    """The distinct keys, and each given key's place among them.
+
+    Where a bitmap is not much larger than a hash table, it is three times as quick.
+    """
+    word_count = int(keys.view(np.uint64).max(initial=0)) // 64 + 1
+    if word_count <= len(keys):
+        words = np.zeros((word_count, 2), np.uint64)
+        return _MarkedKeys(_mark(keys, words), words), _places_by_bits(words, keys)
+    few = len(keys) < 2**31
+    cells = np.full(cell_count(len(keys)), ABSENT, np.int32) if few else empty_cells(len(keys))
+    distinct, places = np.empty_like(keys), np.empty_like(keys)
+    count = insert(keys, cells, distinct, 0, places)
+    return HashedKeys(distinct[:count], cells), places
+
+
+def cell_count(keys: int) -> int:
+    return 1 << (3 * keys // 2).bit_length()
+
+
+def empty_cells(keys: int) -> Ints:
+    """An index with room for that many keys."""
+    return np.full(cell_count(keys), ABSENT, np.int64)
+
+
+@host_kernel
+def mix(value: int | np.int64) -> np.uint64:
+    """SplitMix64's finalizer (Steele, Lea and Flood, 2014): every bit depends on every other."""
+    bits = np.uint64(value) + np.uint64(0x9E3779B97F4A7C15)
+    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return bits ^ (bits >> np.uint64(31))
+
+
+@host_kernel(allocates=False)
+def _home(key: int, cells: Cells) -> np.uint64:
+    return mix(key) & np.uint64(len(cells) - 1)
+
+
+@host_kernel(allocates=False)
+def _cell_for(key: int, keys: Ints, cells: Cells) -> np.uint64:
+    """The cell that holds the key, or the empty one where it belongs."""
+    mask = np.uint64(len(cells) - 1)
+    cell = _home(key, cells)
+    while cells[cell] != ABSENT and keys[np.uint64(cells[cell])] != key:
+        cell = (cell + np.uint64(1)) & mask
+    return cell
+
+
+@host_kernel(allocates=False)
+def insert(keys: Ints, cells: Cells, distinct: Ints, count: int, places: Ints) -> int:
+    """Adds the new keys after the first `count` of `distinct`, and returns how many it then has."""
+    for use in range(len(keys)):
+        prefetch(cells, _home(keys[min(use + _AHEAD, len(keys) - 1)], cells), 1)
+        cell = _cell_for(keys[use], distinct, cells)
+        if cells[cell] == ABSENT:
+            cells[cell], distinct[count] = count, keys[use]
+            count += 1
+        places[use] = cells[cell]
+    return count
+
+
+@host_kernel
+def _find(keys: Ints, cells: Cells, wanted: Ints) -> Ints:
+    places = np.empty_like(wanted)
+    for place in range(len(wanted)):
+        prefetch(cells, _home(wanted[min(place + _AHEAD, len(wanted) - 1)], cells), 1)
+        places[place] = cells[_cell_for(wanted[place], keys, cells)]
+    return places
+
+
+@host_kernel
+def _mark(keys: Ints, words: Words) -> Ints:
+    """Fills the bitmap, and returns the distinct keys."""
+    for key in keys:
+        words[np.uint64(key >> 6), 0] |= np.uint64(1) << np.uint64(key & 63)
+    distinct, count = np.empty_like(keys), 0
+    for word in range(len(words)):
+        bits, words[word, 1] = words[word, 0], count
+        while bits:
+            rest = bits & (bits - np.uint64(1))
+            distinct[np.uint64(count)] = word * 64 + count_bits((bits ^ rest) - np.uint64(1))
+            bits, count = rest, count + 1
+    return distinct[:count]
+
+
+@host_kernel
+def _places_by_bits(words: Words, wanted: Ints) -> Ints:
+    places = np.empty_like(wanted)
+    for place in range(len(wanted)):
+        word = np.uint64(wanted[place]) >> np.uint64(6)
+        inside = word < np.uint64(len(words))
+        word *= np.uint64(inside)
+        bit = np.uint64(1) << np.uint64(wanted[place] & 63)
+        before = np.int64(words[word, 1]) + count_bits(words[word, 0] & (bit - np.uint64(1)))
+        places[place] = before if inside & (words[word, 0] & bit != 0) else ABSENT
+    return places
+
+
+@host_kernel
+def counting_sort(labels: Ints, items: Ints, label_count: int) -> tuple[Ints, Ints]:
+    """The items sorted by label, stably, and where each label's begin."""
+    starts = np.zeros(label_count + 2, np.int64)
+    for label in labels:
+        starts[np.uint64(label + 2)] += 1
+    for label in range(label_count):
+        starts[label + 2] += starts[label + 1]
+    collected = np.empty_like(items)
+    for place in range(len(items)):
+        later = labels[min(place + _AHEAD, len(items) - 1)]
+        prefetch(collected, starts[np.uint64(later + 1)], 1)
+        cursor = np.uint64(labels[place] + 1)
+        collected[np.uint64(starts[cursor])] = items[place]
+        starts[cursor] += 1
+    return collected, starts[:-1]

@@ -1,0 +1,231 @@
+"""Vectors of float32 for host kernels: `load`, `store`, arithmetic and software prefetch.
+
+numba turns off the vectorizer for straight-line code, so a loop over a narrow row is unrolled and
+stays scalar. These are LLVM's own vectors, which live in registers on any processor. Widths are
+literals, offsets count elements from the start of a contiguous array, and nothing is checked.
+An array may hold 16-bit floats, as `jit.arrays` passes them: `load` widens and `store` rounds.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.base import BaseContext
+from numba.core.typing import Context, Signature
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+CACHE_LINE = 64  # bytes
+_FLOAT, _HALF, _INT, _SHORT = ir.FloatType(), ir.HalfType(), ir.IntType(32), ir.IntType(16)
+_FP16, _BF16 = types.uint16, types.int16
+
+Emit = Callable[[BaseContext, ir.IRBuilder, Signature, Sequence[ir.Value]], ir.Value]
+Typed = tuple[Signature, Emit] | None  # None makes numba refuse the arguments
+
+
+class Vector(types.Type):  # type: ignore[misc]
+    def __init__(self, width: int) -> None:
+        self.width = width
+        self.llvm = ir.VectorType(_FLOAT, width)
+        super().__init__(f"Vector{width}")
+
+
+register_model(Vector)(lambda manager, vector: models.PrimitiveModel(manager, vector, vector.llvm))
+
+
+def _intrinsic(typer: Callable[..., Typed]) -> Callable[..., Any]:
+    compiled: Callable[..., Any] = intrinsic(prefer_literal=True)(typer)
+    return compiled
+
+
+@_intrinsic
+def zeros(typing: Context, width: types.Type) -> Typed:
+    if not isinstance(width, types.IntegerLiteral):
+        return None
+    vector = Vector(width.literal_value)
+    return vector(width), lambda *_: ir.Constant(vector.llvm, None)
+
+
+@_intrinsic
+def load(typing: Context, array: types.Type, offset: types.Type, width: types.Type) -> Typed:
+    if not _holds_floats(array) or not isinstance(width, types.IntegerLiteral):
+        return None
+    vector = Vector(width.literal_value)
+
+    def emit(context: BaseContext, builder: ir.IRBuilder, _: Signature, args: ir.Value) -> ir.Value:
+        address = _address(context, builder, array, args)
+        stored = ir.VectorType(context.get_data_type(array.dtype), vector.width)
+        address = builder.bitcast(address, stored.as_pointer())
+        return _widened(builder, builder.load(address, align=array.dtype.bitwidth // 8), array)
+
+    return vector(array, types.intp, width), emit
+
+
+@_intrinsic
+def store(typing: Context, array: types.Type, offset: types.Type, vector: types.Type) -> Typed:
+    if not _holds_floats(array) or not isinstance(vector, Vector):
+        return None
+
+    def emit(context: BaseContext, builder: ir.IRBuilder, _: Signature, args: ir.Value) -> None:
+        value = _rounded(builder, args[2], array)
+        address = builder.bitcast(_address(context, builder, array, args), value.type.as_pointer())
+        builder.store(value, address, align=array.dtype.bitwidth // 8)
+
+    return types.void(array, types.intp, vector), emit
+
+
+@_intrinsic
+def prefetch(typing: Context, array: types.Type, offset: types.Type, width: types.Type) -> Typed:
+    """Starts bringing `width` elements, of any type, into the cache. No address can fault."""
+    if not isinstance(width, types.IntegerLiteral):
+        return None
+    last = (width.literal_value - 1) * array.dtype.bitwidth // 8
+
+    def emit(context: BaseContext, builder: ir.IRBuilder, _: Signature, args: ir.Value) -> None:
+        start = builder.bitcast(_address(context, builder, array, args), cgutils.voidptr_t)
+        for byte in (*range(0, last, CACHE_LINE), last):  # a row need not start on a line
+            hints = [_INT(0), _INT(3), _INT(1)]  # to be read, kept close, and data
+            line = builder.gep(start, [_INT(byte)])
+            _call(builder, "llvm.prefetch.p0", ir.VoidType(), [line, *hints])
+
+    return types.void(array, types.intp, width), emit
+
+
+@_intrinsic
+def count_bits(typing: Context, word: types.Type) -> Typed:
+    if word != types.uint64:
+        return None
+    return types.int64(word), lambda context, builder, _, args: builder.ctpop(args[0])
+
+
+@_intrinsic
+def sqrt(typing: Context, vector: types.Type) -> Typed:
+    if not isinstance(vector, Vector):
+        return None
+
+    def emit(context: BaseContext, builder: ir.IRBuilder, _: Signature, args: ir.Value) -> ir.Value:
+        return _call(builder, f"llvm.sqrt.v{vector.width}f32", vector.llvm, args)
+
+    return vector(vector), emit
+
+
+@_intrinsic
+def dot(typing: Context, vector: types.Type, other: types.Type) -> Typed:
+    """The sum of the products, added as a tree, as a vector of width 1."""
+    if not isinstance(vector, Vector) or other != vector:
+        return None
+
+    def emit(context: BaseContext, builder: ir.IRBuilder, _: Signature, args: ir.Value) -> ir.Value:
+        terms = [_FLOAT(-0.0), builder.fmul(*args)]
+        name = f"llvm.vector.reduce.fadd.v{vector.width}f32"
+        total = _call(builder, name, _FLOAT, terms, flags=("reassoc",))
+        return _broadcast(context, builder, total, types.float32, Vector(1))
+
+    return Vector(1)(vector, other), emit
+
+
+@_intrinsic
+def gate(typing: Context, test: types.Type, vector: types.Type) -> Typed:
+    """Zero where `test` is at most 0, and `vector` elsewhere: a ReLU, and its gradient."""
+    if not isinstance(vector, Vector) or test != vector:
+        return None
+
+    def emit(context: BaseContext, builder: ir.IRBuilder, _: Signature, args: ir.Value) -> ir.Value:
+        zero = ir.Constant(vector.llvm, None)
+        return builder.select(builder.fcmp_ordered("<=", args[0], zero), zero, args[1])
+
+    return vector(test, vector), emit
+
+
+def _holds_floats(array: types.Type) -> bool:
+    contiguous = isinstance(array, types.Array) and array.layout == "C"
+    return contiguous and array.dtype in (types.float32, _FP16, _BF16)
+
+
+def _widened(builder: ir.IRBuilder, stored: ir.Value, array: types.Array) -> ir.Value:
+    floats, halves, ints = (ir.VectorType(t, stored.type.count) for t in (_FLOAT, _HALF, _INT))
+    if array.dtype == _FP16:
+        return builder.fpext(builder.bitcast(stored, halves), floats)
+    if array.dtype == _BF16:
+        return builder.bitcast(builder.shl(builder.zext(stored, ints), ints(16)), floats)
+    return stored
+
+
+def _rounded(builder: ir.IRBuilder, value: ir.Value, array: types.Array) -> ir.Value:
+    """To the nearest value of the array's type, and a tie to even."""
+    halves, ints, shorts = (ir.VectorType(t, value.type.count) for t in (_HALF, _INT, _SHORT))
+    if array.dtype == _FP16:
+        return builder.bitcast(builder.fptrunc(value, halves), shorts)
+    if array.dtype == _BF16:
+        bits = builder.bitcast(value, ints)
+        odd = builder.and_(builder.lshr(bits, ints(16)), ints(1))
+        nearest = builder.lshr(builder.add(builder.add(bits, ints(0x7FFF)), odd), ints(16))
+        is_nan = builder.fcmp_unordered("uno", value, value)
+        return builder.trunc(builder.select(is_nan, ints(0x7FC0), nearest), shorts)
+    return value
+
+
+def _address(
+    context: BaseContext, builder: ir.IRBuilder, array: types.Array, args: Sequence[ir.Value]
+) -> ir.Value:
+    return builder.gep(context.make_array(array)(context, builder, args[0]).data, [args[1]])
+
+
+def _call(
+    builder: ir.IRBuilder,
+    name: str,
+    returns: ir.Type,
+    args: Sequence[ir.Value],
+    flags: tuple[str, ...] = (),
+) -> ir.Value:
+    signature = ir.FunctionType(returns, [arg.type for arg in args])
+    function = cgutils.get_or_insert_function(builder.module, signature, name)
+    return builder.call(function, args, fastmath=flags)
+
+
+def _broadcast(
+    context: BaseContext, builder: ir.IRBuilder, value: ir.Value, kind: types.Type, to: Vector
+) -> ir.Value:
+    """Spreads a number, rounded to float32, or a vector of width 1."""
+    if not isinstance(kind, Vector):
+        number = context.cast(builder, value, kind, types.float32)
+        value = builder.insert_element(ir.Constant(Vector(1).llvm, None), number, _INT(0))
+    elif kind.width == to.width:
+        return value
+    return builder.shuffle_vector(value, value, ir.Constant(ir.VectorType(_INT, to.width), None))
+
+
+def _common_vector(left: types.Type, right: types.Type) -> Vector | None:
+    widths = {kind.width for kind in (left, right) if isinstance(kind, Vector)}
+    numeric = all(isinstance(kind, Vector | types.Number) for kind in (left, right))
+    return Vector(max(widths)) if widths and numeric and len(widths - {1}) <= 1 else None
+
+
+def _define_arithmetic(instruction: str, *operators: object) -> None:
+    def emit(
+        context: BaseContext, builder: ir.IRBuilder, call: Signature, args: Sequence[ir.Value]
+    ) -> ir.Value:
+        left, right = (
+            _broadcast(context, builder, value, kind, call.return_type)
+            for value, kind in zip(args, call.args, strict=True)
+        )
+        return getattr(builder, instruction)(left, right, flags=("contract",))
+
+    for symbol in operators:
+        type_callable(symbol)(lambda typing: _common_vector)
+        for operands in ((Vector, Vector), (Vector, types.Number), (types.Number, Vector)):
+            lower_builtin(symbol, *operands)(emit)
+
+
+@type_callable(operator.neg)  # type: ignore[untyped-decorator]
+def _type_negative(typing: Context) -> Callable[[types.Type], Vector | None]:
+    return lambda vector: vector if isinstance(vector, Vector) else None
+
+
+lower_builtin(operator.neg, Vector)(lambda context, builder, call, args: builder.fneg(args[0]))
+_define_arithmetic("fadd", operator.add, operator.iadd)
+_define_arithmetic("fsub", operator.sub, operator.isub)
+_define_arithmetic("fmul", operator.mul, operator.imul)
+_define_arithmetic("fdiv", operator.truediv, operator.itruediv)

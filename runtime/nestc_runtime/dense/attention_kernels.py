@@ -1,0 +1,42 @@
+"""The contract that a package's attention kernels keep.
+
+Each list is cut into tiles of `rows` tokens. A program owns one tile of a result and walks over
+the others of its list, so nothing is padded, no matrix of scores leaves the chip, and no sum is
+atomic: the same input gives the same bits. The backward pass computes the scores again.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+from torch import Tensor
+
+
+class AttentionKernels(Protocol):
+    """`operands` are `tiles, qkv, by_distance`, then `by_gap, times` if timed, then `1 / n`.
+
+    A row of `tiles` is a list's first token, its length, and the tile's first position in it.
+    `qkv` is `[tokens, 3, heads, dim]`. All tensors are contiguous, and results are overwritten.
+    """
+
+    @property
+    def rows(self) -> int: ...
+
+    def forward(self, operands: Sequence[Tensor | float], out: Tensor) -> None:
+        """`out` becomes what `attend` gives."""
+
+    def backward(
+        self,
+        operands: Sequence[Tensor | float],
+        out_gradient: Tensor,
+        qkv_gradient: Tensor,
+        sums: Sequence[Tensor],
+    ) -> None:
+        """`sums` has each tile's share of each bias's gradient.
+
+        That of `by_distance` is `[tiles, 2 * rows]`, for the distances from `rows` less than the
+        tile's first position. That of `by_gap` is `[tiles, GAP_BUCKETS]`.
+        """
+
+
+KernelsByShape = Mapping[tuple[str, bool, int, int], AttentionKernels]
+"""A Triton module's `ATTENTION`: by kind, whether it is timed, heads, and a head's width."""

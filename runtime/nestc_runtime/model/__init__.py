@@ -1,0 +1,1 @@
+"""`ShardedModel`, and what needs only it: its state dict and its metrics."""

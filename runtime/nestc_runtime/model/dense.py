@@ -1,0 +1,130 @@
+"""The replicated half of the model: the dense graph, its optimizer and their flat sums."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from nestc_runtime.dense.graph import DenseGraph, Statistical, public_name
+from nestc_runtime.devices import Device
+from nestc_runtime.spec import Spec
+
+_OPTIMIZERS: Mapping[str, type[torch.optim.Optimizer]] = {
+    "sgd": torch.optim.SGD,
+    "adagrad": torch.optim.Adagrad,
+    "adam": torch.optim.Adam,
+    "adamw": torch.optim.AdamW,
+}
+
+
+@dataclass(frozen=True)
+class Sums:
+    """Views of one vector, so that all that a step adds up over ranks is one AllReduce."""
+
+    vector: Tensor
+    failures: Tensor
+    loss: Tensor
+    sparse_squares: Tensor  # the squared norm of the rows' gradients
+    used: Tensor  # by parameter; torch's optimizers leave alone one that got no gradient
+    gradients: Tensor
+    statistics: Tensor
+
+    @property
+    def verdict(self) -> Tensor:
+        """All that the host must know of a step: from `failures` to `used`."""
+        return self.vector[: 3 + len(self.used)]
+
+
+@dataclass(frozen=True)
+class SumsShape:
+    parameters: int = 0
+    gradients: int = 0
+    statistics: int = 0
+
+    @property
+    def size(self) -> int:
+        return sum(self._sizes)
+
+    def view(self, vector: Tensor) -> Sums:
+        return Sums(vector, *vector.split(self._sizes))
+
+    @property
+    def _sizes(self) -> list[int]:
+        return [1, 1, 1, self.parameters, self.gradients, self.statistics]
+
+
+class DenseModel:
+    def __init__(self, graph: DenseGraph, spec: Spec, device: Device) -> None:
+        self.graph, optimizer = graph.to(device.location), spec.dense_optimizer
+        self.losses = device.compile(graph.losses) if spec.compile else graph.losses
+        if spec.autocast:
+            self.losses = torch.autocast(device.location.type, torch.bfloat16)(self.losses)
+        self.parameters = [parameter for parameter in graph.parameters() if parameter.requires_grad]
+        self.optimizer = (
+            _OPTIMIZERS[optimizer.name](self.parameters, **optimizer.options)
+            if self.parameters
+            else None
+        )
+        self._lr: float = optimizer.options["lr"]
+        self._statistical = [layer for layer in graph.modules() if isinstance(layer, Statistical)]
+        self._gradient_sizes = [parameter.numel() for parameter in self.parameters]
+        self._statistics_sizes = [layer.statistics_size for layer in self._statistical]
+        self._flags: dict[tuple[bool, ...], Tensor] = {}
+        self.sums_shape = SumsShape(
+            len(self.parameters), sum(self._gradient_sizes), sum(self._statistics_sizes)
+        )
+
+    def statistics_in(self, sums: Sums) -> dict[nn.Module, Tensor]:
+        return dict(
+            zip(self._statistical, _cut(sums.statistics, self._statistics_sizes), strict=True)
+        )
+
+    def totals_in(self, sums: Sums) -> dict[Tensor, Tensor]:
+        """Each parameter's gradient so far."""
+        pairs = zip(self.parameters, _cut(sums.gradients, self._gradient_sizes), strict=True)
+        return {parameter: total.view(parameter.shape) for parameter, total in pairs}
+
+    def accumulate(self, sums: Sums, gradients: Sequence[Tensor | None]) -> None:
+        """A gradient that is its own total has been added already."""
+        found = [
+            (total, x.to_dense())
+            for total, x in zip(self.totals_in(sums).values(), gradients, strict=True)
+            if x is not None and not (x.layout == total.layout and x.data_ptr() == total.data_ptr())
+        ]
+        used = tuple(gradient is not None for gradient in gradients)
+        if used not in self._flags:  # making it waits for the device
+            self._flags[used] = sums.used.new_tensor(used)
+        totals, terms = zip(*found, (sums.used, self._flags[used]), strict=True)
+        torch._foreach_add_(totals, terms)
+
+    def step(self, sums: Sums, used: Sequence[bool], lr_factor: float) -> None:
+        for layer, totals in zip(self._statistical, self.statistics_in(sums).values(), strict=True):
+            layer.commit(totals)
+        if self.optimizer is None:
+            return
+        gradients = _cut(sums.gradients, self._gradient_sizes)
+        for parameter, total, is_used in zip(self.parameters, gradients, used, strict=True):
+            parameter.grad = total.view_as(parameter).to(parameter.dtype) if is_used else None
+        self.optimizer.param_groups[0]["lr"] = self._lr * lr_factor
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """The graph's own tensors, under the names that the program gives them."""
+        return {public_name(self.graph, key): x for key, x in self.graph.state_dict().items()}
+
+    def named_parameters(self) -> dict[str, nn.Parameter]:
+        return {public_name(self.graph, key): x for key, x in self.graph.named_parameters()}
+
+    def optimizer_state(self) -> dict[str, dict[str, Tensor]]:
+        """The optimizer's own tensors, by parameter."""
+        kept = self.optimizer.state if self.optimizer else {}
+        return {
+            name: {k: x for k, x in kept.get(parameter, {}).items() if isinstance(x, Tensor)}
+            for name, parameter in self.named_parameters().items()
+        }
+
+
+def _cut(vector: Tensor, sizes: list[int]) -> Sequence[Tensor]:
+    return vector.split(sizes) if sizes else ()

@@ -1,0 +1,84 @@
+"""Loads a generated package, and refuses one whose plan is not the one that was proved."""
+
+import hashlib
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from importlib import import_module, resources
+from types import ModuleType
+from typing import Self
+
+from nestc_runtime.dense.attention_kernels import KernelsByShape
+from nestc_runtime.dense.graph import DenseGraph
+from nestc_runtime.devices.base import KernelSet
+from nestc_runtime.errors import DeviceError, PlanError
+from nestc_runtime.fused.backend import Backend
+from nestc_runtime.fused.fusion import FusedPass
+from nestc_runtime.plan import Plan, parse_plan, plan_digest
+from nestc_runtime.spec import Spec
+from nestc_runtime.tables.kernels import GroupKernels
+
+
+@dataclass(frozen=True)
+class LoadedPackage:
+    spec: Spec
+    plan: Plan
+    dense: Callable[[int], DenseGraph]
+    host_kernels: Sequence[GroupKernels]
+    kernels: Sequence[GroupKernels]  # the device's
+    fused: FusedPass | None
+    attention: KernelsByShape  # the host has none: it attends in PyTorch
+    digest: str  # the same exactly for packages of one program and plan
+
+    @classmethod
+    def named(cls, package: str, kernels: KernelSet) -> Self:
+        return cls(
+            import_module(f"{package}.spec").SPEC,
+            _proved_plan(package),
+            import_module(f"{package}.dense").Dense,
+            _kernels(package, "host").KERNELS,
+            _kernels(package, kernels).KERNELS,
+            _fused(package, kernels),
+            getattr(_kernels(package, kernels), "ATTENTION", {}),
+            _digest(package),
+        )
+
+
+def _digest(package: str) -> str:
+    files = (resources.files(package) / name for name in ("spec.py", "dense.py", "schedule.plan"))
+    text = "".join(file.read_text(encoding="utf-8-sig") for file in files)
+    return hashlib.sha256(text.encode()).hexdigest()[:12]
+
+
+def _proved_plan(package: str) -> Plan:
+    folder = resources.files(package)
+    mend = "to change a plan, edit a copy and pass it to `nestc compile --plan`"
+    try:
+        text = (folder / "schedule.plan").read_text(encoding="utf-8-sig")
+        proved = json.loads((folder / "proof.json").read_bytes())["plan_sha256"]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        cause = f"the schedule.plan or proof.json of `{package}` is missing or damaged ({error})"
+        raise PlanError(f"{cause}; compile it again") from error
+    if plan_digest(text) != proved:
+        raise PlanError(f"{folder / 'schedule.plan'} does not match its proof; {mend}")
+    return parse_plan(text, str(folder / "schedule.plan"))
+
+
+def _fused(package: str, kernel_set: KernelSet) -> FusedPass | None:
+    module = _kernels(package, kernel_set)
+    if not hasattr(module, "FUSED"):
+        return None
+    on_host = kernel_set == "host"
+    losses = import_module(f"{package}.fused").losses
+    return FusedPass(
+        losses, Backend(module.FUSED, on_host), None if on_host else module.warm_up_fused
+    )
+
+
+def _kernels(package: str, kernel_set: KernelSet) -> ModuleType:
+    try:
+        return import_module(f"{package}.kernels_{kernel_set}")
+    except ModuleNotFoundError as error:
+        if error.name != "triton":
+            raise
+        raise DeviceError("this device runs the Triton kernels, but Triton is absent") from error

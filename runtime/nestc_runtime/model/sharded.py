@@ -1,0 +1,114 @@
+"""The model as one rank holds it: its shard of the tables, and a replica of the dense part."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nestc_runtime.batches.columns import checked, snapshot
+from nestc_runtime.core.tensors import map_tensors
+from nestc_runtime.dense.graph import run_pass
+from nestc_runtime.dense.whole_batch import looked_up
+from nestc_runtime.devices import Device
+from nestc_runtime.distributed.network import Network
+from nestc_runtime.errors import StepError
+from nestc_runtime.model.dense import DenseModel
+from nestc_runtime.model.package import LoadedPackage
+from nestc_runtime.model.warm_up import warm_up, warm_up_attention, warm_up_fused
+from nestc_runtime.tables.memory import refuse_too_large
+from nestc_runtime.tables.placement import Placement
+from nestc_runtime.tables.shard import Shard
+
+
+class ShardedModel:
+    """Weights, optimizer state, the step count and the seed. It knows nothing of any plan.
+
+    Checkpoints, exports, metrics and servers need only this. A `Pipeline` trains it.
+    """
+
+    def __init__(self, package: LoadedPackage, device: Device, network: Network, seed: int) -> None:
+        spec = self.spec = package.spec
+        self.package, self.device, self.network = package, device, network
+        self.dense = self._dense_model(seed)
+        placement = Placement(spec, network.size, network.rank)
+        refuse_too_large(spec.groups, placement.group_rows, network, device.location)
+        with device.blocking():
+            self.shard = Shard(
+                spec.groups, package.host_kernels, placement, network.rank, seed, device.location
+            )
+            self.kernels = device.bind(package.kernels)
+            if device.kernels == "triton":
+                warm_up(spec.groups, self.kernels, device.location)
+                warm_up_fused(package.fused, device.location)
+                warm_up_attention(package.attention, device.location)
+        self.unusable: str | None = None
+        """Why the weights can no longer be trusted, if they cannot."""
+
+    @property
+    def steps(self) -> int:
+        """How many steps the weights hold."""
+        return self.shard.steps
+
+    @property
+    def seed(self) -> int:
+        return self.shard.seed
+
+    def run(self, name: str, batch: object) -> Mapping[str, Any]:
+        """Computes the pass of that name on one batch, with no pipeline and no gradient.
+
+        It is a collective, and gives its results on the host. Each rank's batch must have samples.
+        """
+        spec, needs = self.spec, self.spec.passes[name]
+        columns = checked(snapshot(batch, {each.name for each in spec.inputs}), spec, needs)
+        self.dense.graph.eval()
+        with self.device.blocking(), torch.no_grad():
+            location, attention = self.device.location, self.package.attention
+            inputs = looked_up(columns, needs, self.lookup, location, attention)
+            results: Mapping[str, Any] = run_pass(self.dense.graph, name, inputs)
+            return map_tensors(Tensor.cpu, results)
+
+    def lookup(self, table: str, ids: Tensor) -> Tensor:
+        """The float32 rows of these ids, which may lie on any rank. It is a collective."""
+        placement, network = self.shard.placement, self.network
+        group = placement.group_of[table]
+        owners, rows = placement.locate(group, placement.keys(table, ids.numpy()))
+        order = torch.from_numpy(owners).argsort(stable=True)
+        asking = torch.from_numpy(owners).bincount(minlength=network.size).numpy()
+        asked = network.exchanged(asking, *[asking * 0 + 1] * 2)
+        own = self.shard.weights_of(group, network.exchanged(rows[order.numpy()], asking, asked))
+        arrived = torch.from_numpy(network.exchanged(own.float().numpy(), asked, asking))
+        return arrived[order.argsort()]
+
+    def resume(self, steps: int, seed: int) -> None:
+        """Continues as the run with that seed would after that many steps, given its weights."""
+        if seed != self.seed:
+            self.dense = self._dense_model(seed)
+        self.shard.steps, self.shard.seed = steps, seed
+
+    def require_usable(self) -> None:
+        if self.unusable is not None:
+            raise StepError(f"this trainer cannot be used: {self.unusable}")
+
+    @contextmanager
+    def changing(self, half_done: str) -> Iterator[None]:
+        """If the change fails, the model is neither the old nor the new, and may not be used."""
+        try:
+            with self.device.blocking():
+                yield
+        except BaseException:
+            self.unusable = half_done
+            raise
+
+    def close(self) -> None:
+        """Releases the streams, the tables and the process group."""
+        self.unusable = self.unusable or "it is closed"
+        self.device.close()
+        self.shard.close()
+        self.network.close()
+
+    def _dense_model(self, seed: int) -> DenseModel:
+        graph = self.package.dense(seed)  # on the host, whose random numbers define it
+        with self.device.blocking():
+            return DenseModel(graph, self.spec, self.device)

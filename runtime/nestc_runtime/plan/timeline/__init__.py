@@ -1,0 +1,27 @@
+"""When each operation of a plan ran, whether measured or simulated. Imports no torch."""
+
+from nestc_runtime.plan.timeline.breakdown import Breakdown, Exposure, Share, breakdown, exposures
+from nestc_runtime.plan.timeline.chrome import chrome_trace, read_trace, write_trace
+from nestc_runtime.plan.timeline.model import (
+    Span,
+    Timeline,
+    is_collective,
+    issued_predecessors,
+    predecessors,
+)
+
+__all__ = [
+    "Breakdown",
+    "Exposure",
+    "Share",
+    "Span",
+    "Timeline",
+    "breakdown",
+    "chrome_trace",
+    "exposures",
+    "is_collective",
+    "issued_predecessors",
+    "predecessors",
+    "read_trace",
+    "write_trace",
+]

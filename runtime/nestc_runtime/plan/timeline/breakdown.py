@@ -1,0 +1,126 @@
+"""Where a step goes. Time between dense passes is charged to the work that held the next one up."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+from itertools import pairwise
+from typing import Self
+
+from nestc_runtime.plan import Kind, Operation
+from nestc_runtime.plan.timeline.model import Span, Timeline
+
+
+class Share(StrEnum):
+    DENSE = "dense"
+    LOOKUP = "exposed_lookup"
+    EXCHANGE = "exposed_exchange"
+    WAITING = "waiting_for_ranks"
+    UPDATE = "exposed_update"
+    OTHER = "other"  # the user's iterator and loop, and handing work from stream to stream
+
+
+_WARM_UP_STEPS = 5
+_SHARES = {
+    Kind.DENSE: Share.DENSE,
+    **dict.fromkeys((Kind.READ, Kind.YIELD), Share.OTHER),
+    **dict.fromkeys((Kind.BALANCE, Kind.PREFETCH, Kind.H2D, Kind.ROUTE, Kind.INDEX), Share.LOOKUP),
+    **dict.fromkeys((Kind.TRIAGE, Kind.RETRIEVE, Kind.SYNC, Kind.WRITEBACK), Share.LOOKUP),
+}
+
+
+@dataclass(frozen=True)
+class Exposure:
+    """A part of a span during which its rank's next dense pass was waiting for it."""
+
+    span: Span
+    start: float
+    end: float
+    share: Share
+
+
+@dataclass(frozen=True)
+class Breakdown:
+    """Milliseconds of a mean step on a mean rank."""
+
+    shares: Mapping[Share, float]
+
+    @property
+    def step_ms(self) -> float:
+        return sum(self.shares.values())
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, float]) -> Self:
+        return cls({share: fields[f"{share}_ms"] for share in Share})
+
+    def to_json(self) -> dict[str, float]:
+        return {"step_ms": self.step_ms} | {f"{key}_ms": ms for key, ms in self.shares.items()}
+
+    def __str__(self) -> str:
+        whole = self.step_ms or 1
+        return "\n".join(
+            f"  {share.replace('_', ' '):18}{ms:12,.2f} ms {ms / whole:6.1%}"
+            for share, ms in self.shares.items()
+        )
+
+
+def breakdown(timeline: Timeline, steps: range | None = None) -> Breakdown:
+    """A step lasts from the end of the last one's dense work to the end of its own."""
+    steps = _steady(timeline.batches) if steps is None else steps
+    shares = dict.fromkeys(Share, 0.0)
+    for rank in timeline.ranks:
+        dense = timeline.dense_spans(rank)
+        for previous, span in zip([None, *dense], dense, strict=False):
+            if span.batch in steps:
+                for share, ms in _up_to_end_of(timeline, span, previous):
+                    shares[share] += ms / len(steps) / len(timeline.ranks)
+    return Breakdown(shares)
+
+
+def exposures(timeline: Timeline) -> Iterator[Exposure]:
+    for rank in timeline.ranks:
+        for previous, span in pairwise(timeline.dense_spans(rank)):
+            yield from _holding_up(timeline, span, previous.end)
+
+
+def share_of(timeline: Timeline, operation: Operation) -> Share:
+    otherwise = Share.EXCHANGE if operation in timeline.collectives else Share.UPDATE
+    return _SHARES.get(operation.kind, otherwise)
+
+
+def _steady(batches: list[int]) -> range:
+    """Without the first few, which load kernels and fill the pipeline."""
+    if not batches:
+        return range(0)
+    return range(batches[min(_WARM_UP_STEPS, len(batches) // 2)], batches[-1] + 1)
+
+
+def _up_to_end_of(
+    timeline: Timeline, dense: Span, previous: Span | None
+) -> Iterator[tuple[Share, float]]:
+    since = previous.end if previous else min(span.start for span in timeline.spans)
+    yield Share.DENSE, dense.end - max(since, dense.start)
+    unexplained = dense.start - since
+    for exposure in _holding_up(timeline, dense, since):
+        unexplained -= exposure.end - exposure.start
+        yield exposure.share, exposure.end - exposure.start
+    yield Share.OTHER, max(unexplained, 0.0)
+
+
+def _holding_up(timeline: Timeline, dense: Span, since: float) -> Iterator[Exposure]:
+    """Follows the critical path back from a dense pass, as far as `since`."""
+    until, span = dense.start, timeline.blocker(dense)
+    while span is not None and min(until, span.end) > since:
+        start, end = max(span.start, since), min(until, span.end)
+        joined = min(max(start, _last_arrival(timeline, span)), end)
+        if joined < end:
+            yield Exposure(span, joined, end, share_of(timeline, span.operation))
+        if start < joined:
+            yield Exposure(span, start, joined, Share.WAITING)
+        until, span = min(start, end), timeline.blocker(span)
+
+
+def _last_arrival(timeline: Timeline, span: Span) -> float:
+    if span.operation not in timeline.collectives:
+        return span.start
+    everywhere = (timeline.find(rank, span.operation, span.batch) for rank in timeline.ranks)
+    return max(other.start for other in everywhere if other)

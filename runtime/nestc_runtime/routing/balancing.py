@@ -1,0 +1,56 @@
+"""What each sample costs, and deals of samples that even the cost out. None changes the result."""
+
+import heapq
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nestc_runtime.batches.columns import Columns
+from nestc_runtime.core.arrays import Ints
+from nestc_runtime.core.jit import host_kernel
+from nestc_runtime.spec import Cost
+
+Costs = NDArray[np.float64]
+
+
+def costs_of(columns: Columns, terms: Sequence[Cost]) -> Costs:
+    """Each sample's. With no terms, all cost the same."""
+    costs = np.ones(columns.samples)
+    for term in terms:
+        tokens = 1.0 if term.tokens is None else columns.view(term.tokens).lengths.astype(float)
+        costs += tokens * (term.each + tokens * term.squared)
+    return costs
+
+
+def by_run(costs: Costs, run: int) -> Costs:
+    """The total of each run of that many consecutive samples."""
+    return np.add.reduceat(costs, np.arange(0, len(costs), run))
+
+
+def deal(costs: Costs, run: int, hands: int) -> Ints:
+    """Each sample's hand. Runs stay whole, and the costliest left goes to the lightest hand.
+
+    This is Graham's longest-first rule: no hand ends more than one run above the mean.
+    """
+    runs = by_run(costs, run)
+    hand_of_run = _to_the_lightest(runs, np.argsort(-runs, kind="stable"), hands)
+    return hand_of_run[np.arange(len(costs)) // run]
+
+
+def even_cuts(costs: Costs, parts: int) -> Ints:
+    """Where to cut these, in their order, into parts of nearly equal cost."""
+    middles = np.cumsum(costs) - costs / 2
+    inner = np.searchsorted(middles, np.arange(1, parts) * costs.sum() / parts)
+    return np.concatenate([[0], inner, [len(costs)]])
+
+
+@host_kernel
+def _to_the_lightest(costs: Costs, order: Ints, hands: int) -> Ints:
+    dealt = np.empty(len(costs), np.int64)
+    loads = [(0.0, hand) for hand in range(hands)]
+    for item in order:
+        load, hand = loads[0]
+        dealt[item] = hand
+        heapq.heapreplace(loads, (load + costs[item], hand))
+    return dealt

@@ -1,0 +1,1 @@
+"""The `Trainer`, and the pipeline that runs a plan on a `ShardedModel`."""

@@ -1,0 +1,87 @@
+"""Deals a global batch's samples to the ranks by cost, and sends their predictions back."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from nestc_runtime.batches.columns import Columns
+from nestc_runtime.core.arrays import Ints, starts_of
+from nestc_runtime.core.jagged import Lists
+from nestc_runtime.dense.graph import Output
+from nestc_runtime.distributed.network import Network
+from nestc_runtime.routing.balancing import costs_of, deal
+from nestc_runtime.training.engine.buffers import Lease
+from nestc_runtime.training.feed import Item
+from nestc_runtime.training.stages.intake import local_batch
+from nestc_runtime.training.stages.predictions import in_order
+from nestc_runtime.training.stages.values import LocalBatch, PartResult, Rebalance, Task
+
+
+def balance(task: Task, raw: Lease[Item], dealt: Lease[LocalBatch], network: Network) -> None:
+    """Every rank works out the same deal. A bad batch stays behind, for `route` to report."""
+    setup, given = task.setup, local_batch(raw.get(), task.setup)
+    costs = network.all_gather(torch.from_numpy(costs_of(given.columns, setup.needs.costs)))
+    firsts = starts_of(np.array([len(share) for share in costs]))
+    ranks = deal(torch.cat(list(costs)).numpy(), setup.run, network.size)
+    first, stop = firsts[network.rank : network.rank + 2]
+    held = np.flatnonzero(ranks == network.rank)
+    moves = Rebalance(
+        order=np.argsort(ranks[first:stop], kind="stable"),
+        sent=np.bincount(ranks[first:stop], minlength=network.size),
+        received=np.diff(np.searchsorted(held, firsts)),
+        places=held - first,
+    )
+    dealt.put(replace(given, columns=_moved(given.columns, moves, network), deal=moves))
+
+
+def sent_back(
+    task: Task, results: Sequence[PartResult], moves: Rebalance, network: Network
+) -> PartResult:
+    """A collective: the outputs of the samples that this rank gave, from where they were dealt."""
+    outputs: dict[str, Output] = {}
+    for output in task.setup.spec.outputs:
+        held = in_order(results, output)
+        if isinstance(held, torch.Tensor):
+            back = network.exchanged(held.float().numpy(), moves.received, moves.sent)
+            outputs[output.name] = torch.from_numpy(back)
+        else:
+            values, lengths = held[0].float().numpy(), held[1].numpy()
+            lengths_back = network.exchanged(lengths, moves.received, moves.sent)
+            tokens = _totals(lengths, moves.received), _totals(lengths_back, moves.sent)
+            back = network.exchanged(values, *tokens)
+            outputs[output.name] = torch.from_numpy(back), torch.from_numpy(lengths_back)
+    return PartResult(torch.from_numpy(moves.order), outputs)
+
+
+def _moved(own: Columns, moves: Rebalance, network: Network) -> Columns:
+    """Two exchanges, however many inputs: each sample's floats and lengths, and then its ids."""
+    lists = list(own.lists.values())
+    heads = np.column_stack(
+        [
+            np.empty((own.samples, 0), np.int32),
+            *(column.lengths.astype(np.int32) for column in lists),
+            *(column.view(np.int32) for column in own.floats.values()),
+        ]
+    )
+    heads = network.exchanged(heads[moves.order], moves.sent, moves.received)
+    samples, ends = len(heads), np.cumsum([len(lists), *(x.shape[1] for x in own.floats.values())])
+    lengths, *floats = np.split(heads, ends[:-1], axis=1)
+
+    by_sample = (moves.order[:, None] + own.samples * np.arange(len(lists))).ravel()
+    leaving, arriving = Lists.joined(lists).take(by_sample), lengths.astype(np.int64).ravel()
+    sent = _totals(leaving.lengths, len(lists) * moves.sent)
+    received = _totals(arriving, len(lists) * moves.received)
+    arrived = Lists(network.exchanged(leaving.values, sent, received), arriving)
+    firsts = len(lists) * np.arange(samples)
+    return Columns(
+        samples,
+        {name: x.copy().view(np.float32) for name, x in zip(own.floats, floats, strict=True)},
+        {name: arrived.take(firsts + number) for number, name in enumerate(own.lists)},
+    )
+
+
+def _totals(lengths: Ints, counts: Ints) -> Ints:
+    """The sum of the first `counts[0]` lengths, that of the next `counts[1]`, and so on."""
+    return np.diff(starts_of(lengths)[starts_of(counts)])

@@ -1,0 +1,149 @@
+"""The class that every generated package's `Trainer` extends."""
+
+import os
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from nestc_runtime.batches.collate import Collate
+from nestc_runtime.checkpoints import loading, saving
+from nestc_runtime.dense.graph import Output
+from nestc_runtime.devices import Device, open_device
+from nestc_runtime.distributed.agreement import require_same
+from nestc_runtime.distributed.network import Network
+from nestc_runtime.model import state_dict
+from nestc_runtime.model.metrics.evaluation import Evaluation
+from nestc_runtime.model.package import LoadedPackage
+from nestc_runtime.model.sharded import ShardedModel
+from nestc_runtime.plan.timeline import Timeline, write_trace
+from nestc_runtime.training.pipeline import Pipeline
+from nestc_runtime.training.stages.predictions import in_order
+from nestc_runtime.training.tracing import Recorder, Trace
+
+Batch = Mapping[str, Tensor | tuple[Tensor, Tensor]]
+"""By input: a tensor `[B]`, or `[B, n]` for `floats`; for `ids`, `(values, lengths)`."""
+
+
+@dataclass(frozen=True)
+class Step:
+    index: int  # from 0, over the trainer's whole life
+    loss: Tensor  # a scalar: the global batch's, before this step's update
+    samples: int  # in the global batch
+
+
+class Trainer:
+    """Trains exactly as a plain loop over the global batches would.
+
+    All ranks must call the same methods at the same steps. Any of them may be called inside the
+    `train` loop, and sees the steps yielded so far.
+    """
+
+    package: ClassVar[str]
+
+    def __init__(
+        self,
+        seed: int = 0,
+        device: str | Device = "auto",
+        *,
+        group: ProcessGroup | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        """Trains on all of torchrun's ranks, or alone, or on a `group` that nothing else uses.
+
+        A rank that keeps the others waiting for `timeout` seconds is taken to be lost.
+        """
+        opened = device if isinstance(device, Device) else open_device(str(device), seed)
+        package = LoadedPackage.named(self.package, opened.kernels)
+        network = Network.join(opened, timeout, group)
+        program = f"`{package.spec.name}` ({package.digest})"
+        require_same(network, {"program and settings": program, "seed": str(seed)})
+        self._model = ShardedModel(package, opened, network, seed)
+        self._pipeline = Pipeline(self._model)
+        self._close = weakref.finalize(self, self._pipeline.close)
+        self.spec = package.spec
+        self.collate = Collate(package.spec.inputs)
+        """The `collate_fn` for a DataLoader whose samples are dicts by input name."""
+        self.rank, self.world_size = network.rank, network.size
+
+    @property
+    def steps(self) -> int:
+        """How many steps the weights hold."""
+        return self._model.steps
+
+    def train(self, batches: Iterable[Batch]) -> Iterator[Step]:
+        """Takes this rank's share of each global batch, and runs until every rank's have ended."""
+        for totals in self._pipeline.results("train", batches):
+            yield Step(self.steps - 1, totals.loss, totals.routed.samples)
+
+    def evaluate(self, batches: Iterable[Batch]) -> dict[str, float]:
+        """The program's metrics over all ranks' samples."""
+        evaluation = Evaluation(self._model, self._pipeline.drain)
+        for totals in self._pipeline.results("evaluate", batches):
+            evaluation.add([part.values for part in totals.results], totals.routed.samples)
+        return evaluation.results()
+
+    def predict(self, batches: Iterable[Batch]) -> Iterator[dict[str, Output]]:
+        """The program's outputs for each of this rank's batches. Every rank must finish it."""
+        for totals in self._pipeline.results("predict", batches):
+            if totals.routed.has_batch:
+                yield {
+                    output.name: in_order(totals.results, output) for output in self.spec.outputs
+                }
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """Copies of all the weights, whole on every rank: for models that fit."""
+        return state_dict.gather_weights(self._pipeline.drain())
+
+    def optimizer_state(self) -> dict[str, Tensor]:
+        """The same for the optimizers' state, named like `users.weight.sum`."""
+        return state_dict.gather_optimizer_state(self._pipeline.drain())
+
+    def load_state_dict(self, weights: Mapping[str, Tensor], strict: bool = True) -> None:
+        """Replaces the weights, or without `strict` those given. Optimizer state is kept."""
+        state_dict.load_weights(self._pipeline.drain(), weights, strict)
+
+    def save(self, folder: str | os.PathLike[str], position: object = None) -> None:
+        """Writes a sharded checkpoint. One that is there stays whole until this one is.
+
+        `position` says where you are in your data: anything that fits in JSON. Rank 0's is kept.
+        """
+        saving.save(self._pipeline.drain(), Path(folder).expanduser(), position)
+
+    def load(self, folder: str | os.PathLike[str], *, weights_only: bool = False) -> Any:
+        """Takes a checkpoint's weights, optimizer state, step count and seed; gives its `position`.
+
+        It may come from any number of ranks and any schedule. If it is refused, nothing changes.
+        """
+        return loading.load(self._pipeline.drain(), Path(folder).expanduser(), weights_only)
+
+    @contextmanager
+    def trace(self, path: str | os.PathLike[str] | None = None) -> Iterator[Trace]:
+        """Times the steps trained inside the block. Rank 0 writes all ranks' as a Chrome trace."""
+        pipeline, model = self._pipeline, self._pipeline.drain()
+        plan = model.package.plan
+        trace = Trace(Timeline(plan, (), measured=True))
+        pipeline.recorder = recorder = Recorder(plan, model.device, self.steps)
+        try:
+            yield trace
+            pipeline.drain()
+        finally:
+            pipeline.recorder = None
+        trace.timeline = recorder.gather(model.network, self.steps)
+        if path is not None and self.rank == 0:
+            write_trace(trace.timeline, Path(path).expanduser())
+
+    def close(self) -> None:
+        """Finishes the steps yielded, and releases the threads and the process group."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
