@@ -1,0 +1,74 @@
+"""TorchRec's batches and names, recognized by their form so that TorchRec need not be installed."""
+
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Protocol, runtime_checkable
+
+from torch import Tensor
+
+from ..._runtime.errors import BatchError
+
+_TABLE_WEIGHT = re.compile(r"(?:.*\.)?(?:embedding_bags|embeddings)\.([^.]+\.weight)")
+
+
+@runtime_checkable
+class Jagged(Protocol):
+    """A `JaggedTensor`, or with `keys()` a `KeyedJaggedTensor`."""
+
+    def values(self) -> Tensor: ...
+
+    def lengths(self) -> Tensor: ...
+
+
+def table_weight_name(name: str, own: Collection[str]) -> str:
+    """`users.weight` for `sparse.embedding_bags.users.weight`. Any other name stays as it is."""
+    found = _TABLE_WEIGHT.fullmatch(str(name))
+    return found[1] if found and name not in own and found[1] in own else name
+
+
+def unpacked(batch: object, inputs: Collection[str]) -> object:
+    """The batch with each jagged feature as `(values, lengths)`, under its own name."""
+    entries = {"": batch} if _is_keyed(batch) else batch
+    if not isinstance(entries, Mapping) or all(map(_is_plain, entries.values())):
+        return batch
+    plain: dict[str, object] = {}
+    for key, entry in entries.items():
+        for name, value in _features(key, entry, inputs):
+            if name in plain and name in inputs:
+                raise BatchError(f"the batch has input `{name}` twice")
+            plain[name] = value
+    return plain
+
+
+def _is_plain(value: object) -> bool:
+    """Spares most batches the check against a protocol, which is slow."""
+    return isinstance(value, Tensor | tuple | list)
+
+
+def _is_keyed(value: object) -> bool:
+    return hasattr(value, "lengths") and hasattr(value, "keys") and isinstance(value, Jagged)
+
+
+def _features(key: str, entry: object, inputs: Collection[str]) -> Iterator[tuple[str, object]]:
+    if _is_plain(entry) or not isinstance(entry, Jagged):
+        yield key, entry
+        return
+    names: Sequence[str] = entry.keys() if hasattr(entry, "keys") else [key]
+    if any(name in inputs for name in names):
+        yield from zip(names, _split(entry, names), strict=True)
+    else:
+        yield from ((name, None) for name in names)
+
+
+def _split(jagged: Jagged, names: Sequence[str]) -> Iterator[tuple[Tensor, Tensor]]:
+    what = f"the {type(jagged).__name__} of `{names[0]}`"
+    values, lengths = jagged.values(), jagged.lengths()
+    if getattr(jagged, "weights_or_none", lambda: None)() is not None:
+        raise BatchError(f"{what} has weights, which a lookup does not take")
+    if getattr(jagged, "variable_stride_per_key", bool)() or lengths.numel() % len(names):
+        raise BatchError(f"{what} must have the same number of samples for every key")
+    lengths = lengths.reshape(len(names), lengths.numel() // len(names))
+    counts = lengths.sum(1).tolist()
+    if min(counts) < 0 or sum(counts) != len(values):
+        raise BatchError(f"{what} has {len(values)} values, but lengths that sum to {sum(counts)}")
+    return zip(values.split(counts), lengths, strict=True)

@@ -1,0 +1,1 @@
+"""Batches from files (`reader`) or made up (`generated`). Importing this loads no pyarrow."""

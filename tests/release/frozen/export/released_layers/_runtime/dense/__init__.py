@@ -1,0 +1,1 @@
+"""What a generated dense graph is built from."""

@@ -1,0 +1,56 @@
+"""The contract between the runtime and a generated dense graph."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+from torch import Tensor, nn
+
+from ..._runtime.sequences.kernels import KernelsByShape
+
+Output = Tensor | tuple[Tensor, Tensor]
+"""`[samples, width]`, or `(values [tokens, width], lengths [samples])`."""
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """At least one sample, with its rows looked up. It holds only what its pass needs."""
+
+    floats: Mapping[str, Tensor]  # [samples, width], by input
+    lengths: Mapping[str, Tensor]  # [samples], by `ids` input, before any token is dropped
+    lookups: Sequence[Tensor]  # [samples or tokens, dim], in the order of `Pass.lookups`
+    targets: Sequence[Tensor]  # [samples or tokens], in the order of `Pass.targets`
+    places: Tensor  # [samples]: each one's place in the global batch, in no fixed order
+    step: int
+    statistics: Mapping[nn.Module, Tensor]  # in training, where each `Statistical` layer adds
+    attention: KernelsByShape = field(default_factory=dict)  # the device's, if it has any
+
+
+class Statistical(nn.Module, ABC):
+    """A layer with running statistics, which must change once a step however it is split."""
+
+    statistics_size: int
+
+    @abstractmethod
+    def commit(self, totals: Tensor) -> None:
+        """Takes the sum, over all micro-batches and ranks, of what `forward` added."""
+
+
+class DenseGraph(nn.Module, ABC):
+    """The base of a generated `Dense`, whose constructor takes the seed."""
+
+    layer_names: ClassVar[Mapping[str, str]] = {}
+    """The program's name for each attribute that Python or torch made us spell otherwise."""
+
+    @abstractmethod
+    def losses(self, batch: MicroBatch) -> Sequence[Tensor]:
+        """Each of `Spec.losses`, unweighted, summed over the samples or tokens."""
+
+    @abstractmethod
+    def metrics(self, batch: MicroBatch) -> Mapping[str, tuple[Tensor, ...]]:
+        """Each metric's arguments, with one entry for each sample or token."""
+
+    @abstractmethod
+    def outputs(self, batch: MicroBatch) -> Mapping[str, Output]:
+        """What `predict` returns."""

@@ -1,0 +1,117 @@
+"""Operations on jagged lists, whose tokens lie end to end as `[tokens, width]` with no padding.
+
+Summing and spreading are each other's gradient. Neither uses atomic additions, so both give the
+same bits on every run.
+"""
+
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ..._runtime.dense.precision import in_float32
+from ..._runtime.tensors import on_host
+
+
+class Lists:
+    """Which tokens belong to which sample, once each list has lost `dropped` of them.
+
+    `tokens` is their total, if it is at hand.
+    """
+
+    def __init__(self, lengths: Tensor, dropped: int = 0, tokens: int | None = None) -> None:
+        self.lengths = (lengths - dropped).clamp_(min=0) if dropped else lengths
+        self._given, self._dropped, self._tokens = lengths, dropped, tokens
+
+    @cached_property
+    def host_lengths(self) -> Tensor:
+        """For the lengths of an input, this needs no wait for the device."""
+        return (on_host(self._given) - self._dropped).clamp_(min=0)
+
+    @cached_property
+    def tokens(self) -> int:
+        return int(self.host_lengths.sum()) if self._tokens is None else self._tokens
+
+    @cached_property
+    def starts(self) -> Tensor:
+        """Each sample's first token."""
+        return self.lengths.cumsum(0) - self.lengths
+
+    @cached_property
+    def owners(self) -> Tensor:
+        """Each token's sample."""
+        return torch.repeat_interleave(self.lengths, output_size=self.tokens)
+
+    @cached_property
+    def positions(self) -> Tensor:
+        """Each token's position in its list."""
+        return self._numbers - self.starts[self.owners]
+
+    @cached_property
+    def divisors(self) -> Tensor:
+        """`[samples, 1]`: what turns each sum into a mean, which is zero for an empty list."""
+        return self.lengths.clamp(min=1).unsqueeze(1)
+
+    @cached_property
+    def empty(self) -> Tensor:
+        return self.lengths == 0
+
+    @in_float32
+    def spread(self, vectors: Tensor) -> Tensor:
+        """Repeats each sample's vector for each of its tokens."""
+        spread: Tensor = _Spread.apply(vectors, self)  # type: ignore[no-untyped-call]
+        return spread
+
+    @in_float32
+    def sum(self, values: Tensor) -> Tensor:
+        sums: Tensor = _Sum.apply(values, self)  # type: ignore[no-untyped-call]
+        return sums
+
+    def mean(self, values: Tensor) -> Tensor:
+        return self.sum(values) / self.divisors
+
+    def last(self, values: Tensor) -> Tensor:
+        if not len(values):
+            return self.sum(values)
+        lasts = values.index_select(0, (self.starts + self.lengths - 1).clamp_(min=0))
+        return lasts.masked_fill(self.empty.unsqueeze(1), 0)
+
+    def drop_first(self, values: Tensor, shorter: "Lists") -> Tensor:
+        return values.index_select(0, self._heads(shorter) + 1)
+
+    def drop_last(self, values: Tensor, shorter: "Lists") -> Tensor:
+        return values.index_select(0, self._heads(shorter))
+
+    @cached_property
+    def _numbers(self) -> Tensor:
+        return torch.arange(self.tokens, device=self.lengths.device)
+
+    def _heads(self, shorter: "Lists") -> Tensor:
+        """The tokens that remain when each list is cut to the shorter one's length."""
+        return self.starts[shorter.owners] + shorter.positions
+
+
+class _Sum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, lists: Lists) -> Tensor:
+        ctx.lists = lists
+        # Detached and contiguous, or embedding_bag leaves its fast path.
+        rows = values.detach().contiguous()
+        return functional.embedding_bag(lists._numbers, rows, lists.starts, mode="sum")
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return ctx.lists.spread(gradient), None
+
+
+class _Spread(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, vectors: Tensor, lists: Lists) -> Tensor:
+        ctx.lists = lists
+        return vectors.contiguous().index_select(0, lists.owners)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return ctx.lists.sum(gradient), None

@@ -1,0 +1,1 @@
+"""Generative recommenders: causal blocks over jagged lists, sampled softmax, and ranking."""

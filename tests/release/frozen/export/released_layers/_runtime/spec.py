@@ -1,0 +1,177 @@
+"""What the runtime knows of a program. A generated package holds one `Spec`, as a literal."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+DType = Literal["fp32", "fp16", "bf16"]
+GAP_BUCKETS = 128  # of a bias by time gap: two for each doubling of a 64-bit gap
+
+
+@dataclass(frozen=True)
+class Call:
+    """An optimizer, initializer or learning-rate schedule, with every option filled in."""
+
+    name: str
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Input:
+    """One column of a batch."""
+
+    name: str
+    kind: Literal["id", "ids", "float", "floats"]
+    size: int = 1  # the `max` of ids, or the n of floats
+    missing: float | None = None
+    hash: int | None = None
+    label: bool = False  # floats that a loss or metric reads as 0 or 1
+
+
+@dataclass(frozen=True)
+class Table:
+    """One embedding table. Its width, optimizer and storage are its group's."""
+
+    name: str
+    rows: int | None  # None is `dynamic`: any 64-bit id. Such a table is alone in its group
+    init: Call
+    evict_after: int | None = None  # a dynamic row is gone once this many steps have not used it
+
+
+@dataclass(frozen=True)
+class State:
+    """Columns of optimizer state that each row carries."""
+
+    name: str
+    width: int
+    initial: float = 0.0
+
+
+@dataclass(frozen=True)
+class Group:
+    """Tables that differ only in rows and initial values. They share storage and launches."""
+
+    dim: int
+    optimizer: Call
+    state: tuple[State, ...]
+    tables: tuple[Table, ...]
+    dtype: DType = "fp32"  # of the weights; optimizer state is always fp32
+    store: Literal["memory", "device", "disk"] = "memory"
+    frozen: bool = False  # no gradient, update or write-back; `optimizer` is never applied
+    shard: Literal["rows", "table", "replicated"] = "rows"
+    send: Literal["rows", "sums"] = "rows"
+
+    @property
+    def state_width(self) -> int:
+        return sum(state.width for state in self.state)
+
+
+@dataclass(frozen=True)
+class Ids:
+    """An id input, less some tokens at each end of every list, or only the last of those left."""
+
+    input: str
+    drop_first: int = 0
+    drop_last: int = 0
+    last: bool = False
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """Rows that the dense graph receives: one for each id or, if pooled, each sample's sum."""
+
+    table: str
+    ids: Ids
+    pooled: bool = False
+
+
+@dataclass(frozen=True)
+class Target:
+    """Ids that the dense graph reads as numbers: classes, or with no bound, such as timestamps."""
+
+    ids: Ids
+    classes: int | None = None
+
+
+@dataclass(frozen=True)
+class Draw:
+    """A step's negatives. `Ids` may name them as if an input, and every micro-batch gets all."""
+
+    name: str
+    rows: int
+    count: int | None = None  # None is each row once
+
+
+@dataclass(frozen=True)
+class Cost:
+    """Work that a sample brings: `each`·n + `squared`·n² for its n tokens, or with none, `each`."""
+
+    tokens: Ids | None
+    each: int
+    squared: int = 0
+
+
+@dataclass(frozen=True)
+class Pass:
+    """What training, evaluation or prediction needs of a batch; `predict` needs no label."""
+
+    inputs: tuple[str, ...]
+    lookups: tuple[Lookup, ...] = ()
+    targets: tuple[Target, ...] = ()
+    aligned: tuple[tuple[Ids, Ids], ...] = ()  # lists combined token by token: equal in length
+    draws: tuple[Draw, ...] = ()
+    costs: tuple[Cost, ...] = ()  # by which a plan with `balance` deals the samples
+
+
+@dataclass(frozen=True)
+class Loss:
+    """A term of the loss: a mean over the global batch's samples, or over a list's tokens."""
+
+    weight: float = 1.0
+    tokens: Ids | None = None
+
+
+@dataclass(frozen=True)
+class Metric:
+    name: str
+    kind: str
+    table: str | None = None  # whose rows it ranks
+    k: int = 0
+
+
+@dataclass(frozen=True)
+class Prediction:
+    name: str
+    width: int
+    per_token: bool = False
+
+
+@dataclass(frozen=True)
+class Spec:
+    name: str
+    inputs: tuple[Input, ...]
+    groups: tuple[Group, ...]
+    train: Pass
+    evaluate: Pass
+    predict: Pass
+    losses: tuple[Loss, ...]
+    metrics: tuple[Metric, ...]
+    outputs: tuple[Prediction, ...]
+    batch: int
+    dense_optimizer: Call  # the options are keywords of the torch optimizer of that name
+    clip_norm: float | None = None
+    autocast: bool = False  # training's matrix products are in bfloat16
+    compile: bool = False  # training's dense pass goes through torch.compile
+    lr_schedule: Call | None = None
+    sample_group: int = 1  # runs of this many consecutive samples are never split
+    copies: int = 1  # of the tables, each on its own group of ranks; see `copies_on`
+
+    def inputs_of(self, needs: Pass) -> tuple[Input, ...]:
+        """The inputs that a pass reads, in their declared order."""
+        names = set(needs.inputs)
+        return tuple(declared for declared in self.inputs if declared.name in names)
+
+
+def copies_on(ranks: int, asked: int) -> int:
+    """The most copies, up to those asked for, among which the ranks divide evenly."""
+    return next(copies for copies in range(min(asked, ranks), 0, -1) if ranks % copies == 0)

@@ -1,0 +1,55 @@
+"""The tensors inside any value, and the host's copy of one that was uploaded."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+Value = TypeVar("Value")
+_ORIGINAL = "_nestc_original"
+
+
+def map_tensors(change: Callable[[Tensor], Tensor], value: Value) -> Value:
+    """Goes through dataclasses, tuples, lists and mappings. Anything else is kept as it is."""
+
+    def walk(item: Any) -> Any:
+        if isinstance(item, Tensor):
+            return change(item)
+        if isinstance(item, tuple) and hasattr(item, "_fields"):
+            return type(item)(*map(walk, item))
+        if isinstance(item, tuple | list):
+            return type(item)(map(walk, item))
+        if isinstance(item, Mapping):
+            return {key: walk(each) for key, each in item.items()}
+        if dataclasses.is_dataclass(item) and not isinstance(item, type):
+            item = copy.copy(item)
+            for field in dataclasses.fields(item):
+                object.__setattr__(item, field.name, walk(getattr(item, field.name)))
+        return item
+
+    changed: Value = walk(value)
+    return changed
+
+
+def tensors_in(value: object) -> list[Tensor]:
+    """In the order in which `map_tensors` meets them."""
+    found: list[Tensor] = []
+
+    def note(tensor: Tensor) -> Tensor:
+        found.append(tensor)
+        return tensor
+
+    map_tensors(note, value)
+    return found
+
+
+def remember_original(uploaded: Tensor, original: Tensor) -> None:
+    setattr(uploaded, _ORIGINAL, original)
+
+
+def on_host(tensor: Tensor) -> Tensor:
+    """Free for a tensor of the batch, which came from the host. Any other waits for the device."""
+    original: Tensor | None = getattr(tensor, _ORIGINAL, None)
+    return tensor.cpu() if original is None else original
