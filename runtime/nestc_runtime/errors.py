@@ -1,8 +1,30 @@
-"""Errors that a user can cause and mend. Each message stands alone, with no traceback."""
+"""Errors and warnings that a user can cause and mend. Each stands alone, with no traceback."""
+
+
+def printable(text: str) -> str:
+    """The text, with whatever could drive a terminal spelled out, as in `\\x1b`.
+
+    Messages quote users' cells, headers and paths as they are. Whatever prints one calls this.
+    """
+    return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)
+
+
+class NestWarning(UserWarning):
+    """The work goes on, but probably not as the user meant it to.
+
+    Raise one with `warnings.warn`, on any rank and any thread. A command shows each distinct
+    message once, on standard error and under `warnings` in its JSON.
+    """
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class NestError(Exception):
     """The base of every error that nestc's runtime raises on purpose."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class BatchError(NestError, ValueError):
