@@ -1,6 +1,5 @@
 """Files of named numbers, such as a cluster's or a step's costs. Every error names the key."""
 
-import codecs
 import difflib
 import json
 import re
@@ -43,9 +42,8 @@ def read_figures(path: Path) -> str:
         raise FiguresError(f"cannot read {path}: {error.strerror}") from error
     if len(data) > MAX_BYTES:
         raise FiguresError(f"{path} is over {MAX_BYTES:,} bytes, too long for a few numbers")
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     # Keys are ASCII, so a byte of another encoding can only be in a comment or a wrong key.
-    text = data.decode("utf-16" if is_utf16 else "utf-8-sig", "replace")
+    text = data.decode(json.detect_encoding(data), "replace")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

@@ -1,17 +1,11 @@
 """Reads a program's text, however an editor saved it."""
 
-import codecs
+import json
 from pathlib import Path
 
 from nestc_dsl import limits
 from nestc_dsl.errors import ProgramError
 from nestc_dsl.source import Source
-
-# UTF-32 comes first, since its mark starts with UTF-16's.
-_MARKS = (
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-)
 
 
 def read_text(path: Path) -> str:
@@ -45,14 +39,6 @@ def _check_size(name: str, size: int) -> None:
 
 def _decode(data: bytes) -> str:
     try:
-        return data.decode(_encoding(data))
+        return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError:
         return data.decode("latin-1")  # only comments and strings may hold more than ASCII
-
-
-def _encoding(data: bytes) -> str:
-    for marks, encoding in _MARKS:
-        if data.startswith(marks):
-            return encoding
-    # A program starts with an ASCII character, which in UTF-16 is half a zero.
-    return {0: "utf-16-be", 1: "utf-16-le"}.get(data.find(0), "utf-8")

@@ -4,6 +4,7 @@ import bz2
 import codecs
 import gzip
 import io
+import json
 import lzma
 import zipfile
 import zlib
@@ -98,20 +99,8 @@ def _decompressed(raw: io.BufferedReader) -> io.BufferedReader:
 
 
 def _decoded(stream: io.BufferedReader) -> io.TextIOWrapper:
-    encoding = _encoding(stream.peek(4)[:4])
-    return io.TextIOWrapper(stream, encoding, _LATIN if encoding == "utf-8" else "strict")
-
-
-def _encoding(head: bytes) -> str:
-    if head in (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE):
-        return "utf-32"
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if len(head) == 4 and head[1::2] == b"\0\0" and all(head[::2]):
-        return "utf-16-le"
-    if len(head) == 4 and head[::2] == b"\0\0" and all(head[1::2]):
-        return "utf-16-be"
-    return "utf-8"
+    encoding = json.detect_encoding(stream.peek(4)[:4])
+    return io.TextIOWrapper(stream, encoding, _LATIN if encoding.startswith("utf-8") else "strict")
 
 
 def _as_latin(error: UnicodeError) -> tuple[str, int]:
