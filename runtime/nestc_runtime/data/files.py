@@ -4,14 +4,36 @@ import difflib
 import glob
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from nestc_runtime.errors import DataError
 
+Source = str | os.PathLike[str]
+Sources = Source | Sequence[Source]
 
-def find_files(source: str | os.PathLike[str]) -> tuple[Path, ...]:
-    """At least one file, in the order of their names, with `part-2` before `part-10`."""
+
+def find_files(sources: Sources) -> tuple[Path, ...]:
+    """The files of each source in turn, in the order of their names: `part-2` before `part-10`.
+
+    A file that is reached twice, through a link or by two sources, comes once.
+    """
+    files: dict[Path, Path] = {}
+    for source in _each(sources):
+        for file in _find(source):
+            files.setdefault(file.resolve(), file)
+    return tuple(files.values())
+
+
+def describe(sources: Sources) -> str:
+    return ", ".join(map(os.fspath, _each(sources)))
+
+
+def _each(sources: Sources) -> Sequence[Source]:
+    return [sources] if isinstance(sources, str | os.PathLike) else sources or [""]
+
+
+def _find(source: Source) -> list[Path]:
     if not os.fspath(source):
         raise DataError("the path of the data is empty")
     path = Path(source).expanduser()
@@ -21,7 +43,7 @@ def find_files(source: str | os.PathLike[str]) -> tuple[Path, ...]:
         raise DataError(f"{error.filename}: {error.strerror}") from error
     if not files:
         raise DataError(f"{source}: there are no data files here")
-    return tuple(sorted(files, key=_natural_order))
+    return sorted(files, key=_natural_order)
 
 
 def _matches(path: Path) -> list[Path]:

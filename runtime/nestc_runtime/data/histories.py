@@ -8,8 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from nestc_runtime.core.arrays import Ints
-from nestc_runtime.core.jagged import Lists
+from nestc_runtime.core.arrays import Ints, starts_of
 from nestc_runtime.errors import DataError
 
 _MARK = {b"writer": b"nestc histories"}
@@ -27,31 +26,34 @@ def write_histories(log: pa.Table, folder: Path, shortest: int, longest: int) ->
     """Takes what `read_log` gives. Events at one time stay in the log's order."""
     users, times = log["user_key"].to_numpy(), log["time"].to_numpy()
     order = np.lexsort((log["fraction"].to_numpy(), times, users))
-    everyone = Lists(order, np.unique(users, return_counts=True)[1])
-    rows = everyone.take(np.flatnonzero(everyone.lengths >= shortest))
-    if not len(rows.lengths):
-        most = everyone.lengths.max()
-        raise DataError(f"no user has {shortest} events, and the most is {most}; lower --min")
-    _, firsts, ids = np.unique(log["item_key"].to_numpy(), return_index=True, return_inverse=True)
-    names = log["user"].take(rows.values[rows.starts[:-1]])
-
-    def histories(kept: Lists) -> pa.Table:
-        return pa.table(
-            {"user": names, "history": _column(ids, kept), "times": _column(times, kept)}
+    counts = np.unique(users, return_counts=True)[1]
+    if counts.max() < shortest:
+        raise DataError(
+            f"no user has {shortest} events, and the most is {counts.max()}; lower --min"
         )
+    order, lengths = order[np.repeat(counts >= shortest, counts)], counts[counts >= shortest]
+    _, firsts, ids = np.unique(log["item_key"].to_numpy(), return_index=True, return_inverse=True)
+    starts = starts_of(lengths)
+    names = log["user"].take(order[starts[:-1]])
+    later = np.repeat(starts[1:], lengths) - np.arange(len(order)) - 1  # events of the same user
+
+    def histories(held_out: int) -> pa.Table:
+        kept = order[(later >= held_out) & (later < held_out + longest)]
+        sizes = np.minimum(lengths - held_out, longest)
+        lists = {"history": _lists(ids[kept], sizes), "times": _lists(times[kept], sizes)}
+        return pa.table({"user": names} | lists)
 
     tables = {
-        "train.parquet": histories(rows.trimmed(0, 1).last(longest)),
-        "test.parquet": histories(rows.last(longest)),
+        "train.parquet": histories(held_out=1),
+        "test.parquet": histories(held_out=0),
         "items.parquet": pa.table({"id": np.arange(len(firsts)), "item": log["item"].take(firsts)}),
     }
     _write(folder, tables)
-    left_out = len(everyone.lengths) - len(rows.lengths)
-    return Summary(len(rows.lengths), len(firsts), len(rows.values), left_out)
+    return Summary(len(lengths), len(firsts), len(order), len(counts) - len(lengths))
 
 
-def _column(values: Ints, rows: Lists) -> pa.Array:
-    return pa.LargeListArray.from_arrays(rows.starts, values[rows.values])
+def _lists(values: Ints, lengths: Ints) -> pa.Array:
+    return pa.LargeListArray.from_arrays(starts_of(lengths), values)
 
 
 def _write(folder: Path, tables: dict[str, pa.Table]) -> None:

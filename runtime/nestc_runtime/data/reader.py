@@ -4,7 +4,6 @@ Rows are handled a window at a time. A window is a whole number of global batche
 depends only on the program, so that a shuffle is the same for any format and number of ranks.
 """
 
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -15,7 +14,7 @@ from numpy.typing import NDArray
 
 from nestc_runtime.data.chunk import Chunk, DataFile
 from nestc_runtime.data.delimited import open_delimited
-from nestc_runtime.data.files import find_files
+from nestc_runtime.data.files import Sources, describe, find_files
 from nestc_runtime.data.parquet import ParquetFile, is_parquet
 from nestc_runtime.data.shares import Batch, Share
 from nestc_runtime.errors import DataError
@@ -26,7 +25,7 @@ SHUFFLE_VALUES = 1 << 23
 
 
 class FileData:
-    """The rows of a file, folder or glob. Making one checks every file's columns.
+    """The rows of a file, folder or glob, or of a list of those. Making one checks their columns.
 
     `declared` is all of the program's inputs, which gives the order of a file with no header;
     `needed` is those to read. Rows come in file order unless there is a `shuffle_seed`.
@@ -34,7 +33,7 @@ class FileData:
 
     def __init__(
         self,
-        source: str | os.PathLike[str],
+        source: Sources,
         declared: Sequence[Input],
         needed: Sequence[Input],
         share: Share,
@@ -46,7 +45,7 @@ class FileData:
         opened = (open_file(path, declared, needed) for path in find_files(source))
         self._files = [file for file in opened if file]
         if not any(len(chunk) for file in self._files for chunk in file.chunks()):
-            raise DataError(f"{source}: there are no rows")
+            raise DataError(f"{describe(source)}: there are no rows")
 
     def estimated_steps(self) -> int:
         return -(-sum(file.estimated_rows for file in self._files) // self._share.batch)

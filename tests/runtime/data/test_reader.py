@@ -129,6 +129,11 @@ def test_estimated_steps(write, monkeypatch):
     assert 90 <= data.estimated_steps() <= 110
 
 
+def test_several_sources_come_in_their_order_and_each_file_once(folder):
+    sources = [folder / "part-10", str(folder / "part-1.csv"), folder]
+    assert read_rows(sources, INPUTS) == ROWS[33:] + ROWS[:33]
+
+
 def test_a_glob(folder):
     assert read_rows(folder / "**" / "*.csv", INPUTS) == ROWS[:20] + ROWS[33:]
 
