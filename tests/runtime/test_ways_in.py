@@ -31,13 +31,20 @@ class JaggedTensor:
 @dataclass
 class KeyedJaggedTensor(JaggedTensor):
     names: tuple = ("city", "unused", "seen", "user")
-    uneven: bool = False
+    strides: tuple | None = None
+    inverse_indices: tuple | None = None
 
     def keys(self):
         return list(self.names)
 
     def variable_stride_per_key(self):
-        return self.uneven
+        return self.strides is not None
+
+    def stride_per_key(self):
+        return list(self.strides)
+
+    def inverse_indices_or_none(self):
+        return self.inverse_indices
 
 
 KEYED = KeyedJaggedTensor([7, 8, 99, 1, 2, 3, 4, 5, 6], [1, 1, 0, 1, 0, 4, 1, 1])
@@ -58,10 +65,11 @@ def trainer():
 
 def test_jagged_tensors_and_a_loader_of_samples_equal_a_plain_batch(trainer):
     jagged = FLOATS | IDS | {"seen": JaggedTensor([1, 2, 3, 4], [0, 4])}
-    wanted, *others = trainer.predict([PLAIN, FLOATS | {"sparse": KEYED}, jagged])
+    keyed = [FLOATS | {"sparse": replace(KEYED, strides=given)} for given in (None, (2,) * 4)]
+    wanted, *others = trainer.predict([PLAIN, *keyed, jagged])
     collate = pickle.loads(pickle.dumps(trainer.collate))  # as a loader's workers get it
     others += trainer.predict(DataLoader(SAMPLES, batch_size=2, collate_fn=collate))
-    assert_same(others, [wanted] * 3)
+    assert_same(others, [wanted] * 4)
 
 
 @pytest.mark.parametrize(
@@ -70,7 +78,8 @@ def test_jagged_tensors_and_a_loader_of_samples_equal_a_plain_batch(trainer):
         (KEYED, "the batch has no input `price`"),
         (PLAIN | {"sparse": KEYED}, "the batch has input `city` twice"),
         ({"sparse": replace(KEYED, weights=[1.0] * 9)}, "has weights"),
-        ({"sparse": replace(KEYED, uneven=True)}, "the same number of samples for every key"),
+        ({"sparse": replace(KEYED, strides=(1, 3, 2, 2))}, "same number of samples for every key"),
+        ({"sparse": replace(KEYED, strides=(2,) * 4, inverse_indices=())}, "the same number of"),
         ({"sparse": replace(KEYED, flat=[1])}, "has 1 values, but lengths that sum to 9"),
         (PLAIN | {"user": JaggedTensor([5, 6], [2, 0])}, "`user` is one id a sample"),
     ],

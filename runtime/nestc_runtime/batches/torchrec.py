@@ -65,10 +65,18 @@ def _split(jagged: Jagged, names: Sequence[str]) -> Iterator[tuple[Tensor, Tenso
     values, lengths = jagged.values(), jagged.lengths()
     if getattr(jagged, "weights_or_none", lambda: None)() is not None:
         raise BatchError(f"{what} has weights, which a lookup does not take")
-    if getattr(jagged, "variable_stride_per_key", bool)() or lengths.numel() % len(names):
+    if _has_variable_batch(jagged) or lengths.numel() % len(names):
         raise BatchError(f"{what} must have the same number of samples for every key")
     lengths = lengths.reshape(len(names), lengths.numel() // len(names))
     counts = lengths.sum(1).tolist()
     if min(counts) < 0 or sum(counts) != len(values):
         raise BatchError(f"{what} has {len(values)} values, but lengths that sum to {sum(counts)}")
     return zip(values.split(counts), lengths, strict=True)
+
+
+def _has_variable_batch(jagged: object) -> bool:
+    """TorchRec calls any strides that were given explicitly variable, even equal ones."""
+    if not getattr(jagged, "variable_stride_per_key", bool)():
+        return False
+    deduplicated = getattr(jagged, "inverse_indices_or_none", lambda: None)() is not None
+    return deduplicated or len(set(getattr(jagged, "stride_per_key", list)())) != 1
