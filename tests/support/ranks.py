@@ -11,10 +11,12 @@ import shutil
 import sys
 import tempfile
 import threading
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 
 from nestc.compiler import compile_program
@@ -22,6 +24,8 @@ from nestc_dsl import parse
 from nestc_runtime.devices import VirtualDevice
 
 TIMEOUT = timedelta(seconds=60)
+GRACE_SECONDS = 20  # for the other ranks to end, once one has failed
+_UNUSED_TAG = 1 << 21
 _NAMING = threading.Lock()
 
 
@@ -75,29 +79,66 @@ def gloo_groups(ranks, kind=dist.ProcessGroupGloo):
 
 
 def on_ranks(package, ranks, body, seed=0, device=lambda: "cpu"):
-    """Calls `body(trainer)` on each rank. Returns the results, or raises the first error."""
-    return [outcome.result() for outcome in outcomes_on_ranks(package, ranks, body, seed, device)]
+    """Calls `body(trainer)` on each rank. Gives the results, or at once the first error."""
+    running = _Ranks(package, ranks, body, seed, device, gloo_groups(ranks))
+    if running.errors:
+        running.abandon()
+    return [outcome.result() for outcome in running.outcomes]
 
 
 def outcomes_on_ranks(package, ranks, body, seed=0, device=lambda: "cpu", join=None):
-    """The same, as one finished `Future` for each rank."""
-    join, outcomes = join or gloo_groups(ranks), [Future() for _ in range(ranks)]
+    """The same, as one finished `Future` for each rank, where ranks are meant to fail together.
 
-    def run(rank):
-        group = join(rank)
+    If one fails and leaves another waiting for it, its error is raised after `GRACE_SECONDS`.
+    """
+    running = _Ranks(package, ranks, body, seed, device, join or gloo_groups(ranks))
+    if wait(running.outcomes, GRACE_SECONDS).not_done:
+        running.abandon()
+    return running.outcomes
+
+
+class _Ranks:
+    """Starts a thread for each rank, and returns when all have finished or one has failed."""
+
+    def __init__(self, package, ranks, body, seed, device, join):
+        self.outcomes = [Future() for _ in range(ranks)]
+        self.errors = []  # in the order in which they were raised
+        self._groups = []  # kept, so that no rank sees a connection close early
+        self._news = threading.Semaphore(0)
+
+        def work(rank):
+            self._groups.append(group := join(rank))
+            trainer = package.Trainer(seed, device(), group=group)
+            with trainer, self._reporting():  # closing a trainer may wait for the others
+                return body(trainer)
+
+        for rank in range(ranks):
+            threading.Thread(target=self._run, args=(work, rank), daemon=True).start()
+        while not (self.errors or all(outcome.done() for outcome in self.outcomes)):
+            self._news.acquire()
+
+    def abandon(self):
+        """Frees the ranks that are waiting in a collective, and raises the first error."""
+        for group in filter(None, self._groups):
+            with suppress(RuntimeError):  # gloo drops all its connections at a timeout
+                peer = (group.rank() + 1) % group.size()
+                group.recv([torch.empty(1)], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+        wait(self.outcomes, GRACE_SECONDS)
+        raise self.errors[0]
+
+    def _run(self, work, rank):
         try:
-            with package.Trainer(seed, device(), group=group) as trainer:
-                result = body(trainer)
-            outcomes[rank].set_result(result)
+            with self._reporting():
+                self.outcomes[rank].set_result(work(rank))
         except BaseException as error:
-            outcomes[rank].set_exception(error)
-        finally:
-            groups.append(group)  # so that no rank sees a connection close early
+            self.outcomes[rank].set_exception(error)
+        self._news.release()
 
-    groups = []
-    threads = [threading.Thread(target=run, args=(rank,), daemon=True) for rank in range(ranks)]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    return outcomes
+    @contextmanager
+    def _reporting(self):
+        try:
+            yield
+        except BaseException as error:
+            self.errors.append(error)
+            self._news.release()
+            raise
