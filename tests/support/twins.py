@@ -43,19 +43,25 @@ class Twin:
         flat[self._elements(offsets)] = weights[index].float()
 
     def gather_sums(self, weights, lists, flat, offsets):
-        flat[self._elements(offsets)] = self._sums(weights[lists.items].float(), lists.starts)
+        items, owners = _listed(lists)
+        flat[self._elements(offsets)] = self._sums(weights[items].float(), owners, len(offsets))
 
     def pool(self, flat, bags, out):
-        out.copy_(self._sums_at(flat, bags))
+        out.copy_(self._sums_at(flat, *_listed(bags), len(out)))
 
     def reduce(self, gradients, uses, flat, offsets):
-        flat[self._elements(offsets)] += self._sums(gradients[uses.items], uses.starts)
+        used = uses.starts.diff() > 0
+        items, owners = _listed(uses, used)
+        offsets = offsets[used]
+        flat[self._elements(offsets)] += self._sums(gradients[items], owners, len(offsets))
 
     def squared_norms(self, flat, arrivals, out):
-        out.copy_(self._sums_at(flat, arrivals).square().sum(dim=1))
+        out.copy_(self._sums_at(flat, *_listed(arrivals), len(out)).square().sum(dim=1))
 
     def update(self, rows, index, flat, arrivals, scale, lr, step):
-        gradient = scale[0] * self._sums_at(flat, arrivals)
+        wanted = index >= 0
+        index = index[wanted]
+        gradient = scale[0] * self._sums_at(flat, *_listed(arrivals, wanted), len(index))
         options = {**self.optimizer.options, "lr": lr}
         weights, state = rows.weights[index].float(), rows.state[index]
         OPTIMIZERS[self.optimizer.name](weights, state, gradient, step=step, **options)
@@ -64,10 +70,18 @@ class Twin:
     def _elements(self, offsets):
         return offsets[:, None] + torch.arange(self.dim, device=offsets.device)
 
-    def _sums_at(self, flat, lists):
-        return self._sums(flat[self._elements(lists.items)], lists.starts)
+    def _sums_at(self, flat, offsets, owners, count):
+        return self._sums(flat[self._elements(offsets)], owners, count)
 
-    def _sums(self, rows, starts):
+    def _sums(self, rows, owners, count):
         """On a CPU, `index_add_` adds in list order."""
-        sums = rows.new_zeros(len(starts) - 1, self.dim)
-        return sums.index_add_(0, torch.repeat_interleave(starts.diff()), rows)
+        return rows.new_zeros(count, self.dim).index_add_(0, owners, rows)
+
+
+def _listed(lists, wanted=None):
+    """The items of the wanted lists, and for each the number of its list among those."""
+    items, starts = lists
+    items, lengths = items[starts[0] : starts[-1]], starts.diff()
+    if wanted is not None:
+        items, lengths = items[wanted.repeat_interleave(lengths)], lengths[wanted]
+    return items, torch.repeat_interleave(lengths)

@@ -13,6 +13,7 @@ from nestc_codegen.kernels.attention import Attention
 from nestc_codegen.kernels.formulas import Formula, Pairs
 from nestc_codegen.kernels.optimizers import Rule, rule_of
 from nestc_runtime.spec import GAP_BUCKETS, DType, Group
+from nestc_runtime.tables.kernels import CONTRACT_VERSION
 
 FILES = ("kernels_host.py", "kernels_triton.py")
 _VECTOR_FUNCTIONS = ("dot", "gate", "load", "prefetch", "sqrt", "store", "zeros")
@@ -83,7 +84,9 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    templates.globals.update(tiles=tiles, GAP_BUCKETS=GAP_BUCKETS)
+    templates.globals.update(
+        tiles=tiles, GAP_BUCKETS=GAP_BUCKETS, CONTRACT_VERSION=CONTRACT_VERSION
+    )
     templates.tests["pairs"] = lambda kernel: isinstance(kernel, Pairs)
     templates.filters["in_triton"] = _in_triton
     return templates

@@ -14,6 +14,7 @@ from nestc_runtime.devices.base import KernelSet
 from nestc_runtime.errors import DeviceError, PlanError
 from nestc_runtime.fused.backend import Backend
 from nestc_runtime.fused.fusion import FusedPass
+from nestc_runtime.model.first_contract import CompactingKernels
 from nestc_runtime.plan import Plan, parse_plan, plan_digest
 from nestc_runtime.spec import Spec
 from nestc_runtime.tables.kernels import GroupKernels
@@ -36,8 +37,8 @@ class LoadedPackage:
             import_module(f"{package}.spec").SPEC,
             _proved_plan(package),
             import_module(f"{package}.dense").Dense,
-            _kernels(package, "host").KERNELS,
-            _kernels(package, kernels).KERNELS,
+            _table_kernels(package, "host"),
+            _table_kernels(package, kernels),
             _fused(package, kernels),
             getattr(_kernels(package, kernels), "ATTENTION", {}),
             _digest(package),
@@ -62,6 +63,14 @@ def _proved_plan(package: str) -> Plan:
     if plan_digest(text) != proved:
         raise PlanError(f"{folder / 'schedule.plan'} does not match its proof; {mend}")
     return parse_plan(text, str(folder / "schedule.plan"))
+
+
+def _table_kernels(package: str, kernel_set: KernelSet) -> Sequence[GroupKernels]:
+    module = _kernels(package, kernel_set)
+    kernels: Sequence[GroupKernels] = module.KERNELS
+    if hasattr(module, "CONTRACT_VERSION"):
+        return kernels
+    return [CompactingKernels(each) for each in kernels]
 
 
 def _fused(package: str, kernel_set: KernelSet) -> FusedPass | None:

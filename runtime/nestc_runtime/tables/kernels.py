@@ -3,13 +3,18 @@
 Tensors are contiguous, values float32 and indices int64; any of them may be empty. Only `weights`
 may have 16 bits: they are widened when read, and rounded to nearest even by `update`. A `flat`
 tensor holds rows of every width, each at an element `offset` that is a multiple of 4 whenever the
-row's width is. `starts` cuts a list into segments: segment i is `starts[i]:starts[i + 1]`. Sums run
-in list order, so the same input gives the same bits. No kernel writes one row twice.
+row's width is. No kernel writes one row twice.
+
+`starts` cuts items into lists: list i is `starts[i]:starts[i + 1]`. It may begin above 0 and end
+before the items do, and the items outside it may hold anything. The order of a sum depends on its
+list alone, so the same input gives the same bits.
 """
 
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
+
+CONTRACT_VERSION = 2  # kernel modules declare the one they keep; those of version 1 declare none
 
 
 class Rows(NamedTuple):
@@ -23,7 +28,7 @@ class Segments(NamedTuple):
     """Lists of positions, laid end to end."""
 
     items: Tensor
-    starts: Tensor  # one longer than the number of lists; it begins with 0
+    starts: Tensor  # one longer than the number of lists
 
 
 class GroupKernels(Protocol):
@@ -42,7 +47,10 @@ class GroupKernels(Protocol):
         """`out[i]` becomes the sum of the rows at the offsets in bag i; zeros if it has none."""
 
     def reduce(self, gradients: Tensor, uses: Segments, flat: Tensor, offsets: Tensor) -> None:
-        """`flat[offsets[i]]` grows by the sum of the rows of `gradients` that list i names."""
+        """`flat[offsets[i]]` grows by the sum of the rows of `gradients` that list i names.
+
+        The target of an empty list is neither read nor written, so its offset may be anything.
+        """
 
     def squared_norms(self, flat: Tensor, arrivals: Segments, out: Tensor) -> None:
         """`out[i]` becomes the squared norm of the sum of the rows at the offsets in list i."""
@@ -59,5 +67,6 @@ class GroupKernels(Protocol):
     ) -> None:
         """Applies the optimizer to `rows[index[i]]`, whose gradient is `scale[0]` times sum i.
 
+        An entry whose `index[i]` is negative is skipped, and its list may hold anything.
         `step` counts from 1.
         """

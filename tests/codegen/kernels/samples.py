@@ -6,16 +6,18 @@ import sys
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from nestc_codegen.kernels import render_kernels, state_of
 from nestc_codegen.kernels.attention import Attention, Form
 from nestc_runtime.spec import Call, Group
 from nestc_runtime.tables.kernels import Rows, Segments
 from nestc_runtime.tables.rows import DTYPES
+from tests.support.twins import Twin
 
 KERNELS = ("copy", "gather", "gather_sums", "pool", "reduce", "squared_norms", "update")
 SPARE = 3  # rows that no kernel is told of, and none may change
+WILD = 2**40  # an item or offset that no kernel may follow
 OPTIONS = {
     "sgd": {},
     "adagrad": {"eps": 1e-3, "initial_accumulator_value": 0.1},
@@ -103,12 +105,16 @@ def lose_masks(monkeypatch):
 
 
 class Arguments:
-    """Random arguments for each kernel, one row or list for each length."""
+    """Random arguments for each kernel, one row or list for each length.
+
+    Whatever the contract says is not read is wild: the items around the lists, the offsets of the
+    empty lists of `reduce`, and the lists of the entries that `update` skips.
+    """
 
     def __init__(self, group, lengths, seed):
         torch.manual_seed(seed)
         self.group, self.count = group, len(lengths)
-        self.starts = torch.tensor([0, *lengths]).cumsum(0)
+        self.starts = torch.tensor([seed % 3, *lengths]).cumsum(0)
         self.slots = self.count + SPARE
         self.pitch = group.dim + (4 if group.dim % 4 == 0 else 1)
 
@@ -129,7 +135,8 @@ class Arguments:
 
     def reduce(self):
         gradients = torch.randn(self.slots, self.group.dim)
-        return gradients, self._lists(1), self._flat(), self._distinct() * self.pitch
+        offsets = torch.where(self.starts.diff() > 0, self._distinct() * self.pitch, WILD)
+        return gradients, self._lists(1), self._flat(), offsets
 
     def squared_norms(self):
         return self._flat(), self._lists(self.pitch), torch.randn(self.count)
@@ -137,7 +144,12 @@ class Arguments:
     def update(self):
         lr, step = float(torch.rand(())), int(torch.randint(1, 9, ()))
         rows, scale = self._rows(self.slots), torch.rand(1)
-        return rows, self._distinct(), self._flat(), self._lists(self.pitch), scale, lr, step
+        entries = torch.arange(self.count)
+        skipped = (entries % 3 == 2) | (entries // 16 == 1)
+        items, starts = arrivals = self._lists(self.pitch)
+        items[starts[0] : starts[-1]][skipped.repeat_interleave(starts.diff())] = WILD
+        index = torch.where(skipped, -1 - entries, self._distinct())
+        return rows, index, self._flat(), arrivals, scale, lr, step
 
     def _rows(self, count):
         weights = torch.randn(count, self.group.dim).to(DTYPES[self.group.dtype])
@@ -147,10 +159,25 @@ class Arguments:
         return torch.randn(self.slots * self.pitch - self.pitch + self.group.dim)
 
     def _lists(self, stride):
-        return Segments(self._repeated(int(self.starts[-1])) * stride, self.starts)
+        first, stop = self.starts[[0, -1]].tolist()
+        items = self._repeated(stop - first) * stride
+        return Segments(torch.nn.functional.pad(items, (first, 2), value=WILD), self.starts)
 
     def _repeated(self, count):
         return torch.randint(self.slots, (count,))
 
     def _distinct(self):
         return torch.randperm(self.slots)[: self.count]
+
+
+def assert_equals_twin(tested, group, kernel, lengths, seed=0, watch=lambda arguments: None):
+    arguments = getattr(Arguments(group, lengths, seed), kernel)()
+    results = []
+    for kernels in (tested, Twin(group)):
+        copies = tree_map_only(torch.Tensor, fenced, arguments)
+        watch(copies)
+        getattr(kernels, kernel)(*copies)
+        results.append(tree_map_only(torch.Tensor, lambda view: view._base, copies))
+    # Sums run in list order, so all but squares and roots agree to the bit.
+    tolerance = 2e-6 if kernel in ("squared_norms", "update") else 0
+    torch.testing.assert_close(*results, rtol=tolerance, atol=tolerance)

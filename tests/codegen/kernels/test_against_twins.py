@@ -6,7 +6,6 @@ import pytest
 import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from torch.utils._pytree import tree_map_only
 
 from nestc_runtime.tables.kernels import Rows, Segments
 from nestc_runtime.tables.rows import DTYPES
@@ -14,13 +13,11 @@ from tests.codegen.kernels import samples
 from tests.codegen.kernels.samples import (
     GROUPS,
     KERNELS,
-    Arguments,
-    fenced,
+    assert_equals_twin,
     label,
     load,
     lose_masks,
 )
-from tests.support.twins import Twin
 
 
 @pytest.fixture(scope="module")
@@ -39,17 +36,8 @@ def module(request):
     return request.getfixturevalue(request.param)
 
 
-def compare(module, group, kernel, lengths, seed=0, watch=lambda arguments: None):
-    arguments = getattr(Arguments(group, lengths, seed), kernel)()
-    results = []
-    for kernels in (module.KERNELS[GROUPS.index(group)], Twin(group)):
-        copies = tree_map_only(torch.Tensor, fenced, arguments)
-        watch(copies)
-        getattr(kernels, kernel)(*copies)
-        results.append(tree_map_only(torch.Tensor, lambda view: view._base, copies))
-    # Sums run in list order, so all but squares and roots agree to the bit.
-    tolerance = 2e-6 if kernel in ("squared_norms", "update") else 0
-    torch.testing.assert_close(*results, rtol=tolerance, atol=tolerance)
+def compare(module, group, *arguments, **options):
+    assert_equals_twin(module.KERNELS[GROUPS.index(group)], group, *arguments, **options)
 
 
 @pytest.mark.parametrize("kernel", KERNELS)
@@ -70,7 +58,7 @@ def test_more_rows_than_a_grid_or_a_prefetch_reaches(module, kernel, monkeypatch
 @pytest.mark.parametrize("kernel", KERNELS)
 @pytest.mark.parametrize("group", GROUPS, ids=label)
 def test_triton_may_lose_the_mask_of_any_load(triton, group, kernel, monkeypatch):
-    compare(triton, group, kernel, lengths=[0, 5, 1, 0], watch=lose_masks(monkeypatch))
+    compare(triton, group, kernel, lengths=[0, 5, 1, 0], seed=1, watch=lose_masks(monkeypatch))
 
 
 def untouched(rows, dim):

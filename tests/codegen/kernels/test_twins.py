@@ -17,7 +17,8 @@ def train_twin(group, weights, gradients):
     for step, (used, gradient) in enumerate(zip(STEPS, gradients, strict=True), start=1):
         arrivals = Segments(torch.arange(len(used)) * group.dim, torch.arange(len(used) + 1))
         lr = group.optimizer.options["lr"]
-        Twin(group).update(table, used, gradient.view(-1), arrivals, torch.ones(1), lr, step)
+        index = torch.tensor(used)
+        Twin(group).update(table, index, gradient.view(-1), arrivals, torch.ones(1), lr, step)
     return table
 
 
@@ -48,7 +49,7 @@ def test_rowwise_adagrad_divides_by_the_root_of_the_mean_square():
     rows = Rows(torch.zeros(1, 2), torch.tensor([[11.0]]))
     gradient, arrivals = torch.tensor([1.0, 7.0]), Segments(torch.tensor([0]), torch.tensor([0, 1]))
     Twin(group("rowwise_adagrad", 2, eps=2.0)).update(
-        rows, [0], gradient, arrivals, torch.ones(1), 4, 1
+        rows, torch.tensor([0]), gradient, arrivals, torch.ones(1), 4, 1
     )
     assert rows.state.tolist() == [[36.0]]
     assert rows.weights.tolist() == [[-0.5, -3.5]]

@@ -44,6 +44,8 @@ def pool_16(flat, items, starts, out):
 @host_kernel(allocates=False)
 def reduce_16(gradients, items, starts, flat, offsets):
     for i in range(len(starts) - 1):
+        if starts[i] == starts[i + 1]:
+            continue
         later_offset = offsets[min(i + 32, len(offsets) - 1)]
         prefetch(flat, later_offset, 16)
         total = zeros(16)
@@ -84,6 +86,8 @@ def copy_16_1(weights, state, index, to_weights, to_state, to_index):
 @host_kernel(allocates=False)
 def rowwise_adagrad_16(weights, state, index, flat, items, starts, scale, lr):
     for i in range(len(index)):
+        if index[i] < 0:
+            continue
         row, later_row = index[i], index[min(i + 32, len(index) - 1)]
         prefetch(weights, later_row * 16, 16)
         prefetch(state, later_row, 1)
@@ -129,4 +133,5 @@ class RowwiseAdagrad16(Width16):
         rowwise_adagrad_16(*arguments, float(lr))
 
 
+CONTRACT_VERSION = 2
 KERNELS: tuple[GroupKernels, ...] = (RowwiseAdagrad16(),)

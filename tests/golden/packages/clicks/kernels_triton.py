@@ -97,6 +97,11 @@ def store_rounded(pointers, value, mask):
 
 
 @triton.jit
+def list_lengths(starts, row):
+    return (tl.load(starts + row + 1) - tl.load(starts + row)).to(tl.int32)
+
+
+@triton.jit
 def list_sums(
     values,
     items,
@@ -108,16 +113,16 @@ def list_sums(
     UNROLL: tl.constexpr,
 ):
     """Adds up each row's list in order, with UNROLL loads in flight."""
-    start = tl.load(starts + row)
-    length = (tl.load(starts + row + 1) - start).to(tl.int32)
+    start = tl.load(starts + row).to(tl.int32)
+    length = list_lengths(starts, row)
     longest = tl.max(length)
+    real_item = tl.max(tl.where(length > 0, start, 0))  # where a finished list points
     total = tl.zeros((row.shape[0], column.shape[1]), tl.float32)
     done = 0
     while done < longest:
         for ahead in tl.static_range(UNROLL):
             live = done + ahead < length
-            # A finished list points at item 0, which exists, since some list has items.
-            item = (start + done + ahead) * live.to(tl.int64)
+            item = tl.where(live, start + done + ahead, real_item)
             offset = row_offsets(items + item, DIM, STRIDE)
             value = tl.load(values + offset + column, mask=live[:, None])
             total += tl.where(live[:, None], widened(value), 0.0)
@@ -211,12 +216,16 @@ def reduce_rows(
     first = tl.program_id(0).to(tl.int64) * ROWS
     while first < count:
         row, live = tile_rows(first, count, ROWS)
-        place = flat + row_offsets(offsets + row, DIM, 1)
-        for first_column in range(0, DIM, COLUMNS):
-            column, exists = tile_columns(first_column, DIM, COLUMNS)
-            total = list_sums(gradients, items, starts, row, column, DIM, DIM, 4)
-            total += tl.load(place + column)
-            tl.store(place + column, total, live[:, None] & exists)
+        live &= list_lengths(starts, row) > 0
+        last_live = tl.max(tl.where(live, tl.arange(0, ROWS), -1))
+        if last_live >= 0:
+            row = tl.where(live, row, first + last_live)
+            place = flat + row_offsets(offsets + row, DIM, 1)
+            for first_column in range(0, DIM, COLUMNS):
+                column, exists = tile_columns(first_column, DIM, COLUMNS)
+                total = list_sums(gradients, items, starts, row, column, DIM, DIM, 4)
+                total += tl.load(place + column)
+                tl.store(place + column, total, live[:, None] & exists)
         first += tl.num_programs(0) * ROWS
 
 
@@ -261,22 +270,27 @@ def rowwise_adagrad_16(
     first = tl.program_id(0).to(tl.int64) * ROWS
     while first < count:
         row, live = tile_rows(first, count, ROWS)
-        place = tl.load(index + row)[:, None]
-        weights_row = weights + place * DIM
-        state_row = state + place
-        column, exists = tile_columns(0, DIM, COLUMNS)
-        gradient = list_sums(flat, items, starts, row, column, DIM, 1, 1)
-        gradient *= tl.load(scale)
-        square = tl.where(exists, gradient * gradient, 0.0)
-        squared_norm = tl.sum(square, axis=1)[:, None]
-        squares = tl.load(state_row)
-        squares += tl.div_rn(squared_norm, 16.0)
-        rate = tl.div_rn(lr, tl.sqrt_rn(squares) + 1e-08)
-        tl.debug_barrier()  # several warps may read the state that one of them writes
-        tl.store(state_row, squares, live[:, None])
-        weight = widened(tl.load(weights_row + column))
-        weight -= rate * gradient
-        store_rounded(weights_row + column, weight, live[:, None] & exists)
+        live &= tl.load(index + row) >= 0
+        last_live = tl.max(tl.where(live, tl.arange(0, ROWS), -1))
+        if last_live >= 0:
+            row = tl.where(live, row, first + last_live)
+            place = tl.load(index + row)[:, None]
+            weights_row = weights + place * DIM
+            state_row = state + place
+            column, exists = tile_columns(0, DIM, COLUMNS)
+            gradient = list_sums(flat, items, starts, row, column, DIM, 1, 1)
+            gradient *= tl.load(scale)
+            square = tl.where(exists, gradient * gradient, 0.0)
+            squared_norm = tl.sum(square, axis=1)[:, None]
+            squares = tl.load(state_row)
+            squares += tl.div_rn(squared_norm, 16.0)
+            rate = tl.div_rn(lr, tl.sqrt_rn(squares) + 1e-08)
+            tl.debug_barrier()  # several warps may read the state that one of them writes
+            tl.store(state_row, squares, live[:, None])
+            mask = live[:, None] & exists
+            weight = widened(tl.load(weights_row + column))
+            weight -= rate * gradient
+            store_rounded(weights_row + column, weight, mask)
         first += tl.num_programs(0) * ROWS
 
 
@@ -319,4 +333,5 @@ class RowwiseAdagrad16(Kernels):
         launch(rowwise_adagrad_16, self.tile, len(index), *arguments)
 
 
+CONTRACT_VERSION = 2
 KERNELS: tuple[GroupKernels, ...] = (RowwiseAdagrad16(),)

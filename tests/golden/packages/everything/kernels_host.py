@@ -44,6 +44,8 @@ def pool_2(flat, items, starts, out):
 @host_kernel(allocates=False)
 def reduce_2(gradients, items, starts, flat, offsets):
     for i in range(len(starts) - 1):
+        if starts[i] == starts[i + 1]:
+            continue
         later_offset = offsets[min(i + 32, len(offsets) - 1)]
         prefetch(flat, later_offset, 2)
         total = zeros(2)
@@ -102,6 +104,8 @@ def pool_4(flat, items, starts, out):
 @host_kernel(allocates=False)
 def reduce_4(gradients, items, starts, flat, offsets):
     for i in range(len(starts) - 1):
+        if starts[i] == starts[i + 1]:
+            continue
         later_offset = offsets[min(i + 32, len(offsets) - 1)]
         prefetch(flat, later_offset, 4)
         total = zeros(4)
@@ -170,6 +174,8 @@ def copy_4_8(weights, state, index, to_weights, to_state, to_index):
 @host_kernel(allocates=False)
 def rowwise_adagrad_4(weights, state, index, flat, items, starts, scale, lr):
     for i in range(len(index)):
+        if index[i] < 0:
+            continue
         row, later_row = index[i], index[min(i + 32, len(index) - 1)]
         prefetch(weights, later_row * 4, 4)
         prefetch(state, later_row, 1)
@@ -192,6 +198,8 @@ def rowwise_adagrad_4(weights, state, index, flat, items, starts, scale, lr):
 @host_kernel(allocates=False)
 def adam_4(weights, state, index, flat, items, starts, scale, lr):
     for i in range(len(index)):
+        if index[i] < 0:
+            continue
         row, later_row = index[i], index[min(i + 32, len(index) - 1)]
         prefetch(weights, later_row * 4, 4)
         prefetch(state, later_row * 8, 8)
@@ -217,6 +225,8 @@ def adam_4(weights, state, index, flat, items, starts, scale, lr):
 @host_kernel(allocates=False)
 def rowwise_adagrad_2(weights, state, index, flat, items, starts, scale, lr):
     for i in range(len(index)):
+        if index[i] < 0:
+            continue
         row, later_row = index[i], index[min(i + 32, len(index) - 1)]
         prefetch(weights, later_row * 2, 2)
         prefetch(state, later_row, 1)
@@ -299,6 +309,7 @@ class RowwiseAdagrad2(Width2):
         rowwise_adagrad_2(*arguments, float(lr))
 
 
+CONTRACT_VERSION = 2
 KERNELS: tuple[GroupKernels, ...] = (
     RowwiseAdagrad4(),
     Adam4(),

@@ -1,0 +1,61 @@
+"""Runs table kernels that were generated for version 1 of the contract in `tables.kernels`.
+
+Those expect lists that cover their items exactly, and skip no entry. So what they must not see is
+taken out first, which waits for the device. Compiling the program again removes that cost.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from nestc_runtime.tables.kernels import GroupKernels, Rows, Segments
+
+
+@dataclass(frozen=True)
+class CompactingKernels:
+    kernels: GroupKernels
+
+    def copy(self, source: Rows, index: Tensor, target: Rows, target_index: Tensor) -> None:
+        self.kernels.copy(source, index, target, target_index)
+
+    def gather(self, weights: Tensor, index: Tensor, flat: Tensor, offsets: Tensor) -> None:
+        self.kernels.gather(weights, index, flat, offsets)
+
+    def gather_sums(self, weights: Tensor, lists: Segments, flat: Tensor, offsets: Tensor) -> None:
+        self.kernels.gather_sums(weights, _trimmed(lists), flat, offsets)
+
+    def pool(self, flat: Tensor, bags: Segments, out: Tensor) -> None:
+        self.kernels.pool(flat, _trimmed(bags), out)
+
+    def reduce(self, gradients: Tensor, uses: Segments, flat: Tensor, offsets: Tensor) -> None:
+        used = uses.starts.diff() > 0
+        self.kernels.reduce(gradients, _selected(uses, used), flat, offsets[used])
+
+    def squared_norms(self, flat: Tensor, arrivals: Segments, out: Tensor) -> None:
+        self.kernels.squared_norms(flat, _trimmed(arrivals), out)
+
+    def update(
+        self,
+        rows: Rows,
+        index: Tensor,
+        flat: Tensor,
+        arrivals: Segments,
+        scale: Tensor,
+        lr: float,
+        step: int,
+    ) -> None:
+        wanted = index >= 0
+        self.kernels.update(rows, index[wanted], flat, _selected(arrivals, wanted), scale, lr, step)
+
+
+def _trimmed(lists: Segments) -> Segments:
+    items, starts = lists
+    return Segments(items[int(starts[0]) : int(starts[-1])], starts - starts[0])
+
+
+def _selected(lists: Segments, wanted: Tensor) -> Segments:
+    items, starts = _trimmed(lists)
+    lengths = starts.diff()
+    kept_starts = torch.cat([starts[:1], lengths[wanted].cumsum(0)])
+    return Segments(items[wanted.repeat_interleave(lengths)], kept_starts)
