@@ -18,7 +18,7 @@ from torch import Tensor
 
 from benchmarks import shaped, workloads
 from nestc.drawing.curves import Spot, curves_svg
-from nestc.drawing.files import write_text
+from nestc_runtime.core.whole_files import write_text
 from nestc_runtime.distributed import network
 from nestc_runtime.training.trainer import Batch, Trainer
 from tests.support.ranks import build

@@ -2,8 +2,6 @@
 
 import json
 import os
-import shutil
-import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,6 +14,7 @@ from nestc.scheduler.sharding import Choice, with_sharding
 from nestc_codegen import render
 from nestc_dsl import load
 from nestc_dsl.program import Program
+from nestc_runtime.core.whole_files import whole_folder, write_texts
 from nestc_runtime.errors import NestError, PlanError
 from nestc_runtime.plan import (
     Buffer,
@@ -67,29 +66,11 @@ class Package:
         target = directory / self.name
         try:
             _refuse_foreign(target)
-            directory.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(prefix=f".{self.name}-", dir=directory) as scratch:
-                self._swap_in(target, Path(scratch))
+            with whole_folder(target) as draft:
+                write_texts(self.files, draft)
         except OSError as error:
             raise NestError(f"cannot write {target}: {error.strerror or error}") from error
         return target
-
-    def _swap_in(self, target: Path, scratch: Path) -> None:
-        new, old = scratch / "new", scratch / "old"
-        if target.exists():
-            # Bytecode is checked by size and whole seconds, which a quick rebuild can match.
-            stale = shutil.ignore_patterns("__pycache__")
-            shutil.copytree(target, new, symlinks=True, ignore=stale)
-        new.mkdir(exist_ok=True)
-        for name, text in self.files.items():
-            (new / name).write_text(text, encoding="utf-8", newline="\n")
-        try:
-            if target.exists():
-                target.rename(old)
-            new.rename(target)
-        finally:
-            if old.exists() and not target.exists():
-                old.rename(target)
 
 
 def compile_program(

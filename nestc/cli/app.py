@@ -11,7 +11,7 @@ from nestc.cli.compile import compile_
 from nestc.cli.doctor import doctor
 from nestc.cli.export import export
 from nestc.cli.histories import histories
-from nestc.cli.output import show_error
+from nestc.cli.output import show_error, showing_warnings
 from nestc.cli.predict import predict
 from nestc.cli.prove import prove
 from nestc.cli.signals import Signalled, stopping_on
@@ -72,15 +72,16 @@ def main() -> int:
 
 def run(arguments: list[str]) -> int:
     as_json = "--json" in arguments
-    try:
-        with stopping_on(signal.SIGINT, signal.SIGTERM):
-            command = typer.main.get_command(app)
-            return int(command.main(arguments, "nestc", standalone_mode=False) or 0)
-    except (NestError, Signalled) as error:
-        show_error(f"error: {error}", as_json)
-        return FAILED
-    except Exception as error:
-        return _explain(error, arguments, as_json)
+    with showing_warnings():
+        try:
+            with stopping_on(signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+                command = typer.main.get_command(app)
+                return int(command.main(arguments, "nestc", standalone_mode=False) or 0)
+        except (NestError, Signalled) as error:
+            show_error(f"error: {error}", as_json)
+            return FAILED
+        except Exception as error:
+            return _explain(error, arguments, as_json)
 
 
 def _explain(error: Exception, arguments: list[str], as_json: bool) -> int:

@@ -1,6 +1,4 @@
 import os
-import tempfile
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated
 
@@ -11,6 +9,7 @@ from nestc.cli.launch import run_job
 from nestc.cli.options import AsJson, ProgramFile, Settings, overrides
 from nestc.cli.output import show, torchrun_rank
 from nestc.cli.predict import trained_program
+from nestc_runtime.core.whole_files import whole_folder, write_texts
 from nestc_runtime.errors import NestError
 from nestc_runtime.job.tasks import Export
 
@@ -34,29 +33,10 @@ def export(
     try:
         if os.path.lexists(target) and not (target / WEIGHTS).exists() and any(target.iterdir()):
             raise NestError(f"{target} exists and is not an exported model; choose another folder")
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=f".{target.name}-", dir=target.parent) as scratch:
-            draft = Path(scratch) / "new"
-            _write(draft, standalone(package.files))
+        with whole_folder(target) as draft:
+            write_texts(standalone(package.files), draft)
             report = run_job(file, package, Export(str(found), str(draft / WEIGHTS)), 1, "cpu")
-            _move_in(draft, target)
     except OSError as error:
         raise NestError(f"cannot write {target}: {error.strerror or error}") from error
     fields = {"name": package.name, "output": str(target), "checkpoint": str(found)}
     show(f"wrote {target}, with the weights of {found}", fields | (report or {}), as_json)
-
-
-def _write(folder: Path, files: Mapping[str, str]) -> None:
-    for name, text in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(text, encoding="utf-8", newline="\n")
-
-
-def _move_in(draft: Path, target: Path) -> None:
-    """Replaces an earlier export's files, and keeps any that the user added."""
-    for stale in target.rglob("__pycache__/*.pyc"):
-        stale.unlink()
-    for path in sorted(filter(Path.is_file, draft.rglob("*"))):
-        place = target / path.relative_to(draft)
-        place.parent.mkdir(parents=True, exist_ok=True)
-        path.replace(place)

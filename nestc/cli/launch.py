@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import typer
 
-from nestc.cli.output import torchrun_rank
+from nestc.cli.output import show_warning, torchrun_rank
 from nestc.cli.signals import Signalled
 from nestc_runtime.errors import NestError
 from nestc_runtime.job.folder import Blame, JobFolder, Report, death
@@ -88,11 +88,11 @@ def _start(folder: JobFolder, settings: dict[str, str]) -> subprocess.Popen[byte
 
 def _outcome(folder: JobFolder, processes: Processes) -> Report | None:
     try:
-        _wait(processes)
+        _wait(folder, processes)
     except Signalled as signalled:
         for process in processes.values():
             process.send_signal(signalled.signal)
-        _wait(processes)  # for ranks with unsaved steps to save, unless a second signal comes
+        _wait(folder, processes)  # for the ranks to save, unless a second signal comes
         if not any(failure.blame <= Blame.NAMED for failure in folder.failures()):
             raise
     statuses = {rank: process.poll() for rank, process in processes.items()}
@@ -106,11 +106,13 @@ def _outcome(folder: JobFolder, processes: Processes) -> Report | None:
     raise NestError(min(failures.values()).message)
 
 
-def _wait(processes: Processes) -> None:
+def _wait(folder: JobFolder, processes: Processes) -> None:
     """Until all have ended, or for a little after one has failed."""
     deadline = float("inf")
     while time.monotonic() < deadline:
         statuses = [process.poll() for process in processes.values()]
+        for text in folder.take_warnings():
+            show_warning(text)
         if None not in statuses:
             return
         if any(statuses):

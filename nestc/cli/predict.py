@@ -1,4 +1,5 @@
 from collections.abc import Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -8,8 +9,9 @@ from typer import Option
 from nestc.cli.job_options import DATA_HELP, Device, Ranks, Trained
 from nestc.cli.launch import local_ranks, run_job
 from nestc.cli.options import AsJson, ProgramFile, Settings, overrides
-from nestc.cli.output import count, show
+from nestc.cli.output import count, show, torchrun_rank
 from nestc_runtime.checkpoints.series import open_checkpoint
+from nestc_runtime.core.whole_files import whole_file
 from nestc_runtime.data.files import find_files
 from nestc_runtime.errors import NestError
 from nestc_runtime.job.tasks import Prediction
@@ -38,8 +40,9 @@ def predict(
     if any(output.exists() and output.samefile(path) for path in find_files(data)):
         raise NestError(f"{output} is among the data, and would be overwritten")
     package, found = trained_program(file, overrides(settings), checkpoint)
-    task = Prediction(str(found), data, str(output))
-    if report := run_job(file, package, task, processes, device):
+    with nullcontext(output) if torchrun_rank() else whole_file(output) as draft:
+        report = run_job(file, package, Prediction(str(found), data, str(draft)), processes, device)
+    if report:
         text = f"wrote {output}: {count(report['samples'], 'row')}, predicted with {found}"
         show(text, report | {"output": str(output), "checkpoint": str(found)}, as_json)
 

@@ -1,4 +1,4 @@
-"""Turns Ctrl-C and SIGTERM into an exception, so that a command cleans up and says so."""
+"""Turns a signal to stop into an exception, so that a command cleans up and says so."""
 
 import signal
 from collections.abc import Iterator
@@ -18,7 +18,9 @@ def stopping_on(*signals: signal.Signals) -> Iterator[None]:
     def stop(number: int, _frame: object) -> None:
         raise Signalled(number)
 
-    before = {each: signal.signal(each, stop) for each in signals}
+    # Under `nohup`, SIGHUP is to stay ignored.
+    heard = [s for s in signals if s != signal.SIGHUP or signal.getsignal(s) != signal.SIG_IGN]
+    before = {each: signal.signal(each, stop) for each in heard}
     try:
         yield
     finally:

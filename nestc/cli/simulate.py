@@ -11,6 +11,7 @@ from nestc.cli.output import count, show, show_note
 from nestc.cli.results import check_writable, is_picture
 from nestc.cli.study import Calibrate, Data, Sources, Workers
 from nestc.cluster import GB
+from nestc_runtime.core.whole_files import write_text
 
 if TYPE_CHECKING:
     from nestc.simulator.prediction import Prediction, Simulator
@@ -46,7 +47,7 @@ def simulate(
 ) -> None:
     """Predict a step's time, what limits it, and each worker's memory."""
     from nestc_dsl import load
-    from nestc_runtime.plan.timeline import write_trace
+    from nestc_runtime.plan.timeline import trace_text
 
     sources = Sources(cluster, workers, data, calibrate, ranks, device)
     inputs = [file, cluster, plan, *(Path(each) for each in (costs, data) if each)]
@@ -71,7 +72,7 @@ def simulate(
         if plot is not None:
             fields |= {"scaling": _plot(simulator, program, plan, plot)}
     if trace is not None:
-        write_trace(prediction.timeline.between(0, prediction.steady[-1]), trace)
+        write_text(trace_text(prediction.timeline.between(0, prediction.steady[-1])), trace)
     show(_report(prediction, title), prediction.to_json() | fields, as_json)
 
 
@@ -105,7 +106,6 @@ def _from_costs(
 def _plot(
     simulator: "Simulator", program: "Program", plan: Path | None, path: Path
 ) -> list[dict[str, float]]:
-    from nestc.drawing.files import write_text
     from nestc.drawing.scaling_svg import scaling_svg
     from nestc.simulator.scaling import scaling, unpipelined
 

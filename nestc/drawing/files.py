@@ -7,7 +7,7 @@ from pathlib import Path
 from nestc.drawing.model import Drawing
 from nestc.drawing.page import page
 from nestc.drawing.timeline_svg import timeline_svg
-from nestc_runtime.errors import NestError
+from nestc_runtime.core.whole_files import write_text
 from nestc_runtime.plan.timeline import chrome_trace
 
 
@@ -29,11 +29,3 @@ _FORMATS: Mapping[str, Callable[[Drawing], str]] = {
 
 def write_drawing(drawing: Drawing, path: Path) -> None:
     write_text(_FORMATS[path.suffix.lower()](drawing), path)
-
-
-def write_text(text: str, path: Path) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text, encoding="utf-8", newline="\n")
-    except OSError as error:
-        raise NestError(f"cannot write {path}: {error.strerror}") from error

@@ -110,4 +110,5 @@ def test_sigterm_ends_a_command_as_a_failure(nestc, monkeypatch):
 
 def test_json_holds_no_nan(capsys):
     show("", {"loss": float("inf"), "metrics": {"auc": float("nan"), "hr": 0.5}}, as_json=True)
-    assert capsys.readouterr().out == '{"loss": null, "metrics": {"auc": null, "hr": 0.5}}\n'
+    wanted = '{"loss": null, "metrics": {"auc": null, "hr": 0.5}, "warnings": []}\n'
+    assert capsys.readouterr().out == wanted

@@ -37,7 +37,7 @@ def histories(nestc):
 
 def test_the_last_event_of_each_user_is_held_out(histories):
     result = histories(LOG, "--max 3 --json")
-    assert result.json == {"users": 2, "items": 5, "events": 6, "users_left_out": 1}
+    assert result.json == {"users": 2, "items": 5, "events": 6, "users_left_out": 1, "warnings": []}
     assert written("items") == {"id": [0, 1, 2, 3, 4], "item": ["3", "7", "8", "9", "100"]}
     assert by_user("test") == {"ann": [[3, 2, 1], [20, 20, 30]], "bob": [[3, 1], [1, 20]]}
     assert by_user("train") == {"ann": [[4, 3, 2], [10, 20, 20]], "bob": [[3], [1]]}

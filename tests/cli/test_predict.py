@@ -85,6 +85,8 @@ def test_an_export_runs_without_nestc_and_replaces_only_an_export(nestc_here, wa
     assert "build/tiny exists and is not an exported model" in refused.err
     assert nestc_here("export tiny.nest --checkpoint run -o served").status == 0
     Path("served/tiny/notes.txt").write_text("mine")
+    modes = {Path("served/tiny", n).stat().st_mode for n in ("notes.txt", "model.safetensors")}
+    assert len(modes) == 1
     assert nestc_here("export tiny.nest --checkpoint run -o served --json").json["steps"] == 100
     Path("served/tiny").rename("served/renamed")
     assert Path("served/renamed/notes.txt").exists()

@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 import pytest
 
 from nestc_runtime.data import generated
-from nestc_runtime.plan.timeline import read_trace, write_trace
+from nestc_runtime.plan.timeline import read_trace, trace_text
 from tests.support import drawings
 
 ROOT = drawings.EXAMPLES.parent
@@ -19,7 +19,7 @@ WRONG = drawings.EXAMPLES / "plans" / "late_writeback.plan"
 
 @pytest.fixture
 def trace():
-    write_trace(drawings.two_ranks(), "trace.json")
+    Path("trace.json").write_text(trace_text(drawings.two_ranks()))
     return "trace.json"
 
 

@@ -1,6 +1,5 @@
 """From an interaction log to leave-one-out history files."""
 
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from nestc_runtime.core.arrays import Ints, starts_of
+from nestc_runtime.core.whole_files import whole_folder
 from nestc_runtime.errors import DataError
 
 _MARK = {b"writer": b"nestc histories"}
@@ -61,12 +61,9 @@ def _write(folder: Path, tables: dict[str, pa.Table]) -> None:
     try:
         for name in tables:
             _refuse_foreign(folder / name)
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".", dir=folder) as scratch:
+        with whole_folder(folder) as draft:
             for name, table in tables.items():
-                pq.write_table(table.replace_schema_metadata(_MARK), Path(scratch, name))
-            for name in tables:
-                Path(scratch, name).replace(folder / name)
+                pq.write_table(table.replace_schema_metadata(_MARK), draft / name)
     except OSError as error:
         raise DataError(f"cannot write {folder}: {error.strerror or error}") from error
 

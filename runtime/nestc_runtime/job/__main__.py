@@ -9,7 +9,7 @@ import traceback
 from pathlib import Path
 from typing import NoReturn
 
-from nestc_runtime.errors import NestError, NetworkError, StepError
+from nestc_runtime.errors import NestError, NetworkError, StepError, printable
 from nestc_runtime.job.folder import Blame, Failure, JobFolder, Stopped
 
 
@@ -48,7 +48,7 @@ def _fail(folder: JobFolder, failure: Failure) -> NoReturn:
     try:
         folder.put_failure(failure)
     except OSError:  # the disk that is full may be this one
-        print(f"error: {failure.message}", file=sys.stderr)
+        print(f"error: {printable(failure.message)}", file=sys.stderr)
     sys.stdout.flush()
     os._exit(1)
 

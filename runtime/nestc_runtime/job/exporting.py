@@ -17,8 +17,11 @@ def export(rank: Rank, task: Export) -> Report:
     with rank.trained(checkpoint, manifest) as trainer:
         weights = {name: value.contiguous() for name, value in trainer.state_dict().items()}
     facts = {"format": "pt", "seed": str(manifest.seed), "steps": str(manifest.steps)}
+    (output := Path(task.output)).touch()
+    mode = output.stat().st_mode  # what the umask allows; safetensors makes its own file 0600
     try:
-        save_file(weights, task.output, facts)
+        save_file(weights, output, facts)
+        output.chmod(mode)
     except SafetensorError as error:
         raise NestError(f"cannot write the weights: {error}") from error
-    return {"steps": manifest.steps, "bytes": Path(task.output).stat().st_size}
+    return {"steps": manifest.steps, "bytes": output.stat().st_size}

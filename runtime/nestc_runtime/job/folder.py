@@ -1,6 +1,8 @@
 """The folder through which the command line and its ranks talk: a job in, outcomes out."""
 
 import json
+import os
+import time
 from dataclasses import asdict, dataclass
 from enum import IntEnum
 from pathlib import Path
@@ -57,6 +59,18 @@ class JobFolder:
 
     def failures(self) -> list[Failure]:
         return [Failure(**json.loads(p.read_bytes())) for p in self.path.glob("failure-*.json")]
+
+    def put_warning(self, text: str) -> None:
+        """The names sort by time, and no two writers share one."""
+        self._put(f"warning-{time.monotonic_ns():020}-{os.getpid()}.json", json.dumps(text))
+
+    def take_warnings(self) -> list[str]:
+        """Those that ranks have put since the last call, oldest first."""
+        paths = sorted(self.path.glob("warning-*.json"))
+        texts = [json.loads(path.read_bytes()) for path in paths]
+        for path in paths:
+            path.unlink()
+        return texts
 
     def _put(self, name: str, text: str) -> None:
         # A rank can be killed at any moment, so a file appears whole.

@@ -1,6 +1,5 @@
 """A file of predictions, with a row for each sample and a column for each `output`."""
 
-import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -68,22 +67,14 @@ class OutputFile:
 
 @contextmanager
 def output_file(path: Path) -> Iterator[OutputFile]:
-    """CSV if its name ends so, and otherwise Parquet. It appears whole, or not at all."""
-    draft = path.with_name(f".{path.name}.partial")
+    """CSV if its name ends so, and otherwise Parquet. The command moves it into place."""
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with draft.open("wb") as file:
+        with path.open("wb") as file:
             output = OutputFile(file, as_text=path.suffix.lower() == ".csv")
             try:
                 yield output
                 output.flush()
             finally:
                 output.close()
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
     except OSError as error:
-        raise NestError(f"cannot write {path}: {error.strerror or error}") from error
-    finally:
-        if draft.exists():
-            draft.unlink()
+        raise NestError(f"cannot write the predictions: {error.strerror or error}") from error

@@ -12,6 +12,7 @@ from rich.console import Console
 from nestc_runtime.checkpoints.manifest import Manifest
 from nestc_runtime.data.shares import Share
 from nestc_runtime.distributed.network import Network
+from nestc_runtime.errors import printable
 from nestc_runtime.job.tasks import Job
 from nestc_runtime.spec import Spec
 from nestc_runtime.training.trainer import Trainer
@@ -30,7 +31,7 @@ class Rank:
         self.share = Share(self.spec.batch, network.rank, network.size, self.spec.sample_group)
 
     def note(self, text: str) -> None:
-        self.console.out(f"note: {text}", highlight=False)
+        self.console.out(f"note: {printable(text)}", highlight=False)
 
     @contextmanager
     def trainer(self, seed: int) -> Iterator[Trainer]:

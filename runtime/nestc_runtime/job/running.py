@@ -1,5 +1,7 @@
 """Joins the other ranks, and does the job's task."""
 
+import json
+from itertools import chain
 from typing import assert_never
 
 import torch.distributed as dist
@@ -13,6 +15,7 @@ from nestc_runtime.job.rank import Rank
 from nestc_runtime.job.studying import study
 from nestc_runtime.job.tasks import Diagnosis, Export, Job, Prediction, Study, Training
 from nestc_runtime.job.training import train
+from nestc_runtime.job.warnings import diverting_warnings
 
 
 def run_rank(folder: JobFolder, number: int) -> Report:
@@ -21,7 +24,18 @@ def run_rank(folder: JobFolder, number: int) -> Report:
         rendezvous = (folder.path / "rendezvous").resolve().as_uri()
         dist.init_process_group("gloo", rendezvous, rank=number, world_size=job.local_ranks)
     network = Network.join(timeout=job.timeout)
-    report = run(job, network)
+    own: list[str] = []
+
+    def hear(text: str) -> None:
+        own.append(text)
+        folder.put_warning(text)
+
+    with diverting_warnings(hear):
+        report = run(job, network)
+    if job.local_ranks < network.size:  # under torchrun, each rank has a command of its own
+        gathered = map(json.loads, network.all_gather_text(json.dumps(own)))
+        for text in dict.fromkeys(chain.from_iterable(gathered)):
+            folder.put_warning(text)
     network.close()
     if job.local_ranks > 1:
         dist.destroy_process_group()

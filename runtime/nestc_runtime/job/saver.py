@@ -42,7 +42,7 @@ class Saver:
             newest = self._lead("use", lambda: self._open(stack))
             position = self._resume(Path(newest), start) if newest else start
             self._saved_at = time.monotonic()
-            with self._votes.hearing(signal.SIGINT, signal.SIGTERM):
+            with self._votes.hearing(signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
                 yield position
             self._stop_if(self._votes.signal)
 

@@ -13,6 +13,7 @@ from torch.distributed import ProcessGroup
 
 from nestc_runtime.batches.collate import Collate
 from nestc_runtime.checkpoints import loading, saving
+from nestc_runtime.core.whole_files import write_text
 from nestc_runtime.dense.graph import Output
 from nestc_runtime.devices import Device, open_device
 from nestc_runtime.distributed.agreement import require_same
@@ -21,7 +22,7 @@ from nestc_runtime.model import state_dict
 from nestc_runtime.model.metrics.evaluation import Evaluation
 from nestc_runtime.model.package import LoadedPackage
 from nestc_runtime.model.sharded import ShardedModel
-from nestc_runtime.plan.timeline import Timeline, write_trace
+from nestc_runtime.plan.timeline import Timeline, trace_text
 from nestc_runtime.training.pipeline import Pipeline
 from nestc_runtime.training.stages.predictions import in_order
 from nestc_runtime.training.tracing import Recorder, Trace
@@ -136,7 +137,7 @@ class Trainer:
             pipeline.recorder = None
         trace.timeline = recorder.gather(model.network, self.steps)
         if path is not None and self.rank == 0:
-            write_trace(trace.timeline, Path(path).expanduser())
+            write_text(trace_text(trace.timeline), Path(path).expanduser())
 
     def close(self) -> None:
         """Finishes the steps yielded, and releases the threads and the process group."""

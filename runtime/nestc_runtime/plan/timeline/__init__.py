@@ -1,7 +1,7 @@
 """When each operation of a plan ran, whether measured or simulated. Imports no torch."""
 
 from nestc_runtime.plan.timeline.breakdown import Breakdown, Exposure, Share, breakdown, exposures
-from nestc_runtime.plan.timeline.chrome import chrome_trace, read_trace, write_trace
+from nestc_runtime.plan.timeline.chrome import chrome_trace, read_trace, trace_text
 from nestc_runtime.plan.timeline.model import (
     Span,
     Timeline,
@@ -23,5 +23,5 @@ __all__ = [
     "issued_predecessors",
     "predecessors",
     "read_trace",
-    "write_trace",
+    "trace_text",
 ]

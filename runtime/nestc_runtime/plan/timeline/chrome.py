@@ -33,12 +33,9 @@ def chrome_trace(timeline: Timeline, notes: Mapping[Span, str] | None = None) ->
     }
 
 
-def write_trace(timeline: Timeline, path: str | os.PathLike[str]) -> None:
-    try:
-        Path(path).parent.mkdir(parents=True, exist_ok=True)
-        Path(path).write_text(json.dumps(chrome_trace(timeline)) + "\n", encoding="utf-8")
-    except OSError as error:
-        raise NestError(f"cannot write {path}: {error.strerror}") from error
+def trace_text(timeline: Timeline) -> str:
+    """What a trace file holds."""
+    return json.dumps(chrome_trace(timeline)) + "\n"
 
 
 def read_trace(path: str | os.PathLike[str]) -> Timeline:
