@@ -1,5 +1,7 @@
-"""A rank that fails ends a test with its own error, and leaves no peer waiting for it."""
+"""Ranks that are threads do not break each other, and one that fails leaves no peer waiting."""
 
+import ast
+import gc
 import threading
 
 import pytest
@@ -47,3 +49,30 @@ def test_ranks_that_all_fail_each_keep_their_own_error():
 
     outcomes = outcomes_on_ranks(build(PROGRAM), 2, body)
     assert [outcome.exception().args for outcome in outcomes] == [(0,), (1,)]
+
+
+def test_a_rank_may_parse_a_kernel_while_another_is_parsing():
+    """Hypothesis leaves a callback in the garbage collector, where threads can then switch."""
+    halfway, overtaken, parsing = threading.Event(), threading.Event(), threading.local()
+
+    def let_the_other_in(phase, details):
+        if getattr(parsing, "first", False) and not halfway.is_set():
+            halfway.set()
+            overtaken.wait(0.3)
+
+    def body(trainer):
+        if trainer.rank == 0:
+            source = "x = f(g(h(1)))\n" * 5_000  # enough objects to start a collection
+            gc.collect(0)
+            parsing.first = True
+            return len(ast.parse(source).body)
+        assert halfway.wait(60)
+        tree = ast.parse("y = 2")
+        overtaken.set()
+        return len(tree.body)
+
+    gc.callbacks.append(let_the_other_in)
+    try:
+        assert on_ranks(build(PROGRAM), 2, body) == [5_000, 1]
+    finally:
+        gc.callbacks.remove(let_the_other_in)

@@ -4,6 +4,7 @@ A rank is a thread with a real gloo group over loopback, which starts in millise
 process takes seconds.
 """
 
+import ast
 import atexit
 import functools
 import importlib.util
@@ -27,6 +28,24 @@ TIMEOUT = timedelta(seconds=60)
 GRACE_SECONDS = 20  # for the other ranks to end, once one has failed
 _UNUSED_TAG = 1 << 21
 _NAMING = threading.Lock()
+
+
+def _one_thread_at_a_time(function):
+    lock = threading.RLock()
+
+    @functools.wraps(function)
+    def locked(*arguments, **options):
+        with lock:
+            return function(*arguments, **options)
+
+    return locked
+
+
+# Ranks parse kernels at the same moment: Triton does at each one's first launch, and numba when it
+# compiles. Until 3.11.8, Python counts the depth of all threads' parses in one variable, so a rank
+# dies of a SystemError if garbage collection lets another in (CPython's gh-106905).
+if sys.version_info < (3, 11, 8):
+    ast.parse = _one_thread_at_a_time(ast.parse)
 
 
 @functools.cache
