@@ -12,7 +12,7 @@ from nestc.cli.doctor import doctor
 from nestc.cli.export import export
 from nestc.cli.histories import histories
 from nestc.cli.output import show_error, showing_warnings
-from nestc.cli.predict import predict
+from nestc.cli.predict import evaluate, predict
 from nestc.cli.prove import prove
 from nestc.cli.signals import Signalled, stopping_on
 from nestc.cli.simulate import simulate
@@ -27,6 +27,7 @@ app = typer.Typer(add_completion=False, context_settings={"help_option_names": [
 app.command("compile")(compile_)
 app.command("prove")(prove)
 app.command("train")(train)
+app.command("eval")(evaluate)
 app.command("predict")(predict)
 app.command("export")(export)
 app.command("histories")(histories)

@@ -1,3 +1,5 @@
+"""`nestc eval` and `nestc predict`: the commands that run a trained program on some data."""
+
 from collections.abc import Mapping
 from contextlib import nullcontext
 from pathlib import Path
@@ -14,13 +16,41 @@ from nestc_runtime.checkpoints.series import open_checkpoint
 from nestc_runtime.core.whole_files import whole_file
 from nestc_runtime.data.files import find_files
 from nestc_runtime.errors import NestError
-from nestc_runtime.job.tasks import Prediction
+from nestc_runtime.job.tasks import Evaluation, Prediction
 
 if TYPE_CHECKING:
     from nestc.compiler import Package
 
 Data = Annotated[str, Option(metavar="PATH", help=DATA_HELP)]
+Sources = Annotated[list[str], Option("--data", metavar="PATH", help=f"{DATA_HELP} Repeatable.")]
 Output = Annotated[Path, Option("-o", "--output", metavar="OUT", help="A .parquet or .csv file.")]
+
+
+def evaluate(
+    file: ProgramFile,
+    checkpoint: Trained,
+    data: Sources,
+    ranks: Ranks = None,
+    device: Device = "auto",
+    settings: Settings = None,
+    as_json: AsJson = False,
+) -> None:
+    """Report a trained program's metrics on some data. Nothing is written."""
+    from nestc_dsl import load
+
+    processes, program = local_ranks(ranks), load(file, overrides(settings))
+    if not program.metrics:
+        raise NestError(f"{file} has nothing to evaluate; add a line `metric NAME = auc(...)`")
+    find_files(data)  # a missing file need not wait for torch
+    found, _ = open_checkpoint(checkpoint.expanduser())
+    from nestc.compiler import compile_program
+
+    task = Evaluation(str(found), data)
+    if report := run_job(file, compile_program(program), task, processes, device):
+        width = max(map(len, report["metrics"]))
+        lines = [f"evaluated {found} on {count(report['samples'], 'sample')}"]
+        lines += [f"  {name:{width}}  {value:.4f}" for name, value in report["metrics"].items()]
+        show("\n".join(lines), report | {"checkpoint": str(found)}, as_json)
 
 
 def predict(

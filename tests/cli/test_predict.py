@@ -1,4 +1,4 @@
-"""`nestc predict` and `nestc export`."""
+"""`nestc eval`, `nestc predict` and `nestc export`."""
 
 import json
 import subprocess
@@ -42,6 +42,19 @@ def wanted(nestc_here, program):
     return pytest.approx(outputs["click"].flatten().tolist(), abs=1e-6)
 
 
+def test_eval_gives_the_metrics_of_training_and_writes_nothing(nestc_here):
+    lines = [f"{row % 20},{row % 3} 4,{row % 7 % 2}\n" for row in range(150)]
+    for name, some in {"all": lines, "first": lines[:70], "rest": lines[70:]}.items():
+        Path(f"{name}.csv").write_text("user,seen,click\n" + "".join(some))
+    trained = nestc_here("train tiny.nest --checkpoint run --data all.csv --eval all.csv --json")
+    files = {path: path.stat().st_mtime_ns for path in Path().rglob("*") if path.is_file()}
+    command = "eval tiny.nest --checkpoint run --data first.csv --data rest.csv"
+    report = nestc_here(f"{command} --json").json
+    assert (report["metrics"], report["samples"]) == (trained.json["metrics"], 150)
+    assert f"on 150 samples\n  auc  {report['metrics']['auc']:.4f}" in nestc_here(command).out
+    assert files == {path: path.stat().st_mtime_ns for path in Path().rglob("*") if path.is_file()}
+
+
 def test_csv_has_each_rows_prediction_in_order(nestc_here, wanted):
     assert nestc_here(f"{PREDICT} -o out/scores.csv --json").json["samples"] == 70
     assert pyarrow.csv.read_csv("out/scores.csv").to_pydict() == {"click": wanted}
@@ -64,7 +77,8 @@ def test_mistakes_are_named_before_any_rank_starts(nestc, program):
     assert nestc(f"{PREDICT} -o scores.xlsx").status == 2
     assert "would be overwritten" in nestc(f"{PREDICT} -o rows.csv").err
     assert "cannot load run: there is no such folder" in nestc(f"{PREDICT} -o out.csv").err
-    program.write_text(program.read_text().replace("output", "#"))
+    program.write_text(program.read_text().replace("output", "#").replace("metric", "#"))
+    assert "nothing to evaluate" in nestc("eval tiny.nest --checkpoint run --data rows.csv").err
     assert "nothing to predict" in nestc("export tiny.nest --checkpoint run -o out").err
 
 

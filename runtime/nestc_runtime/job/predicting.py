@@ -1,4 +1,4 @@
-"""`nestc predict` on one rank. Rank 0 writes every rank's outputs, in the order of the data."""
+"""`nestc eval` and `nestc predict` on one rank: a checkpoint's model reads some data."""
 
 from contextlib import ExitStack
 from pathlib import Path
@@ -8,15 +8,35 @@ from torch import Tensor
 
 from nestc_runtime.checkpoints.series import open_checkpoint
 from nestc_runtime.data.reader import FileData
+from nestc_runtime.data.shares import Batch
 from nestc_runtime.dense.graph import Output
 from nestc_runtime.distributed.network import Network
 from nestc_runtime.job.folder import Report
 from nestc_runtime.job.output_file import output_file
 from nestc_runtime.job.rank import Rank
-from nestc_runtime.job.tasks import Prediction
+from nestc_runtime.job.tasks import Evaluation, Prediction
+
+
+def evaluate(rank: Rank, task: Evaluation) -> Report:
+    spec, network = rank.spec, rank.network
+    data = FileData(task.data, spec.inputs, spec.inputs_of(spec.evaluate), rank.share)
+    checkpoint, manifest = open_checkpoint(Path(task.checkpoint))
+    samples = torch.zeros(1, dtype=torch.int64)
+
+    def counted(batch: Batch) -> Batch:
+        column = next(iter(batch.values()))
+        samples.add_(len(column if isinstance(column, Tensor) else column[1]))
+        return batch
+
+    with rank.trained(checkpoint, manifest) as trainer:
+        metrics = trainer.evaluate(map(counted, data.batches()))
+    network.all_reduce(samples)
+    figures = {"samples": int(samples), "steps": manifest.steps, "ranks": network.size}
+    return {"metrics": metrics} | figures
 
 
 def predict(rank: Rank, task: Prediction) -> Report:
+    """Rank 0 writes every rank's outputs, in the order of the data."""
     spec, network = rank.spec, rank.network
     data = FileData(task.data, spec.inputs, spec.inputs_of(spec.predict), rank.share)
     checkpoint, manifest = open_checkpoint(Path(task.checkpoint))

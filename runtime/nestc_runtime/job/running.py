@@ -10,10 +10,10 @@ from nestc_runtime.distributed.network import Network
 from nestc_runtime.job.diagnosis import diagnose
 from nestc_runtime.job.exporting import export
 from nestc_runtime.job.folder import JobFolder, Report
-from nestc_runtime.job.predicting import predict
+from nestc_runtime.job.predicting import evaluate, predict
 from nestc_runtime.job.rank import Rank
 from nestc_runtime.job.studying import study
-from nestc_runtime.job.tasks import Diagnosis, Export, Job, Prediction, Study, Training
+from nestc_runtime.job.tasks import Diagnosis, Evaluation, Export, Job, Prediction, Study, Training
 from nestc_runtime.job.training import train
 from nestc_runtime.job.warnings import diverting_warnings
 
@@ -47,6 +47,8 @@ def run(job: Job, network: Network) -> Report:
     match job.task:
         case Training():
             return train(rank, job.task)
+        case Evaluation():
+            return evaluate(rank, job.task)
         case Prediction():
             return predict(rank, job.task)
         case Export():

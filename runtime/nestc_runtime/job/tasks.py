@@ -1,8 +1,9 @@
 """What a command asks of its ranks."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from typing import Self
+from typing import Self, get_args
 
 KEEP = 3
 SAVE_SECONDS = 600.0
@@ -22,6 +23,12 @@ class Training:
     restart_data: bool = False
     tensorboard: str | None = None
     trace: str | None = None
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    checkpoint: str
+    data: Sequence[str]
 
 
 @dataclass(frozen=True)
@@ -49,8 +56,8 @@ class Diagnosis:
     """Of the job's device and ranks."""
 
 
-Task = Training | Prediction | Export | Study | Diagnosis
-_TASKS = {task.__name__: task for task in (Training, Prediction, Export, Study, Diagnosis)}
+Task = Training | Evaluation | Prediction | Export | Study | Diagnosis
+_TASKS = {task.__name__: task for task in get_args(Task)}
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from nestc_runtime.devices import Device, open_device
 from nestc_runtime.distributed.agreement import require_same
 from nestc_runtime.distributed.network import Network
 from nestc_runtime.model import state_dict
-from nestc_runtime.model.metrics.evaluation import Evaluation
+from nestc_runtime.model.metrics.evaluation import Evaluator
 from nestc_runtime.model.package import LoadedPackage
 from nestc_runtime.model.sharded import ShardedModel
 from nestc_runtime.plan.timeline import Timeline, trace_text
@@ -84,10 +84,10 @@ class Trainer:
 
     def evaluate(self, batches: Iterable[Batch]) -> dict[str, float]:
         """The program's metrics over all ranks' samples."""
-        evaluation = Evaluation(self._model, self._pipeline.drain)
+        evaluator = Evaluator(self._model, self._pipeline.drain)
         for totals in self._pipeline.results("evaluate", batches):
-            evaluation.add([part.values for part in totals.results], totals.routed.samples)
-        return evaluation.results()
+            evaluator.add([part.values for part in totals.results], totals.routed.samples)
+        return evaluator.results()
 
     def predict(self, batches: Iterable[Batch]) -> Iterator[dict[str, Output]]:
         """The program's outputs for each of this rank's batches. Every rank must finish it."""

@@ -95,7 +95,7 @@ class Rankings:
         return {metric.name: float(sums[0] / sums[1]) for metric, sums in self._sums.items()}
 
 
-class Evaluation:
+class Evaluator:
     """All of a program's metrics, over one run. Every rank tells it of every batch."""
 
     def __init__(self, model: ShardedModel, drain: Callable[[], object] = lambda: None) -> None:
