@@ -19,11 +19,11 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
 import llvmlite
 import numba
 import numpy as np
-from numba.core.base import BaseContext
-from numba.core.compiler import CompileResult
-from numba.core.serialize import dumps
 from numba.extending import is_jitted
 from numpy.typing import NDArray
+
+from nestc_runtime.core import internals
+from nestc_runtime.core.internals import BaseContext, CompileResult
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -77,10 +77,10 @@ def _kernel(function: Function, allocates: bool) -> Function:
         error_model="numpy",
         fastmath=False,
         no_cfunc_wrapper=True,
-        _nrt=allocates,
+        **internals.reference_counting(allocates),
     )
     if is_jitted(kernel) and not plain.__closure__:
-        kernel._cache = _DiskCache(kernel)
+        internals.set_cache(kernel, _DiskCache(kernel))
     return cast(Function, kernel)
 
 
@@ -157,7 +157,7 @@ class _DiskCache:
             saved = pickle.loads(self._path(signature, context).read_bytes())
         except (OSError, EOFError, ImportError, pickle.UnpicklingError):
             return None
-        return CompileResult._rebuild(context, *saved)
+        return internals.rebuild_compiled(context, *saved)
 
     def save_overload(self, signature: object, compiled: CompileResult) -> None:
         if compiled.library.has_dynamic_globals:  # it holds addresses of this process
@@ -167,7 +167,7 @@ class _DiskCache:
         with contextlib.suppress(OSError):
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             try:
-                draft.write_bytes(dumps(compiled._reduce()))
+                draft.write_bytes(internals.numba_dumps(internals.reduce_compiled(compiled)))
                 draft.replace(path)
             finally:
                 draft.unlink(missing_ok=True)

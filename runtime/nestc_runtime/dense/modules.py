@@ -10,9 +10,8 @@ from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.modules.dropout import _DropoutNd
 
+from nestc_runtime.core.internals import BatchNormBase, DropoutBase
 from nestc_runtime.dense.graph import Output
 from nestc_runtime.dense.precision import in_float32
 from nestc_runtime.dense.seeds import seeded
@@ -74,9 +73,9 @@ def call_module(
 
 def _refuse_known_layers(statement: str, name: str, part: nn.Module) -> None:
     kind = type(part).__name__
-    if isinstance(part, _DropoutNd) and part.p > 0:
+    if isinstance(part, DropoutBase) and part.p > 0:
         raise _error(statement, f"is random: `{name}` is a {kind}", _USE_DROPOUT)
-    if isinstance(part, _BatchNorm):
+    if isinstance(part, BatchNormBase):
         raise _error(statement, f"mixes samples: `{name}` is a {kind}", _USE_BATCH_NORM)
     if any(map(nn.parameter.is_lazy, part.parameters(recurse=False))):
         advice = "give the layer its input width"

@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
+from nestc_runtime.core.internals import without_function_modes
 from nestc_runtime.core.jit import arrays
 from nestc_runtime.fused.tiles import Array
 
@@ -27,5 +27,5 @@ class Backend(NamedTuple):
 
 
 def _stand_in(kernel: Callable[..., None], count: int, *tensors: Tensor) -> None:
-    with torch._C.DisableTorchFunction():
+    with without_function_modes():
         kernel(count, *arrays(*tensors))

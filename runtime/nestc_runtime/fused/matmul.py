@@ -9,6 +9,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from nestc_runtime.core import internals
+
 _WORTH_A_CALL = 2**20  # multiplications
 
 
@@ -32,11 +34,11 @@ def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
 
 
 def _onednn_product(x: Tensor, weight: Tensor) -> Tensor:
-    result: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, weight, None, "none", [], "")
+    result: Tensor = internals.onednn_linear(x, weight, None, "none", [], "")
     return result
 
 
 @cache
 def _has_wide_onednn() -> bool:
     wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return wide and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+    return wide and hasattr(internals, "onednn_linear")

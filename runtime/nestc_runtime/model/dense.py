@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from nestc_runtime.core.internals import foreach_add_
 from nestc_runtime.dense.graph import DenseGraph, Statistical, public_name
 from nestc_runtime.devices import Device
 from nestc_runtime.spec import Spec
@@ -96,7 +97,7 @@ class DenseModel:
         if used not in self._flags:  # making it waits for the device
             self._flags[used] = sums.used.new_tensor(used)
         totals, terms = zip(*found, (sums.used, self._flags[used]), strict=True)
-        torch._foreach_add_(totals, terms)
+        foreach_add_(totals, terms)
 
     def step(self, sums: Sums, used: Sequence[bool], lr_factor: float) -> None:
         for layer, totals in zip(self._statistical, self.statistics_in(sums).values(), strict=True):

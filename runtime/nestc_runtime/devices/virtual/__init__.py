@@ -8,9 +8,9 @@ import math
 from collections.abc import Callable, Sequence
 from typing import cast
 
-import torch
 from torch import Tensor
 
+from nestc_runtime.core.internals import without_innermost_mode
 from nestc_runtime.devices.accelerator import Accelerator
 from nestc_runtime.devices.base import Given, Kernels, KernelSet, Result
 from nestc_runtime.devices.virtual.driver import VirtualDriver
@@ -49,7 +49,7 @@ class VirtualDevice(Accelerator):
         compiled = super().compile(function)
 
         def unchecked(given: Given) -> Result:
-            with torch.overrides._pop_mode_temporarily():
+            with without_innermost_mode():
                 return compiled(given)
 
         return unchecked

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nestc_runtime.core.internals import without_function_modes
 from nestc_runtime.devices.vendors import DeviceEvent, DeviceStream
 from nestc_runtime.devices.virtual.memory import SeparateMemory, report
 
@@ -106,7 +107,7 @@ class VirtualDriver:
 
     def learn(self, clock: Clock) -> None:
         """The host has waited until then."""
-        with self._lock, torch._C.DisableTorchFunction():
+        with self._lock, without_function_modes():
             for copy in self._copies:
                 if copy.arriving is not None and copy.done.clock <= clock:
                     copy.pinned.copy_(copy.arriving)

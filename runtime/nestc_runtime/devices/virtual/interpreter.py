@@ -11,10 +11,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from nestc_runtime.core.arrays import Ints, joined
+from nestc_runtime.core.internals import without_function_modes
 from nestc_runtime.devices.virtual.memory import is_active, require_on_device, tensors_of
 from nestc_runtime.errors import DeviceError
 
@@ -100,7 +100,7 @@ def _install() -> None:
 def _checked_launch(launch: Callable[..., None]) -> Callable[..., None]:
     def checked(launcher: Any, *arguments: object, **keywords: object) -> None:
         is_marked = is_active()  # not in a backward pass, whose tensors bear no marks
-        with _turn, torch._C.DisableTorchFunction():
+        with _turn, without_function_modes():
             name, tensors = launcher.fn.__name__, list(tensors_of([*arguments, *keywords.values()]))
             if is_marked:
                 require_on_device(name, tensors)

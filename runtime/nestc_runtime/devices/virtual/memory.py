@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from nestc_runtime.core.internals import function_modes, without_function_modes
 from nestc_runtime.errors import DeviceWarning
 
 LOCATION = torch.device("cpu", 1)  # torch takes it for the CPU, but nothing else is equal to it
@@ -44,8 +45,7 @@ def require_on_device(kernel: str, arguments: Iterable[object]) -> None:
 
 def is_active() -> bool:
     """Whether this thread is doing a virtual device's work."""
-    modes = torch.overrides._get_current_function_mode_stack()
-    return any(isinstance(mode, SeparateMemory) for mode in modes)
+    return any(isinstance(mode, SeparateMemory) for mode in function_modes())
 
 
 class HostKernelsOnDevice:
@@ -58,7 +58,7 @@ class HostKernelsOnDevice:
         kernel = getattr(self._kernels, name)
 
         def launch(*arguments: object) -> object:
-            with torch._C.DisableTorchFunction():
+            with without_function_modes():
                 require_on_device(name, arguments)
                 return kernel(*arguments)
 

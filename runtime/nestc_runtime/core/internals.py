@@ -1,0 +1,43 @@
+"""Every private name of torch and numba that nestc uses. An upgrade that moves one shows up here.
+
+Import them from this module as usual. Each is looked up when it is first asked for, so that an
+export needs no numba, and code that only reads data does not wait for torch.
+"""
+
+import pkgutil
+from typing import Any
+
+NAMES = {
+    "BatchNormBase": "torch.nn.modules.batchnorm:_BatchNorm",
+    "DropoutBase": "torch.nn.modules.dropout:_DropoutNd",
+    "foreach_add_": "torch:_foreach_add_",
+    "function_modes": "torch.overrides:_get_current_function_mode_stack",
+    "is_any_autocast_enabled": "torch:_C._is_any_autocast_enabled",
+    "onednn_linear": "torch:ops.mkldnn._linear_pointwise.default",  # only some builds have it
+    "without_function_modes": "torch:_C.DisableTorchFunction",
+    "without_innermost_mode": "torch.overrides:_pop_mode_temporarily",
+    "BaseContext": "numba.core.base:BaseContext",
+    "CompileResult": "numba.core.compiler:CompileResult",
+    "Signature": "numba.core.typing:Signature",
+    "Context": "numba.core.typing:Context",
+    "cgutils": "numba.core.cgutils",
+    "numba_dumps": "numba.core.serialize:dumps",
+    "rebuild_compiled": "numba.core.compiler:CompileResult._rebuild",
+    "reduce_compiled": "numba.core.compiler:CompileResult._reduce",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in NAMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return globals().setdefault(name, pkgutil.resolve_name(NAMES[name]))
+
+
+def reference_counting(enabled: bool) -> dict[str, bool]:
+    """Options for `numba.njit`. Without it a kernel cannot allocate, and is cheaper to call."""
+    return {"_nrt": enabled}
+
+
+def set_cache(kernel: Any, cache: object) -> None:
+    """Makes a numba kernel ask `cache` for machine code before it compiles."""
+    kernel._cache = cache
