@@ -129,11 +129,15 @@ def _digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
+def _checksum(saved: bytes) -> bytes:
+    return hashlib.sha256(saved).hexdigest().encode()
+
+
 class _DiskCache:
     """numba's cache interface, with one file for each kernel, signature and processor.
 
     There is no index to race for, and a file appears whole, so ranks need no lock. A folder that
-    cannot be read or written only costs a compilation.
+    cannot be read or written, or a damaged file, only costs a compilation.
     """
 
     cache_path = None
@@ -154,20 +158,23 @@ class _DiskCache:
     def load_overload(self, signature: object, context: BaseContext) -> CompileResult | None:
         context.refresh()
         try:
-            saved = pickle.loads(self._path(signature, context).read_bytes())
-        except (OSError, EOFError, ImportError, pickle.UnpicklingError):
+            checksum, _, saved = self._path(signature, context).read_bytes().partition(b"\n")
+            if checksum != _checksum(saved):  # damaged machine code would crash, or miscompute
+                return None
+            return internals.rebuild_compiled(context, *pickle.loads(saved))
+        except (OSError, ImportError):
             return None
-        return internals.rebuild_compiled(context, *saved)
 
     def save_overload(self, signature: object, compiled: CompileResult) -> None:
         if compiled.library.has_dynamic_globals:  # it holds addresses of this process
             return
         path = self._path(signature, compiled.target_context)
         draft = path.with_suffix(f".{uuid.uuid4().hex}")
+        saved = internals.numba_dumps(internals.reduce_compiled(compiled))
         with contextlib.suppress(OSError):
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             try:
-                draft.write_bytes(internals.numba_dumps(internals.reduce_compiled(compiled)))
+                draft.write_bytes(_checksum(saved) + b"\n" + saved)
                 draft.replace(path)
             finally:
                 draft.unlink(missing_ok=True)

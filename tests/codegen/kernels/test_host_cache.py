@@ -72,6 +72,16 @@ def test_a_damaged_file_is_replaced(cache, run):
     assert [run(2), run(2)] == [(20, "compiled"), (20, "loaded")]
 
 
+@pytest.mark.parametrize("where", [0, 0.3, 0.6, 0.999])
+def test_a_file_with_one_flipped_bit_is_replaced(cache, run, where):
+    run(2)
+    (path,) = cache.rglob("scaled-*.nbc")
+    content = bytearray(path.read_bytes())
+    content[int(where * len(content))] ^= 4
+    path.write_bytes(content)
+    assert [run(2), run(2)] == [(20, "compiled"), (20, "loaded")]
+
+
 def test_a_folder_that_cannot_be_made_only_costs_time(cache, run):
     cache.write_text("a file is in the way")
     assert [run(2), run(2)] == [(20, "compiled"), (20, "compiled")]
