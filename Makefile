@@ -1,13 +1,14 @@
 # Each target sets up what it needs. PYTHON makes the environments, and must be 3.11 or later.
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
 TORCHREC := .venv-torchrec
 # Installed by itself and first, so that no other package's range chooses the build.
 TORCH := torch==2.13.0
 
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
-.PHONY: demo test lint bench setup
+.PHONY: demo test test-slow test-all lint bench setup
 
 demo: setup
 	$(BIN)/nestc compile examples/clicks.nest -o build
@@ -15,7 +16,13 @@ demo: setup
 	$(BIN)/nestc train examples/clicks.nest --ranks 2 --device cpu
 
 test: setup
-	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: setup
+	$(PYTEST) -m slow $(ARGS)
+
+test-all: setup
+	$(PYTEST) $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -49,6 +49,7 @@ def nestc(*arguments):
     return app.run([str(argument) for argument in arguments])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("program", PROGRAMS, ids=relative)
 def test_a_program_trains(program, workplace, capfd):
     assert nestc("train", program, "--set", "train.batch=32", "--json") == 0

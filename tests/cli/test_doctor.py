@@ -13,6 +13,7 @@ def outcomes(result):
     return {check["name"]: check["ok"] for check in result.json["checks"]}
 
 
+@pytest.mark.slow
 def test_a_sound_machine_passes_every_check(nestc_here):
     pytest.importorskip("triton")
     result = nestc_here("doctor --device virtual --json")
@@ -47,6 +48,7 @@ def test_the_versions_are_shown_even_if_torch_cannot_start(nestc, monkeypatch):
     assert "numba" in result.out and "FAILED: rank 0 was killed by signal 11" in result.out
 
 
+@pytest.mark.slow
 def test_the_device_benchmark_runs_on_virtual_and_refuses_a_cpu(capsys):
     pytest.importorskip("triton")
     from benchmarks.device import main

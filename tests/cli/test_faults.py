@@ -75,6 +75,7 @@ def failure(nestc, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
@@ -112,6 +113,7 @@ def test_ranks_with_different_programs_are_refused_at_the_start(failure, nestc):
     assert not Path("run").exists()
 
 
+@pytest.mark.slow
 def test_torchrun_restarts_a_killed_job_and_it_resumes(nestc_here):
     Path("fault").write_text(KILL)
     torchrun = "-m torch.distributed.run --nproc-per-node=2 --max-restarts=1"
@@ -127,6 +129,7 @@ def test_torchrun_restarts_a_killed_job_and_it_resumes(nestc_here):
     assert report["loss"] == pytest.approx(nestc_here(f"{RUN} unbroken").json["loss"], abs=1e-6)
 
 
+@pytest.mark.slow
 def test_runs_killed_at_seeded_moments_end_with_the_weights_of_an_unbroken_one():
     study = [sys.executable, "-m", "benchmarks.kills", "--runs=3", "--ranks=2"]
     found = json.loads(subprocess.check_output(study, cwd=Path(__file__).parents[2]))

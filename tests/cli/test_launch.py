@@ -20,6 +20,7 @@ LOST = "fail(Blame.ANOTHER_RANK, 'rank 1 does not answer')"
 STALL = "os.kill(os.getpid(), signal.SIGSTOP)"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ranks", "message"),
     [

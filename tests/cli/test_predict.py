@@ -60,6 +60,7 @@ def test_csv_has_each_rows_prediction_in_order(nestc_here, wanted):
     assert pyarrow.csv.read_csv("out/scores.csv").to_pydict() == {"click": wanted}
 
 
+@pytest.mark.slow
 def test_two_ranks_write_one_parquet_file_in_order(nestc, wanted):
     assert nestc(f"{PREDICT} -o scores.parquet --ranks 2 --set batch=23").status == 0
     assert pyarrow.parquet.read_table("scores.parquet").to_pydict() == {"click": wanted}
@@ -93,6 +94,7 @@ def test_vectors_and_tokens_become_lists(tmp_path):
     assert {name: list(map(json.loads, column)) for name, column in cells.items()} == columns
 
 
+@pytest.mark.slow
 def test_an_export_runs_without_nestc_and_replaces_only_an_export(nestc_here, wanted):
     nestc_here("compile tiny.nest -o build")
     refused = nestc_here("export tiny.nest --checkpoint run -o build")

@@ -112,6 +112,7 @@ def test_data_with_fewer_keys_sends_less(nestc_here, slow_link):
     assert network_ms(20) - network_ms(4) == pytest.approx(8 * 2 * 256, rel=0.05)
 
 
+@pytest.mark.slow
 def test_the_tuned_block_gives_the_step_that_it_promises(nestc, slow_link, program):
     tuned = nestc(f"tune tiny.nest --cluster {slow_link} --set lookahead=2 --json").json
     assert {each["lookahead"] for each in tuned["candidates"]} == {"2"}
@@ -135,6 +136,7 @@ def test_tuning_what_cannot_fit_says_so(nestc):
     assert result.status == 1 and "does not fit" in result.err
 
 
+@pytest.mark.slow
 def test_calibrating_predicts_for_the_ranks_that_ran(nestc_here):
     result = nestc_here("simulate tiny.nest --calibrate --json")
     assert "ms a step on 1 rank" in result.err and "generated data" in result.err

@@ -40,6 +40,7 @@ def with_module(program):
     return "model/tiny.nest"
 
 
+@pytest.mark.slow
 def test_generated_data_is_learned_and_a_module_prints_to_standard_error(nestc, with_module):
     result = nestc(f"train {with_module} --json")
     assert (result.status, result.json["steps"], result.json["samples"]) == (0, 100, 6400)
@@ -50,6 +51,7 @@ def test_generated_data_is_learned_and_a_module_prints_to_standard_error(nestc, 
     assert "samples/s" in result.err
 
 
+@pytest.mark.slow
 def test_one_rank_agrees_with_two_that_the_user_started(nestc_here):
     write_data("data.csv")
     line = "train tiny.nest --data data.csv --eval data.csv --epochs 2 --shuffle --seed 3 --json"
@@ -73,6 +75,7 @@ def test_one_rank_agrees_with_two_that_the_user_started(nestc_here):
     assert both["metrics"] == pytest.approx(alone["metrics"], abs=1e-3)
 
 
+@pytest.mark.slow
 def test_a_missing_column_of_eval_stops_two_ranks_before_they_train(nestc):
     write_data("data.csv")
     write_data("test.csv", header="user,seen,clicks")
@@ -81,6 +84,7 @@ def test_a_missing_column_of_eval_stops_two_ranks_before_they_train(nestc):
     assert result.err == "error: test.csv:1: there is no column `click`; the nearest is `clicks`\n"
 
 
+@pytest.mark.slow
 def test_an_id_out_of_range_on_one_of_two_ranks(nestc):
     write_data("data.csv", [*ROWS[:127], "77,1,0\n"])
     result = nestc("train tiny.nest --ranks 2 --data data.csv --json")
@@ -98,6 +102,7 @@ def is_running(pid):
     return True
 
 
+@pytest.mark.slow
 def test_ctrl_c_saves_and_leaves_no_process_and_no_folder(nestc_here, with_module, tmp_path):
     Path("scratch").mkdir()
     line = f"-m nestc train {with_module} --ranks 2 --epochs 1000000 --checkpoint run --json"

@@ -108,6 +108,7 @@ def test_a_damaged_trace_is_refused(nestc, trace, change):
     assert "not a trace that nestc wrote" in nestc(f"viz {trace}").err
 
 
+@pytest.mark.slow
 def test_drawing_needs_neither_torch_nor_unicode():
     code = (
         "import sys; from nestc.cli.app import run;"

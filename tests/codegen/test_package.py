@@ -113,6 +113,7 @@ def test_generated_code_passes_ruff(command, written):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
+@pytest.mark.slow
 def test_the_same_bytes_in_any_process_and_without_torch():
     script = (
         "import sys, nestc_codegen, nestc_dsl;"
@@ -160,6 +161,7 @@ def test_keywords_reach_the_constructor_as_they_were_written():
     assert given == {"widths": [1, 1], "class": PROSE, "big": 1e30, "flag": True}
 
 
+@pytest.mark.slow
 def test_a_thousand_tables():
     model = Model(many_tables(1000))
     (loss,) = model.losses({f"c{n}": [2] for n in range(1, 1001)})

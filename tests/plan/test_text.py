@@ -120,6 +120,7 @@ def test_a_missing_or_binary_file(tmp_path):
 EDITS = st.tuples(st.integers(0, len(PIECES) - 1), st.sampled_from(["", *PIECES]) | st.text())
 
 
+@pytest.mark.slow
 @settings(max_examples=200, deadline=None, derandomize=True, database=None)
 @given(st.lists(EDITS, min_size=1, max_size=3))
 def test_an_edited_plan_gets_a_diagnostic_or_a_verdict(edits):

@@ -81,6 +81,7 @@ assert not {"nestc", "nestc_dsl", "nestc_codegen", "lark", "jinja2"} & set(sys.m
 """
 
 
+@pytest.mark.slow
 def test_a_package_trains_under_the_user_s_own_torchrun_without_the_compiler():
     folder = Path(build(reference.program()).__file__).parents[1]
     (folder / "train.py").write_text(SCRIPT)

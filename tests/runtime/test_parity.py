@@ -90,6 +90,7 @@ def compare(run, sparse="sgd", dense="sgd", clip_norm=None, staleness=0, rates=(
     return plain
 
 
+@pytest.mark.slow
 @examples(20)
 @given(RUNS, OPTIMIZERS)
 def test_weights_and_optimizer_state_equal_the_plain_loop(run, optimizers):
@@ -128,6 +129,7 @@ def test_staleness_reads_rows_exactly_that_old_and_loses_no_update(staleness, lo
 ACTIONS = ["go on", "go on", "go on", "evaluate", "load", "break", "fail"]
 
 
+@pytest.mark.slow
 @examples(8)
 @given(RUNS, RANDOMS)
 def test_no_interruption_of_the_loop_shows_the_schedule(run, chance):
@@ -168,6 +170,7 @@ RATES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lr_schedule", RATES)
 def test_a_schedule_scales_every_rate_at_its_own_step(lr_schedule):
     factors = [*RATES[lr_schedule], 0]  # torch asks for one more after the last step

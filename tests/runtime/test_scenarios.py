@@ -76,6 +76,7 @@ def owned_by_two():
     return on_ranks(build(PROGRAM), 2, owned_ids)
 
 
+@pytest.mark.slow
 def test_a_rank_whose_lists_are_all_empty_gets_zeros_and_changes_no_row():
     given = [batch([], [], gain=4), batch([2, 3], [3], gain=4)]
 
@@ -165,6 +166,7 @@ train { sparse = sgd(lr = 100) }
 """
 
 
+@pytest.mark.slow
 def test_widths_1_3_and_1280_train_as_embedding_bags():
     batches = [batch([1, 2, 2], [], [9], [0, 1]), batch([2], [3, 9], [], [1, 1, 4], gain=0.5)]
     package = build(WIDTHS)

@@ -36,6 +36,7 @@ def test_ranks_with_five_three_and_no_batches_all_take_five_steps():
     on_ranks(build(PROGRAM, lookahead=2, micro_batches=2), 3, body)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lookahead", range(4))
 def test_an_epoch_of_any_length_takes_that_many_steps(lookahead):
     batches = global_batches(10)
@@ -103,6 +104,7 @@ def test_one_global_batch_gives_the_same_weights_however_it_is_shared():
         assert_same_state(state, alone)
 
 
+@pytest.mark.slow
 def test_the_same_seed_gives_the_same_bits_and_another_does_not():
     package = build(PROGRAM, lookahead=2, micro_batches=3, cluster="keys")
     first, again, other = (trained(package, shares(global_batches(4), 3), s) for s in (7, 7, 8))

@@ -54,6 +54,7 @@ def batches(count, samples=SAMPLES, seed=0):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "changes",
     [{"early_rows": "true"}, {"groups": 2}, {"send": "sums"}, {"cluster": "keys"}],
@@ -101,6 +102,7 @@ def test_the_dense_model_has_the_parameters_counted(name):
     assert Simulator().stages(parse(text)).dense.parameters == pytest.approx(real, rel=0.03)
 
 
+@pytest.mark.slow
 def test_a_probe_times_every_kind_at_two_sizes_and_the_link():
     def body(trainer):
         return probe(trainer, lambda samples: batches(3, samples, trainer.rank), samples=8)

@@ -27,6 +27,7 @@ def tuned(cluster, fixed, text=TEXT):
     return tuner.tune(lambda choice: parse(text, overrides=choice), Simulator(cluster), fixed)
 
 
+@pytest.mark.slow
 def test_the_search_finds_what_trying_everything_finds():
     fixed = BY_ROWS | {"groups": "1"}
     grid = product(("0", "1", "2"), ("1", "2", "4", "16"), ("false", "true"))
@@ -55,6 +56,7 @@ def test_the_programs_own_settings_stand_when_none_searched_is_better(monkeypatc
     assert (tuning.settings["micro_batches"], tuning.settings["cluster"]) == ("5", "keys")
 
 
+@pytest.mark.slow
 def test_every_candidate_is_proved(monkeypatch):
     """The scheduler goes wrong only for one that would not have been chosen."""
     schedule = compiler.schedule

@@ -66,6 +66,7 @@ def test_on_the_host(ranks, micro_batches):
     assert_as_unfused(train(ranks, micro_batches=micro_batches))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [1, 7])
 def test_with_lists_cut_by_tiles_and_every_product_that_can_be_in_onednn(rows, monkeypatch):
     monkeypatch.setattr(tiles, "_TILE_FLOATS", 0)
@@ -74,6 +75,7 @@ def test_with_lists_cut_by_tiles_and_every_product_that_can_be_in_onednn(rows, m
     assert_as_unfused(train(micro_batches=2))
 
 
+@pytest.mark.slow
 def test_the_same_bits_on_every_run():
     torch.testing.assert_close(train(2), train(2), rtol=0, atol=0)
 
@@ -83,6 +85,7 @@ def test_as_a_device_runs_it():
     assert_as_unfused(train(2, hostile(), micro_batches=2))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error::nestc_runtime.errors.DeviceWarning")
 def test_in_triton():
     pytest.importorskip("triton")

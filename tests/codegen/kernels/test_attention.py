@@ -59,6 +59,7 @@ class Case:
             torch.testing.assert_close(ours.double(), theirs, rtol=0, atol=2e-6 * largest)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", ATTENTION, ids=label)
 def test_with_no_race_and_no_access_out_of_bounds(module, shape, monkeypatch):
     """A virtual device checks a forward pass so, but cannot see into a backward one."""
@@ -68,6 +69,7 @@ def test_with_no_race_and_no_access_out_of_bounds(module, shape, monkeypatch):
     Case(module, shape, LENGTHS).compare()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", TIMED, ids=label)
 def test_with_few_programs_and_no_mask_on_any_load(module, shape, monkeypatch):
     watch, launch = lose_masks(monkeypatch), module.launch_attention
@@ -89,6 +91,7 @@ def test_gaps_of_any_size_and_sign_and_scores_that_overflow_exp(module, shape):
     case.compare()
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:invalid value")
 @pytest.mark.parametrize("shape", TIMED, ids=label)
 def test_a_broken_list_reaches_no_other(module, shape):

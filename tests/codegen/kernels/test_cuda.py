@@ -51,6 +51,7 @@ def attention(target, tmp_path_factory):
     return compiled
 
 
+@pytest.mark.slow
 def test_no_register_spills(kernels, attention):
     for kernel in (*kernels, *attention):
         usage = subprocess.check_output([CUOBJDUMP, "-res-usage", kernel.file("cubin")], text=True)

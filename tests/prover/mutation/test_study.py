@@ -24,6 +24,7 @@ def example(name):
     return read_plan(EXAMPLES / f"{name}.plan")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["early", "groups_clip", "ahead1_micro2_stale2", "resident"])
 def test_verdicts_agree_with_what_running_the_mutants_does(form):
     done = list(trials(form, count=14, orders=1))
@@ -44,6 +45,7 @@ def test_each_example_does_what_its_verdict_says(bench):
     assert found == outcomes
 
 
+@pytest.mark.slow
 def test_a_late_writeback_needs_both_its_keys_and_its_order(bench):
     plan = example("late_writeback")
     counterexample = refutation(plan)

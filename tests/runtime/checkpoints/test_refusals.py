@@ -76,6 +76,7 @@ DAMAGE = [
 ]
 
 
+@pytest.mark.slow
 def test_a_missing_cut_or_mismatched_part_is_refused_on_every_rank(saves, tmp_path):
     package = build(PROGRAM)
     for number, (file, damage, message) in enumerate(DAMAGE):

@@ -21,6 +21,7 @@ def straight(steps):
     return on_ranks(build(PROGRAM), 1, body, seed=3)[0]
 
 
+@pytest.mark.slow
 def test_load_with_batches_in_flight_gives_lookups_the_saved_values(tmp_path):
     def body(trainer):
         first = batches(trainer, 0, 1)

@@ -127,6 +127,7 @@ def test_a_sequence_model_makes_the_host_wait_no_more(monkeypatch):
     assert waits == {Kind.ALLREDUCE: ["a stream"], Kind.WRITEBACK: ["a stream"]}
 
 
+@pytest.mark.slow
 def test_among_ranks_it_also_waits_for_the_keys_of_later_batches(monkeypatch):
     package = build(reference.program(clip_norm=1), micro_batches=3, early_rows="true", groups=2)
     waits = waits_in_a_steady_step(package, reference.global_batches(1)[0], monkeypatch, ranks=4)

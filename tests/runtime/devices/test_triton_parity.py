@@ -24,6 +24,7 @@ def trained(package, batches, ranks, seed):
     return results[0][0], [result[1:] for result in results]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ranks", "seed", "sparse", "clip_norm", "lookahead", "store"),
     [

@@ -39,6 +39,7 @@ def excess(loads):
     return (loads.max(-1) / loads.mean(-1) - 1).max()
 
 
+@pytest.mark.slow
 def test_the_costliest_of_16_ranks_is_near_the_mean(monkeypatch):
     """On the real pipeline, counting the lists that reach each rank's dense passes."""
     lengths, loads, compute = log_normal(3, 16, 32), {}, STAGES[Kind.DENSE]
@@ -100,6 +101,7 @@ def test_predictions_and_metrics_are_those_of_each_ranks_own_batches(device):
     torch.testing.assert_close(found, on_ranks(build(text, **PLAIN), 3, body))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("spoil", "cause"),
     [

@@ -93,6 +93,7 @@ def test_a_row_that_is_not_a_number_is_no_hit(package, broken):
     assert math.isnan(evaluate(package, 1, rows, [batch_of(torch.ones(1, 2), [[3]])])["hits"])
 
 
+@pytest.mark.slow
 def test_popularity_scores_as_published_on_kuairand(public_data):
     train, test = (
         pq.read_table(public_data / f"kuairand/histories-{part}.parquet")["history"].to_pylist()

@@ -64,6 +64,7 @@ def test_training_is_that_of_the_padded_model(kind, timed):
     assert_same_training(found, losses, weights)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "negatives"),
     [
@@ -81,6 +82,7 @@ def test_no_split_changes_dropout_or_negatives(kind, negatives):
         assert_same_training(train(build(text, **schedule), own), losses, weights)
 
 
+@pytest.mark.slow
 def test_every_kind_of_target_survives_a_checkpoint_and_a_change_of_ranks(tmp_path):
     text = (Path(__file__).parents[2] / "codegen" / "sequences.nest").read_text()
     data = [batch | {"user": torch.arange(12) % 9} for batch in batches()[:6]]
@@ -101,6 +103,7 @@ def test_every_kind_of_target_survives_a_checkpoint_and_a_change_of_ranks(tmp_pa
     torch.testing.assert_close(found, expected, rtol=0, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error::nestc_runtime.errors.DeviceWarning")
 @pytest.mark.parametrize("device", ["cpu", "virtual"])
 @pytest.mark.parametrize(
@@ -125,6 +128,7 @@ def test_predictions_see_the_last_tokens_of_a_long_list_and_need_aligned_times()
             list(trainer.predict([whole | {"times": batch_of([3, 3, 3])["times"]}]))
 
 
+@pytest.mark.slow
 def test_generated_data_can_be_learnt():
     with build(program("hstu"), dense="adam(lr = 0.01)", **PLAIN).Trainer() as trainer:
         data, held_out = (GeneratedData(trainer.spec, Share(32, 0, 1), 0, x) for x in (False, True))
@@ -174,6 +178,7 @@ def test_an_accelerator_gets_the_same_results_and_never_makes_the_host_wait(
     assert set(waits) == {()}
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error::nestc_runtime.errors.DeviceWarning")
 @pytest.mark.parametrize(("kind", "timed"), [("hstu", False), ("fuxi", True)])
 def test_the_attention_kernels_train_as_the_cpu_does_and_never_make_the_host_wait(

@@ -91,6 +91,7 @@ def test_training_equals_a_plain_loop(evict_after, lookahead, ranks, staleness, 
         assert_same_state(found[1], state)
 
 
+@pytest.mark.slow
 def test_evaluating_and_resuming_neither_age_a_row_nor_renew_it(tmp_path):
     package, batches = stored("rows = dynamic, evict_after = 2", lookahead=3), coming_and_going()
     everything = [batch_of(*range(KEYS)), *[batch_of(0)] * 2, batch_of(*range(KEYS))] * 2
