@@ -1,20 +1,21 @@
 """From a checked program to the `Spec` that the runtime reads."""
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import cast
 
 from nestc_codegen.kernels import state_of
+from nestc_codegen.operations import LOWERINGS
 from nestc_codegen.passes import lower_ids, slices
-from nestc_codegen.sizes import sample_costs
 from nestc_dsl import program as ir
-from nestc_runtime.spec import Call, Group, Input, Loss, Metric, Prediction, Spec, Table
+from nestc_dsl.operations import OPERATIONS
+from nestc_runtime.spec import Call, Cost, Group, Ids, Input, Loss, Metric, Prediction, Spec, Table
 
 
 def lower(program: ir.Program) -> Spec:
     train, evaluate, predict = (
-        replace(each.needs, costs=sample_costs(program.needed_by(each.roots)))
-        for each in slices(program)
+        replace(each.needs, costs=_costs(program.needed_by(each.roots))) for each in slices(program)
     )
     schedule = program.train.lr_schedule
     return Spec(
@@ -38,8 +39,21 @@ def lower(program: ir.Program) -> Spec:
     )
 
 
+def _costs(nodes: Iterable[ir.Node]) -> tuple[Cost, ...]:
+    """Multiply-adds and floats written, by list. Nothing if all samples cost the same."""
+    each: Counter[Ids | None] = Counter()
+    squared: Counter[Ids | None] = Counter()
+    for node in nodes:
+        if isinstance(node.type, ir.Vector):
+            size = LOWERINGS[node.op].size(node)
+            tokens = lower_ids(node.type.tokens) if node.type.tokens else None
+            each[tokens] += size.products + size.floats
+            squared[tokens] += size.attention
+    return tuple(Cost(tokens, each[tokens], squared[tokens]) for tokens in each if any(each))
+
+
 def _inputs(program: ir.Program) -> tuple[Input, ...]:
-    binary = (node.args[1] for node in program.nodes if node.op in ("bce", "auc", "logloss"))
+    binary = (node.args[1] for node in program.nodes if OPERATIONS[node.op].target == "binary")
     labels = {node.options["name"] for node in program.needed_by(binary) if node.op == "input"}
     return tuple(
         Input(i.name, i.kind, i.size, i.missing, i.hash, i.name in labels) for i in program.inputs

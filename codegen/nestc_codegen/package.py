@@ -10,6 +10,7 @@ from nestc_codegen.kernels.attention import attention_of
 from nestc_codegen.lower import lower
 from nestc_codegen.syntax import import_lines, literal
 from nestc_dsl.program import Program
+from nestc_runtime.spec import PACKAGE_VERSION
 
 TEMPLATES = Environment(
     loader=PackageLoader("nestc_codegen"),
@@ -25,7 +26,7 @@ def render(program: Program, plan_text: str, proof_json: str) -> dict[str, str]:
     spec = lower(program)
     source = literal(spec)
     fillings: dict[str, dict[str, object]] = {
-        "__init__.py": {},
+        "__init__.py": {"version": PACKAGE_VERSION},
         "spec.py": {"imports": import_lines(source.imports), "spec": source.lines(head="SPEC = ")},
         "dense.py": {"dense": dense_source(program)},
     }

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import cast
 
 from nestc_dsl import program as ir
+from nestc_dsl.operations import OPERATIONS
 from nestc_dsl.program import Node, Program
 from nestc_runtime.spec import Draw, Ids, Lookup, Pass, Target
 
@@ -17,6 +18,10 @@ class Slice:
     nodes: tuple[Node, ...]  # each after its arguments, though those of `supplied` are left out
     supplied: Mapping[Node, Lookup | Target]
     needs: Pass
+
+    def is_as_supplied(self, node: Node) -> bool:
+        """Whether the node's value is a lookup just as it arrives. A mean must still divide it."""
+        return isinstance(self.supplied.get(node), Lookup) and OPERATIONS[node.op].pooling != "mean"
 
 
 def slices(program: Program) -> tuple[Slice, Slice, Slice]:
@@ -74,7 +79,7 @@ def _lookup(node: Node) -> Lookup | None:
     """A sum or mean straight over a lookup is pooled, so that its tokens are never gathered."""
     if node.op == "negatives":
         return Lookup(str(node.options["table"]), _ids(node))
-    pooled = node.op in ("sum", "mean")
+    pooled = OPERATIONS[node.op].pooling is not None
     rows = node.args[0] if pooled else node
     if rows.op != "lookup":
         return None
@@ -84,7 +89,7 @@ def _lookup(node: Node) -> Lookup | None:
 
 def _targets(node: Node) -> Iterator[tuple[Node, Target]]:
     """The ids that a node reads as numbers, each with the node that it is supplied for."""
-    if node.op == "cross_entropy":
+    if OPERATIONS[node.op].target == "class":
         yield node, Target(_ids(node.args[1]), classes=width(node.args[0]))
     elif node.op != "lookup":
         for argument in node.args:

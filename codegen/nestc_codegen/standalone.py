@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from importlib import resources
 
 from nestc_codegen.package import TEMPLATES
+from nestc_codegen.syntax import GENERATED
 
 WEIGHTS = "model.safetensors"
 COPIES = "_runtime"
@@ -20,7 +21,7 @@ _IMPORT = re.compile(rf"^(\s*from ){_RUNTIME}\b", re.MULTILINE)
 
 def standalone(package: Mapping[str, str]) -> dict[str, str]:
     """The text of each file, by its path, given those of the generated package."""
-    files = {name: package[name] for name in ("spec.py", "dense.py")}
+    files = {name: _from_origins(package[name]) for name in ("spec.py", "dense.py")}
     files["__init__.py"] = TEMPLATES.get_template("exported.py.jinja").render(weights=WEIGHTS)
     unread = list(files.values())
     while unread:
@@ -30,6 +31,22 @@ def standalone(package: Mapping[str, str]) -> dict[str, str]:
                 files[copy] = source.read_text(encoding="utf-8")
                 unread.append(files[copy])
     return {path: _relative(text, path) for path, text in sorted(files.items())}
+
+
+def _from_origins(source: str) -> str:
+    """Imports each name from where it is defined, since `generated` imports the whole runtime."""
+    offered = ast.parse(resources.files(_RUNTIME).joinpath("generated.py").read_bytes())
+    origins = {
+        alias.asname or alias.name: f"from {node.module} import {ast.unparse(alias)}"
+        for node in offered.body
+        if isinstance(node, ast.ImportFrom)
+        for alias in node.names
+    }
+    return re.sub(
+        rf"(?m)^from {GENERATED} import (\([^)]*\)|.*)",
+        lambda found: "\n".join(sorted(origins[name] for name in re.findall(r"\w+", found[1]))),
+        source,
+    )
 
 
 def _imported(source: str) -> Iterator[str]:

@@ -12,6 +12,7 @@ from itertools import groupby
 LINE_LENGTH = 100
 _IMPORT_LENGTH = 88  # the default of import sorters, which accept a line broken sooner
 INDENT = "    "
+GENERATED = "nestc_runtime.generated"
 
 
 class Binding(IntEnum):
@@ -108,6 +109,11 @@ def imported(module: str, name: str | None = None) -> Expression:
     return Expression(source.local, frozenset({source}))
 
 
+def runtime(name: str) -> Expression:
+    """`Name` or `namespace.name`, from the one module of the runtime that packages import."""
+    return Expression(name, imported(GENERATED, name.partition(".")[0]).imports)
+
+
 def attribute(owner: Expression, name: str) -> Expression:
     return Expression(f"{owner.flat}.{name}", owner.imports)
 
@@ -188,7 +194,8 @@ def _construction(value: object) -> Expression:
             given[field.name] = getattr(value, field.name)
     first = fields(value)[0].name
     leading = [given.pop(first)] if isinstance(given.get(first), str) else []
-    return call(imported(type(value).__module__, type(value).__name__), *leading, **given)
+    namespace = "spec." if type(value).__module__ == "nestc_runtime.spec" else ""
+    return call(runtime(namespace + type(value).__name__), *leading, **given)
 
 
 def _brackets(

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal, TypeAlias
 
 from nestc_dsl import limits, sequence_shapes, shapes
@@ -35,6 +36,8 @@ class Operation:
     variadic: bool = False  # any number of operands may follow those named
     broadcasts: bool = True  # if any operand is for each token, the others are made so
     open_keywords: bool = False  # other keywords become options["keywords"]: (name, value) pairs
+    pooling: Literal["sum", "mean"] | None = None  # straight over a lookup, the table does it
+    target: Literal["binary", "class"] | None = None  # the second operand is 0 or 1, or a class id
     fills_target: bool = False  # a number as the last operand becomes a `full_like` of the first
     scores_table: bool = False  # the second operand is a table, and the third its target ids
     has_positions: bool = False  # options["longest"] is the `max` of the first operand's list
@@ -64,6 +67,7 @@ _BLOCK = (
 )
 _HIDDEN = Option("hidden", _WIDTH, None)
 _X, _AB = ("x",), ("a", "b")
+_loss = partial(Operation, options=(_WEIGHT,), role="loss")
 
 _ALL = (
     # Nodes that the checker makes, with their types. No program calls them by name.
@@ -82,8 +86,8 @@ _ALL = (
     ),
     Operation("neg", _X, role="operator"),
     # On ids, `last` and the drops fold into an `ids` node, so these nodes are always of vectors.
-    Operation("sum", _X, shapes.pool),
-    Operation("mean", _X, shapes.pool),
+    Operation("sum", _X, shapes.pool, pooling="sum"),
+    Operation("mean", _X, shapes.pool, pooling="mean"),
     Operation("last", _X, shapes.last),
     Operation("drop_first", _X, shapes.drop(1, 0)),
     Operation("drop_last", _X, shapes.drop(0, 1)),
@@ -138,11 +142,9 @@ _ALL = (
         has_parameters=True,
     ),
     # A loss has one value for each sample or token; `bce` and `mse` average over the width.
-    *(
-        Operation(op, (x, "target"), shapes.against_target, (_WEIGHT,), "loss", fills_target=True)
-        for op, x in (("bce", "logits"), ("mse", "prediction"))
-    ),
-    Operation("cross_entropy", ("logits", "target"), shapes.cross_entropy, (_WEIGHT,), "loss"),
+    _loss("bce", ("logits", "target"), shapes.against_target, target="binary", fills_target=True),
+    _loss("mse", ("prediction", "target"), shapes.against_target, fills_target=True),
+    _loss("cross_entropy", ("logits", "target"), shapes.cross_entropy, target="class"),
     # Their nodes have options["table"], and the targets' rows after the targets.
     Operation(
         "sampled_softmax",
@@ -176,8 +178,10 @@ _ALL = (
         )
         for op in ("hit_rate", "ndcg")
     ),
-    Operation("auc", ("logit", "label"), shapes.binary_metric, role="metric"),
-    Operation("logloss", ("logit", "label"), shapes.binary_metric, role="metric"),
+    *(
+        Operation(op, ("logit", "label"), shapes.binary_metric, role="metric", target="binary")
+        for op in ("auc", "logloss")
+    ),
 )
 
 OPERATIONS = {operation.name: operation for operation in _ALL}

@@ -189,7 +189,7 @@ class Program:
     @property
     def modules(self) -> tuple[str, ...]:
         """The "package.module:Class" of each of the user's modules, in order of first use."""
-        paths = (str(node.options["path"]) for node in self.nodes if node.op == "module")
+        paths = (str(node.options["path"]) for node in self.nodes if "path" in node.options)
         return tuple(dict.fromkeys(paths))
 
     def needed_by(self, roots: Iterable[Node]) -> tuple[Node, ...]:

@@ -3,8 +3,8 @@
 from dataclasses import astuple, dataclass
 
 from nestc.simulator.workload import Workload
+from nestc_codegen.operations import LOWERINGS
 from nestc_codegen.passes import slices
-from nestc_codegen.sizes import size_of
 from nestc_dsl.program import Node, Program, Vector
 
 
@@ -34,6 +34,6 @@ def _is_computed(node: Node) -> bool:
 
 
 def _for_a_sample(node: Node, tokens: float) -> DenseSize:
-    size = size_of(node)
+    size = LOWERINGS[node.op].size(node)
     products = tokens * (size.products + tokens * size.attention)
     return DenseSize(products, tokens * size.floats, size.parameters, size.launches)

@@ -59,6 +59,10 @@ class NetworkError(NestError):
     """The other ranks cannot be reached: one has ended, or has not answered in time."""
 
 
+class PackageError(NestError, ImportError):
+    """A generated package needs a newer nestc."""
+
+
 class PlanError(NestError):
     """A plan cannot be read or run."""
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+PACKAGE_VERSION = 1  # rises with each release that adds to `nestc_runtime.generated`
 DType = Literal["fp32", "fp16", "bf16"]
 GAP_BUCKETS = 128  # of a bias by time gap: two for each doubling of a 64-bit gap
 

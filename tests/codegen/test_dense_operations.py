@@ -7,8 +7,6 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from nestc_codegen.dense.operations import TORCH
-from nestc_dsl.operations import OPERATIONS
 from tests.support.dense_graphs import Model
 from tests.support.micro_batches import assert_same_with_gradients
 
@@ -126,10 +124,6 @@ LOSSES = {
     ),
 }
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
-
-
-def test_every_operation_of_the_language_can_be_written():
-    assert set(TORCH) == set(OPERATIONS) - {"ids"}
 
 
 @pytest.mark.parametrize("expression", CASES, ids=lambda text: text[:50])

@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from nestc_codegen.dense.operations import BATCH, TORCH, runtime
 from nestc_codegen.names import LONGEST, Namespace
+from nestc_codegen.operations import LOWERINGS
+from nestc_codegen.operations.record import BATCH
 from nestc_codegen.passes import Slice
 from nestc_codegen.syntax import (
     INDENT,
@@ -18,6 +19,7 @@ from nestc_codegen.syntax import (
     call,
     literal,
     negative,
+    runtime,
     subscript,
 )
 from nestc_dsl.program import Ids, Node
@@ -81,7 +83,7 @@ class Method:
         return self._lists[key]
 
     def may_overwrite(self, node: Node) -> bool:
-        return TORCH[node.op].fresh and self._uses[node] == 1
+        return LOWERINGS[node.op].fresh and self._uses[node] == 1
 
     def operator(self, node: Node, symbol: str, operands: Sequence[Expression]) -> Expression:
         """Names its longest operands, rather than break a line at an operator."""
@@ -99,7 +101,7 @@ class Method:
         return node.args
 
     def _expression(self, node: Node) -> Expression:
-        return TORCH[node.op].write(node, self)
+        return LOWERINGS[node.op].write(node, self)
 
     def _write(self, node: Node) -> Expression:
         value = self._expression(node)
@@ -129,7 +131,7 @@ class Method:
         own = {
             supply: self._names.values[node]
             for node, supply in reversed(list(self._part.supplied.items()))
-            if node in self._names.values and node.op in ("lookup", "sum")
+            if node in self._names.values and self._part.is_as_supplied(node)
         }
         found: dict[Lookup | Target, Expression] = {}
         needs = self._part.needs
@@ -156,7 +158,7 @@ class Method:
         name = self._names.lists[input]
         name = self._namespace.claim(f"{name}_less_{dropped}") if dropped else name
         lengths = subscript(attribute(BATCH, "lengths"), input)
-        lists = call(runtime("lists", "Lists"), lengths, **keywords)
+        lists = call(runtime("Lists"), lengths, **keywords)
         return self._assign(self._preamble, name, lists)
 
 

@@ -5,18 +5,18 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from nestc_codegen.dense.method import BODY, Method, Names
-from nestc_codegen.dense.operations import SEED, TORCH, runtime, value_of
 from nestc_codegen.names import MODULE_ATTRIBUTES, Namespace
+from nestc_codegen.operations import LOWERINGS
+from nestc_codegen.operations.record import SEED, value_of
 from nestc_codegen.passes import slices
-from nestc_codegen.syntax import INDENT, Import, call, import_lines, literal
+from nestc_codegen.syntax import GENERATED, INDENT, Import, call, import_lines, literal, runtime
 from nestc_dsl.operations import OPERATIONS
 from nestc_dsl.program import Node, Program
 
-_GRAPH = "nestc_runtime.dense.graph"
 _TEMPLATE_IMPORTS = frozenset(
     {
         Import("torch", "Tensor"),
-        *(Import(_GRAPH, n) for n in ("DenseGraph", "MicroBatch", "Output")),
+        *(Import(GENERATED, n) for n in ("DenseGraph", "MicroBatch", "Output")),
     }
 )
 _TEMPLATE_NAMES = ("self", "batch", "len", "float")
@@ -76,7 +76,7 @@ def _layer_names(program: Program) -> dict[Node, str]:
         if _has_parameters(node):
             assert node.statement is not None
             names[node] = node.statement
-        elif TORCH.get(node.op) and TORCH[node.op].layer:
+        elif LOWERINGS[node.op].layer:
             stem = f"{node.statement or ''}.{node.op}"
             names[node] = f"{stem}.{earlier[stem]}"
             earlier[stem] += 1
@@ -106,10 +106,10 @@ def _constructors(layers: Mapping[Node, str], names: Names) -> tuple[list[str], 
     lines: list[str] = []
     imports: set[Import] = set()
     for node, name in layers.items():
-        entry, indent = TORCH[node.op], BODY
+        entry, indent = LOWERINGS[node.op], BODY
         assert entry.layer is not None
         if entry.seeded:
-            context = call(runtime("seeds", "seeded"), SEED, name)
+            context = call(runtime("seeded"), SEED, name)
             lines += context.lines(indent, "with ", ":")
             imports |= context.imports
             indent += INDENT

@@ -9,14 +9,13 @@ from string import ascii_lowercase
 from typing import cast
 
 from nestc_codegen.fusion.flow import Flow
-from nestc_codegen.kernels.formulas import ELEMENTWISE, Formula, Operand, Term
+from nestc_codegen.kernels.formulas import Formula, Operand, Term
 from nestc_codegen.kernels.tiles import MAX_COLUMNS
+from nestc_codegen.operations import ELEMENTWISE, fusion_of
 from nestc_codegen.passes import width
 from nestc_dsl.program import Ids, Node, Number
 from nestc_runtime.fused.kernels import Role
 
-_LAYERS = ("linear", "mlp")
-_POOLS = ("sum", "mean")
 _MOST_TERMS = 7  # more would not be sure to stay in registers, or on Ascend's chip
 _PRODUCT, _BIAS = Operand("product", "product"), Operand("bias", "bias")
 _BIASED = Term("biased", "add", ("product", "bias"))
@@ -55,8 +54,10 @@ class Chain:
 
 
 def chain_ending_at(result: Node, flow: Flow, merge: bool) -> Chain | None:
-    pooled = result.op in _POOLS and not flow.lookup(result)
-    if not (pooled or result.op in _LAYERS or _is_elementwise(result)) or not flow.learns(result):
+    pooled = fusion_of(result) == "pool" and not flow.lookup(result)
+    if not (pooled or fusion_of(result) == "linear" or _is_elementwise(result)) or not flow.learns(
+        result
+    ):
         return None
     last = result.args[0] if pooled else result
     links, source = _links(result, flow)
@@ -71,13 +72,15 @@ def _links(result: Node, flow: Flow) -> tuple[list[Link], Node | None]:
     links: list[Link] = []
     end = result
     while True:
-        link = Link(None, layer=end) if end.op in _LAYERS else _Kernel(end, flow).link()
+        link = Link(None, layer=end) if fusion_of(end) == "linear" else _Kernel(end, flow).link()
         if link.layer is None:
             return [link, *links], None
         links = [*_each_layer(link), *links]
         end = link.layer.args[0]
         joins = (
-            end.op in _LAYERS or _is_elementwise(end) or (end.type.tokens and _is_row(end, flow))
+            fusion_of(end) == "linear"
+            or _is_elementwise(end)
+            or (end.type.tokens and _is_row(end, flow))
         )
         if not (joins and flow.read_once(end) and flow.learns(end)):
             return links, end
@@ -85,7 +88,7 @@ def _links(result: Node, flow: Flow) -> tuple[list[Link], Node | None]:
 
 def _each_layer(last: Link) -> Iterator[Link]:
     assert last.layer is not None
-    if last.layer.op == "linear":
+    if "widths" not in last.layer.options:
         yield last
         return
     *hidden, _ = cast(Sequence[int], last.layer.options["widths"])
@@ -112,12 +115,12 @@ class _Kernel:
 
     def link(self) -> Link:
         read = [argument for member in self._members for argument in member.args]
-        layer = next((x for x in read if x.op in _LAYERS and self._is_private(x)), None)
+        layer = next((x for x in read if fusion_of(x) == "linear" and self._is_private(x)), None)
         if layer:
             self._names[layer] = _BIASED.name
         for node in reversed(self._members):
             arguments = tuple(map(self._name, node.args))
-            if node.op not in _POOLS:
+            if fusion_of(node) != "pool":
                 self._names[node] = f"v{len(self._terms) + 1}"
                 self._terms.append(Term(self._names[node], node.op, arguments))
         if not self._members:
@@ -126,7 +129,9 @@ class _Kernel:
         operands, terms = [operand for _, operand in self._operands.values()], self._terms
         if layer:
             operands, terms = [_PRODUCT, _BIAS, *operands], [_BIASED, *terms]
-        formula = Formula(self._width, tuple(operands), tuple(terms), self._end.op in _POOLS)
+        formula = Formula(
+            self._width, tuple(operands), tuple(terms), fusion_of(self._end) == "pool"
+        )
         return Link(formula, nodes, layer)
 
     def _is_private(self, node: Node) -> bool:

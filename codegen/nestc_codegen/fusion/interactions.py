@@ -7,6 +7,7 @@ from typing import NamedTuple
 from nestc_codegen.fusion.flow import Flow
 from nestc_codegen.kernels.formulas import Pairs
 from nestc_codegen.kernels.tiles import MAX_COLUMNS, MOST_PAIRED_FLOATS, pairs_tile
+from nestc_codegen.operations import fusion_of
 from nestc_codegen.passes import width
 from nestc_dsl.program import Node
 
@@ -35,7 +36,7 @@ class Interaction:
 
 
 def interaction_at(node: Node, flow: Flow) -> Interaction | None:
-    if node.op != "dot_interaction":
+    if fusion_of(node) != "pairs":
         return None
     count, dim = len(node.args), width(node.args[0])
     tile = pairs_tile(count, dim)
@@ -51,7 +52,7 @@ def interaction_at(node: Node, flow: Flow) -> Interaction | None:
 def _blocks(operands: Sequence[Node], flow: Flow) -> list[Block]:
     blocks: list[Block] = []
     for node in operands:
-        as_supplied = bool(flow.lookup(node)) and node.op != "mean" and not node.type.tokens
+        as_supplied = flow.part.is_as_supplied(node) and not node.type.tokens
         looked_up = as_supplied and flow.read_once(node)
         if not blocks or blocks[-1].looked_up != looked_up:
             blocks.append(Block([], looked_up))

@@ -10,6 +10,7 @@ from nestc_codegen.fusion.interactions import Block, Interaction
 from nestc_codegen.fusion.regions import Fused
 from nestc_codegen.kernels.formulas import Formula
 from nestc_codegen.syntax import (
+    GENERATED,
     INDENT,
     Expression,
     Import,
@@ -18,20 +19,17 @@ from nestc_codegen.syntax import (
     import_lines,
     imported,
     literal,
+    runtime,
     subscript,
 )
+from nestc_dsl.operations import OPERATIONS
 from nestc_dsl.program import Node, Program
 from nestc_runtime.fused.kernels import Kernel
 from nestc_runtime.spec import Lookup, Target
 
-_MODULE = "nestc_runtime.fused.fusion"
 _FUSION, _LOOKUPS = Expression("fusion"), Expression("fusion.lookups")
 _TEMPLATE_IMPORTS = frozenset(
-    {
-        Import("torch", "Tensor"),
-        Import("nestc_runtime.dense.graph", "MicroBatch"),
-        Import(_MODULE, "Fusion"),
-    }
+    {Import("torch", "Tensor"), Import(GENERATED, "MicroBatch"), Import(GENERATED, "Fusion")}
 )
 _LONGEST_TAKE = 50  # characters, after the names that it is unpacked into
 _TEMPLATE_NAMES = ("dense", "Dense", "fusion", "range", "losses")
@@ -96,7 +94,7 @@ class _FusedMethod(Method):
 
     def _expression(self, node: Node) -> Expression:
         match self._fused.regions.get(node):
-            case Chain() as chain if node.op == "mean":
+            case Chain() as chain if OPERATIONS[node.op].pooling == "mean":
                 sums = self._temporary(node, self._chain(chain))
                 return self.operator(
                     node, "/", [sums, attribute(self.lists(chain.tokens), "divisors")]
@@ -128,7 +126,7 @@ class _FusedMethod(Method):
             fields["kernel"] = Expression(_constant(self._fused.kernels[link.formula]))
         if link.operands:
             fields["operands"] = list(map(self.value, link.operands))
-        return call(imported(_MODULE, "Link"), **fields)
+        return call(runtime("Link"), **fields)
 
     def _block(self, block: Block) -> Expression:
         if block.looked_up:

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple, cast
 
+from nestc_codegen.operations import fusion_of
 from nestc_dsl.program import Program, Vector
 
 
@@ -44,7 +45,7 @@ def attention_of(program: Program) -> list[Attention]:
     """One for each form and size, however many blocks and layers have it."""
     found = set()
     for node in program.nodes:
-        if node.op in ("hstu", "fuxi"):
+        if fusion_of(node) == "attention":
             heads, width = cast(int, node.options["heads"]), cast(Vector, node.type).width
             found.add(Attention(Form(node.op, timed=len(node.args) > 1), heads, width // heads))
     return sorted(found)

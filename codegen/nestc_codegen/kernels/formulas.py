@@ -6,27 +6,9 @@ Statements are Python over whole vectors. `gate(x, v)` is zero where x is at mos
 import re
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
+from nestc_codegen.operations import ELEMENTWISE
 from nestc_runtime.fused.kernels import Role
-
-
-class Elementwise(NamedTuple):
-    """Of the operands {0} and {1}. Gradients may also read the result {y} and its gradient {d}."""
-
-    value: str
-    gradients: tuple[str, ...]
-
-
-# torch's own exp, tanh and erf are faster and more exact than any that numba could inline.
-ELEMENTWISE = {
-    "add": Elementwise("{0} + {1}", ("{d}", "{d}")),
-    "sub": Elementwise("{0} - {1}", ("{d}", "-{d}")),
-    "mul": Elementwise("{0} * {1}", ("{d} * {1}", "{d} * {0}")),
-    "div": Elementwise("{0} / {1}", ("{d} / {1}", "-{d} * ({y} / {1})")),
-    "neg": Elementwise("-{0}", ("-{d}",)),
-    "relu": Elementwise("gate({0}, {0})", ("gate({y}, {d})",)),
-}
 
 
 @dataclass(frozen=True)

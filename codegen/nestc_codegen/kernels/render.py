@@ -12,8 +12,8 @@ from nestc_codegen.kernels import tiles
 from nestc_codegen.kernels.attention import Attention
 from nestc_codegen.kernels.formulas import Formula, Pairs
 from nestc_codegen.kernels.optimizers import Rule, rule_of
+from nestc_codegen.syntax import GENERATED, Import, import_lines
 from nestc_runtime.spec import GAP_BUCKETS, DType, Group
-from nestc_runtime.tables.kernels import CONTRACT_VERSION
 
 FILES = ("kernels_host.py", "kernels_triton.py")
 _VECTOR_FUNCTIONS = ("dot", "gate", "load", "prefetch", "sqrt", "store", "zeros")
@@ -57,9 +57,11 @@ def render_kernels(
 
 
 def _tidied(text: str) -> str:
-    """Imports just the vector functions that the kernels call."""
-    called = (name for name in _VECTOR_FUNCTIONS if re.search(rf"(?<![\w.]){name}\(", text))
-    return text.replace("VECTOR_FUNCTIONS", ", ".join(called))
+    """Imports just those of the runtime's functions that the kernels call."""
+    known = "arrays", "host_kernel", *_VECTOR_FUNCTIONS
+    called = (name for name in known if re.search(rf"(?<![\w.]){name}\(|@{name}", text))
+    imports = import_lines(Import(GENERATED, name) for name in ("GroupKernels", *called))
+    return text.replace("RUNTIME_IMPORTS", "\n".join(imports))
 
 
 def _shared_update(group: Group, updates: list[Update]) -> Update:
@@ -84,9 +86,7 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    templates.globals.update(
-        tiles=tiles, GAP_BUCKETS=GAP_BUCKETS, CONTRACT_VERSION=CONTRACT_VERSION
-    )
+    templates.globals.update(tiles=tiles, GAP_BUCKETS=GAP_BUCKETS)
     templates.tests["pairs"] = lambda kernel: isinstance(kernel, Pairs)
     templates.filters["in_triton"] = _in_triton
     return templates

@@ -80,7 +80,7 @@ class Nodes:
         if isinstance(result, Index):
             return self._shared("ids", (), {}, result, span)
         self._check_width(result, span)
-        if operation.name == "cross_entropy":
+        if operation.target == "class":
             classes = cast(Vector, args[0].type).width
             room = f"there are {classes} classes"
             self._check_fit(cast(Index, args[1].type), classes, room, operands[1].span)

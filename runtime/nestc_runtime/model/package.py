@@ -30,6 +30,7 @@ class LoadedPackage:
     fused: FusedPass | None
     attention: KernelsByShape  # the host has none: it attends in PyTorch
     digest: str  # the same exactly for packages of one program and plan
+    version: int  # its PACKAGE_VERSION, or 0 for a package from before there were versions
 
     @classmethod
     def named(cls, package: str, kernels: KernelSet) -> Self:
@@ -42,7 +43,12 @@ class LoadedPackage:
             _fused(package, kernels),
             getattr(_kernels(package, kernels), "ATTENTION", {}),
             _digest(package),
+            _version(package),
         )
+
+
+def _version(package: str) -> int:
+    return getattr(import_module(package), "PACKAGE_VERSION", 0)
 
 
 def _digest(package: str) -> str:
@@ -66,11 +72,8 @@ def _proved_plan(package: str) -> Plan:
 
 
 def _table_kernels(package: str, kernel_set: KernelSet) -> Sequence[GroupKernels]:
-    module = _kernels(package, kernel_set)
-    kernels: Sequence[GroupKernels] = module.KERNELS
-    if hasattr(module, "CONTRACT_VERSION"):
-        return kernels
-    return [CompactingKernels(each) for each in kernels]
+    kernels: Sequence[GroupKernels] = _kernels(package, kernel_set).KERNELS
+    return kernels if _version(package) else [CompactingKernels(each) for each in kernels]
 
 
 def _fused(package: str, kernel_set: KernelSet) -> FusedPass | None:

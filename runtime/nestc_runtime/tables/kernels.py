@@ -14,8 +14,6 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-CONTRACT_VERSION = 2  # kernel modules declare the one they keep; those of version 1 declare none
-
 
 class Rows(NamedTuple):
     """Rows of one group, with their optimizer state."""

@@ -68,6 +68,7 @@ def test_every_operation_is_exported_with_only_torch_numpy_and_safetensors(expor
     assert_same([model(batch) for batch in [*given, none]], wanted, 1e-5)
     needed = {name for file in tmp_path.rglob("*.py") for name in libraries_of(file)}
     assert needed - sys.stdlib_module_names == {"numpy", "safetensors", "torch"}
+    assert not {"generated.py", "trainer.py"} & {file.name for file in tmp_path.rglob("*.py")}
 
 
 def libraries_of(file):

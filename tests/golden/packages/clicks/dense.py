@@ -4,9 +4,7 @@ import torch
 from torch import Tensor, nn
 
 # isort: split
-from nestc_runtime.dense.graph import DenseGraph, MicroBatch, Output
-from nestc_runtime.dense.losses import bce
-from nestc_runtime.dense.seeds import seeded
+from nestc_runtime.generated import DenseGraph, MicroBatch, Output, loss, seeded
 
 
 class Dense(DenseGraph):
@@ -28,7 +26,7 @@ class Dense(DenseGraph):
         )
         hidden = torch.relu_(self.hidden(x))
         logit = self.logit(hidden)
-        return [bce(logit, is_click)]
+        return [loss.bce(logit, is_click)]
 
     def metrics(self, batch: MicroBatch) -> dict[str, tuple[Tensor, ...]]:
         users_user_id, videos_video_id, tabs_tab = batch.lookups

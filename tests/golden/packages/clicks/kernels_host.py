@@ -4,9 +4,17 @@ Widths are literals, so a row stays in vector registers while it is worked on.
 `load` widens a 16-bit row to float32, and `store` rounds it.
 """
 
-from nestc_runtime.tables.jit import arrays, host_kernel
-from nestc_runtime.tables.kernels import GroupKernels
-from nestc_runtime.tables.simd import dot, load, prefetch, sqrt, store, zeros
+from nestc_runtime.generated import (
+    GroupKernels,
+    arrays,
+    dot,
+    host_kernel,
+    load,
+    prefetch,
+    sqrt,
+    store,
+    zeros,
+)
 
 
 @host_kernel(allocates=False)
@@ -133,5 +141,4 @@ class RowwiseAdagrad16(Width16):
         rowwise_adagrad_16(*arguments, float(lr))
 
 
-CONTRACT_VERSION = 2
 KERNELS: tuple[GroupKernels, ...] = (RowwiseAdagrad16(),)

@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 
 if TYPE_CHECKING:
-    from nestc_runtime.tables.kernels import GroupKernels
+    from nestc_runtime.generated import GroupKernels
 
 MAX_PROGRAMS = 65_535
 NVIDIA_OPTIONS = {"maxnreg": 255}  # left to choose, ptxas spills to fit more programs
@@ -333,5 +333,4 @@ class RowwiseAdagrad16(Kernels):
         launch(rowwise_adagrad_16, self.tile, len(index), *arguments)
 
 
-CONTRACT_VERSION = 2
 KERNELS: tuple[GroupKernels, ...] = (RowwiseAdagrad16(),)

@@ -5,29 +5,34 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 # isort: split
-from nestc_runtime.dense.batch_norm import BatchNorm
-from nestc_runtime.dense.dropout import Dropout
-from nestc_runtime.dense.graph import DenseGraph, MicroBatch, Output
-from nestc_runtime.dense.layers import MLP, Cross
-from nestc_runtime.dense.lists import Lists
-from nestc_runtime.dense.losses import bce, cross_entropy, mse
-from nestc_runtime.dense.modules import call_module, load_module
-from nestc_runtime.dense.products import dot, dot_interaction, fm
-from nestc_runtime.dense.seeds import seeded
+from nestc_runtime.generated import (
+    BatchNorm,
+    DenseGraph,
+    Dropout,
+    Lists,
+    MicroBatch,
+    Output,
+    call_module,
+    layers,
+    load_module,
+    loss,
+    products,
+    seeded,
+)
 
 
 class Dense(DenseGraph):
     def __init__(self, seed: int) -> None:
         super().__init__()
         with seeded(seed, "states"):
-            self.states = MLP(4, widths=[8, 4])
+            self.states = layers.MLP(4, widths=[8, 4])
         self.states_dropout = Dropout(0.25, seed, "states.dropout.0")
         self.scaled = BatchNorm(3, group=2, eps=1e-05, momentum=0.1)
         with seeded(seed, "bottom"):
             self.bottom = nn.Linear(3, 4)
         self.pairs = nn.LayerNorm(4, eps=1e-05)
         with seeded(seed, "crossed"):
-            self.crossed = Cross(16, layers=2)
+            self.crossed = layers.Cross(16, layers=2)
         self.tower = load_module(
             seed,
             "tower",
@@ -65,21 +70,25 @@ class Dense(DenseGraph):
         scaled = self.scaled(torch.log1p(torch.relu(counts)), batch)
         bottom = functional.gelu(self.bottom(scaled))
         pairs_part = torch.cat(
-            [dot_interaction([me, pooled, bottom]), fm([me, pooled, bottom])],
+            [products.dot_interaction([me, pooled, bottom]), products.fm([me, pooled, bottom])],
             dim=1,
         )
         pairs = self.pairs(pairs_part)
         crossed = self.crossed(torch.cat([pairs, functional.silu(-summary)], dim=1))
         tower = call_module(self.tower, "tower", [me, (seen, history.lengths)], out=4)
         twice = call_module(self.twice, "twice", [(seen, history.lengths)], out=4, per_token=True)
-        logit = self.logit(crossed) + dot(torch.tanh(tower), me)
+        logit = self.logit(crossed) + products.dot(torch.tanh(tower), me)
         next = self.next(past)
         return [
-            bce(logit, label),
-            mse(twice, torch.full_like(twice, 1.0)),
-            cross_entropy(next, actions_classes),
-            cross_entropy(bottom, genre_classes),
-            cross_entropy(torch.cat([me, logit], dim=1), actions_classes_2, absent=actions.empty),
+            loss.bce(logit, label),
+            loss.mse(twice, torch.full_like(twice, 1.0)),
+            loss.cross_entropy(next, actions_classes),
+            loss.cross_entropy(bottom, genre_classes),
+            loss.cross_entropy(
+                torch.cat([me, logit], dim=1),
+                actions_classes_2,
+                absent=actions.empty,
+            ),
         ]
 
     def metrics(self, batch: MicroBatch) -> dict[str, tuple[Tensor, ...]]:
@@ -106,14 +115,17 @@ class Dense(DenseGraph):
         scaled = self.scaled(torch.log1p(torch.relu(counts)), batch)
         bottom = functional.gelu(self.bottom(scaled))
         pairs_part = torch.cat(
-            [dot_interaction([me, pooled, bottom]), fm([me, pooled, bottom])],
+            [products.dot_interaction([me, pooled, bottom]), products.fm([me, pooled, bottom])],
             dim=1,
         )
         pairs = self.pairs(pairs_part)
         crossed = self.crossed(torch.cat([pairs, functional.silu(-summary)], dim=1))
         tower = call_module(self.tower, "tower", [me, (seen, history.lengths)], out=4)
-        logit = self.logit(crossed) + dot(torch.tanh(tower), me)
-        return {"auc": (logit, label), "logloss": (dot(seen, seen_part), history.spread(label))}
+        logit = self.logit(crossed) + products.dot(torch.tanh(tower), me)
+        return {
+            "auc": (logit, label),
+            "logloss": (products.dot(seen, seen_part), history.spread(label)),
+        }
 
     def outputs(self, batch: MicroBatch) -> dict[str, Output]:
         me, items_history, kinds_actions, items_history_sum, items_history_last = batch.lookups
@@ -137,11 +149,11 @@ class Dense(DenseGraph):
         scaled = self.scaled(torch.log1p(torch.relu(counts)), batch)
         bottom = functional.gelu(self.bottom(scaled))
         pairs_part = torch.cat(
-            [dot_interaction([me, pooled, bottom]), fm([me, pooled, bottom])],
+            [products.dot_interaction([me, pooled, bottom]), products.fm([me, pooled, bottom])],
             dim=1,
         )
         pairs = self.pairs(pairs_part)
         crossed = self.crossed(torch.cat([pairs, functional.silu(-summary)], dim=1))
         tower = call_module(self.tower, "tower", [me, (seen, history.lengths)], out=4)
-        logit = self.logit(crossed) + dot(torch.tanh(tower), me)
+        logit = self.logit(crossed) + products.dot(torch.tanh(tower), me)
         return {"click": torch.sigmoid(logit), "tokens": (past, history_less_1.lengths)}

@@ -4,9 +4,17 @@ Widths are literals, so a row stays in vector registers while it is worked on.
 `load` widens a 16-bit row to float32, and `store` rounds it.
 """
 
-from nestc_runtime.tables.jit import arrays, host_kernel
-from nestc_runtime.tables.kernels import GroupKernels
-from nestc_runtime.tables.simd import dot, load, prefetch, sqrt, store, zeros
+from nestc_runtime.generated import (
+    GroupKernels,
+    arrays,
+    dot,
+    host_kernel,
+    load,
+    prefetch,
+    sqrt,
+    store,
+    zeros,
+)
 
 
 @host_kernel(allocates=False)
@@ -309,7 +317,6 @@ class RowwiseAdagrad2(Width2):
         rowwise_adagrad_2(*arguments, float(lr))
 
 
-CONTRACT_VERSION = 2
 KERNELS: tuple[GroupKernels, ...] = (
     RowwiseAdagrad4(),
     Adam4(),

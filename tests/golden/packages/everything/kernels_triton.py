@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 
 if TYPE_CHECKING:
-    from nestc_runtime.tables.kernels import GroupKernels
+    from nestc_runtime.generated import GroupKernels
 
 MAX_PROGRAMS = 65_535
 NVIDIA_OPTIONS = {"maxnreg": 255}  # left to choose, ptxas spills to fit more programs
@@ -438,7 +438,6 @@ class RowwiseAdagrad2(Kernels):
         launch(rowwise_adagrad_2, self.tile, len(index), *arguments)
 
 
-CONTRACT_VERSION = 2
 KERNELS: tuple[GroupKernels, ...] = (
     RowwiseAdagrad4(),
     Adam4(),
