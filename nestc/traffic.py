@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import pairwise
 from typing import Self
 
 # Keys whose ranks are within this ratio count as equally likely, which errs by under 0.1%.
@@ -29,15 +28,6 @@ class Popularity:
         `distinct(n, m)` those of them that a batch of m also uses.
         """
         return _distinct(self, draws, unless)
-
-    def first_uses(self, draws: float, micro_batches: int) -> list[float]:
-        """The keys that each micro-batch is the first to use. Reversed, the last to use."""
-        seen = (self.distinct(draws * done / micro_batches) for done in range(micro_batches + 1))
-        return [after - before for before, after in pairwise(seen)]
-
-    def shared(self, draws: float, others: float) -> float:
-        """The share of the keys among `draws` ids that are also among `others`."""
-        return self.distinct(draws, others) / self.distinct(draws) if draws else 0.0
 
 
 @lru_cache(maxsize=1024)

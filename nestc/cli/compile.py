@@ -1,3 +1,4 @@
+from collections import defaultdict
 from pathlib import Path
 from typing import Annotated
 
@@ -5,6 +6,8 @@ import typer
 
 from nestc.cli.options import AsJson, ClusterFile, PlanFile, ProgramFile, Settings, overrides
 from nestc.cli.output import show
+
+MAX_LINES = 12
 
 Folder = Annotated[
     Path, typer.Option("-o", "--output", metavar="DIR", help="Write the package to DIR/NAME.")
@@ -25,11 +28,23 @@ def compile_(
 
     program = load(file, overrides(settings))
     from nestc.compiler import compile_program  # a wrong program need not wait for the prover
-    from nestc.scheduler.reasons import sharding_fields, sharding_lines
 
     package = compile_program(program, plan, read_cluster(cluster))
     folder = package.write(output)
     figures = ", ".join(f"{key} = {str(value).lower()}" for key, value in package.summary.items())
-    lines = [f"proved and wrote {folder}", figures, *sharding_lines(package.sharding)]
+    tables = {name: c.way._asdict() | {"reason": c.reason} for name, c in package.sharding.items()}
+    lines = [f"proved and wrote {folder}", figures, *_sharding_lines(tables)]
     fields = {"name": package.name, "package": str(folder), "proved": True, **package.summary}
-    show("\n  ".join(lines), fields | {"tables": sharding_fields(package.sharding)}, as_json)
+    show("\n  ".join(lines), fields | {"tables": tables}, as_json)
+
+
+def _sharding_lines(tables: dict[str, dict[str, str]]) -> list[str]:
+    """One line for all the tables of which the same is said."""
+    alike = defaultdict(list)
+    for name, choice in tables.items():
+        alike["shard = {shard}, send = {send} ({reason})".format(**choice)].append(name)
+    lines = []
+    for way, names in list(alike.items())[:MAX_LINES]:
+        some = ", ".join(names) if len(names) <= 3 else f"{names[0]} and {len(names) - 1} more"
+        lines.append(f"{some}: {way}")
+    return [*lines, "and more, which --json lists"] if len(alike) > MAX_LINES else lines

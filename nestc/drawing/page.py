@@ -8,7 +8,6 @@ from nestc.drawing.graphs import model_graph, stage_graph
 from nestc.drawing.markup import template
 from nestc.drawing.model import Drawing
 from nestc.drawing.timeline_svg import timeline_svg
-from nestc.scheduler.reasons import reason
 from nestc_runtime.plan import format_plan
 from nestc_runtime.plan.timeline import Share
 
@@ -17,7 +16,7 @@ def page(drawing: Drawing) -> str:
     program, timed = drawing.program, [panel for panel in drawing.panels if panel.breakdown]
     tables = defaultdict(list)
     for name, choice in drawing.sharding.items():
-        tables[choice.way, reason(choice)].append(name)
+        tables[choice.way, choice.reason].append(name)
     html = template(
         "page.html",
         drawing=drawing,

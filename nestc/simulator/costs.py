@@ -7,7 +7,7 @@ from pathlib import Path
 
 from nestc.figures import FiguresError, Limits, checked_figures, read_figures, syntax_error
 from nestc.simulator.events import Resource, Work
-from nestc.simulator.workload import TableLoad
+from nestc.workload import TableLoad
 from nestc_runtime.plan import Kind, Operation, Plan
 
 Costs = Mapping[Kind, float]

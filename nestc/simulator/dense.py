@@ -2,7 +2,7 @@
 
 from dataclasses import astuple, dataclass
 
-from nestc.simulator.workload import Workload
+from nestc.workload import Workload
 from nestc_codegen.operations import LOWERINGS
 from nestc_codegen.passes import slices
 from nestc_dsl.program import Node, Program, Vector

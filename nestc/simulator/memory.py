@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from nestc.cluster import GB, Cluster
 from nestc.simulator.stages import Stages
-from nestc.simulator.workload import FLOAT, TableLoad, dealt
+from nestc.workload import FLOAT, TableLoad, Workload
 from nestc_runtime.errors import NestError
 from nestc_runtime.plan import Buffer, Keys
 
@@ -48,7 +48,7 @@ def memory_of(stages: Stages) -> Memory:
     state = _STATE_COPIES.get(workload.spec.dense_optimizer.name, 2)
     copies = 1 + state + slots(Buffer.PARTIALS) + slots(Buffer.TOTALS)
     device = {
-        "tables": _stored(workload.tables, "device"),
+        "tables": _stored(workload, "device"),
         "dense model": copies * FLOAT * dense.parameters,
         "activations": (FLOAT * dense.floats * workload.samples + looked_up) / plan.micro_batches,
         "row caches": slots(Buffer.CACHE) * cached,
@@ -59,10 +59,10 @@ def memory_of(stages: Stages) -> Memory:
     }
     dealt_slots = slots(Buffer.DEALT) if plan.balances else 0
     batches = (slots(Buffer.RAW) + dealt_slots + slots(Buffer.STAGED)) * stages.batch_bytes
-    return Memory(device, {"tables": _stored(workload.tables, "memory"), "batches": batches})
+    return Memory(device, {"tables": _stored(workload, "memory"), "batches": batches})
 
 
-def _stored(tables: list[TableLoad], store: str) -> float:
+def _stored(workload: Workload, store: str) -> float:
     """The worker with the most whole tables' bytes need not be the busiest."""
 
     def size(load: TableLoad) -> float:
@@ -71,9 +71,9 @@ def _stored(tables: list[TableLoad], store: str) -> float:
             rows = load.popularity.distinct(load.table.evict_after * load.workers * load.draws)
         return rows * load.row_bytes * (load.group.store == store)
 
-    hands = dealt([load for load in tables if load.is_whole])
-    split = sum(size(load) * load.held for load in tables if not load.is_whole)
-    return split + max((sum(map(size, hand)) for hand in hands), default=0)
+    split = sum(size(load) * load.held for load in workload.tables if not load.is_whole)
+    whole = (sum(map(size, own)) for own in workload.by_owner(workload.tables))
+    return split + max(whole, default=0)
 
 
 def _check(parts: Mapping[str, float], workers: int, has: float, place: str, advice: str) -> None:

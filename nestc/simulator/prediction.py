@@ -17,7 +17,7 @@ from nestc.simulator.dense import dense_size
 from nestc.simulator.events import Phase, Resource, Work, run
 from nestc.simulator.memory import Memory, memory_of
 from nestc.simulator.stages import Cost, Stages
-from nestc.simulator.workload import Workload
+from nestc.workload import Workload
 from nestc_codegen.lower import lower
 from nestc_dsl.program import Program
 from nestc_runtime.job.findings import Probe, Survey

@@ -4,11 +4,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from nestc.scheduler.sharding import KEY_BYTES, REQUEST_BYTES
 from nestc.simulator.dense import DenseSize
 from nestc.simulator.events import Phase, Resource
 from nestc.simulator.network import Peers, Transfer, all_reduce, all_to_all, moving
-from nestc.simulator.workload import FLOAT, TableLoad, Workload
+from nestc.workload import FLOAT, KEY_BYTES, REQUEST_BYTES, TableLoad, Workload
 from nestc_runtime.plan import Keys, Kind, Operation, Plan
 from nestc_runtime.plan.timeline import is_collective
 from nestc_runtime.spec import Ids
@@ -82,8 +81,10 @@ class Stages:
     def _route(self, operation: Operation) -> Cost:
         """Sizes, then keys; then the keys of the other copies."""
         header = all_to_all(_HEADER * self._cluster.workers, self._everyone, self._cluster)
-        transfer = header + self._all_to_all(self._tables, _keys_asked, lambda _: REQUEST_BYTES)
-        keys, rounds = sum(map(_keys_asked, self._tables)), 2
+        transfer = header + self._all_to_all(
+            self._tables, lambda x: x.keys_asked, lambda _: REQUEST_BYTES
+        )
+        keys, rounds = sum(load.keys_asked for load in self._tables), 2
         if heard := _by_twins(self._trained, lambda x: x.copies * x.owned_for_one_copy):
             each = (all_to_all(KEY_BYTES * n, twins, self._cluster) for twins, n in heard.items())
             transfer = sum(each, transfer + header)
@@ -93,12 +94,12 @@ class Stages:
     def _triage(self, operation: Operation) -> Cost:
         """The keys of the first and last micro-batches are looked up, and every key answered."""
         ends = len(self.plan.of_kind(Kind.EARLY, Kind.LATE)) / self.plan.micro_batches
-        keys = sum(load.served(_keys_asked(load)) for load in self._tables) * ends
-        answers = self._all_to_all(self._tables, _keys_asked, lambda _: KEY_BYTES)
+        keys = sum(load.served(load.keys_asked) for load in self._tables) * ends
+        answers = self._all_to_all(self._tables, lambda x: x.keys_asked, lambda _: KEY_BYTES)
         return Cost(self._kernels, self._keys(keys), answers)
 
     def _index(self, operation: Operation) -> Cost:
-        keys = sum(load.served(_keys_asked(load)) + load.owned(Keys()) for load in self._tables)
+        keys = sum(load.served(load.keys_asked) + load.owned(Keys()) for load in self._tables)
         return Cost(self._kernels * (8 + self.plan.micro_batches), self._keys(keys))
 
     def _move_rows(self, operation: Operation) -> Cost:
@@ -218,12 +219,8 @@ def _by_twins(
     return sizes
 
 
-def _keys_asked(load: TableLoad) -> float:
-    return load.ids if load.sends_sums else load.asked(Keys())
-
-
 def _inbox_bytes(load: TableLoad) -> float:
-    return load.served(_keys_asked(load)) * load.vector_bytes
+    return load.served(load.keys_asked) * load.vector_bytes
 
 
 def _gradient_bytes(load: TableLoad) -> float:

@@ -1,5 +1,7 @@
 """What the runtime knows of a program. A generated package holds one `Spec`, as a literal."""
 
+import heapq
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -183,3 +185,26 @@ class Spec:
 def copies_on(ranks: int, asked: int) -> int:
     """The most copies, up to those asked for, among which the ranks divide evenly."""
     return next(copies for copies in range(min(asked, ranks), 0, -1) if ranks % copies == 0)
+
+
+def whole_table_owners(spec: Spec, ranks: int) -> dict[str, int]:
+    """Which rank of a copy holds each table with `shard = table`.
+
+    The busiest table goes first, and each goes to the rank with the least work so far.
+    """
+    sizes = {declared.name: declared.size for declared in spec.inputs}
+    uses: Counter[str] = Counter()
+    for lookup in spec.train.lookups:
+        uses[lookup.table] += sizes.get(lookup.ids.input, 1)
+    whole = [
+        (uses[table.name] * group.dim, (table.rows or 0) * group.dim, table.name)
+        for group in spec.groups
+        for table in group.tables
+        if group.shard == "table"
+    ]
+    span = ranks // copies_on(ranks, spec.copies)
+    least_busy, owners = [(0, 0, rank) for rank in range(min(span, len(whole)))], {}
+    for work, size, name in sorted(whole, reverse=True):
+        had_work, had_size, owners[name] = heapq.heappop(least_busy)
+        heapq.heappush(least_busy, (had_work + work, had_size + size, owners[name]))
+    return owners

@@ -6,7 +6,6 @@ import pytest
 
 from nestc.cluster import Cluster
 from nestc.scheduler import settings_for
-from nestc.scheduler.reasons import reason
 from nestc.scheduler.sharding import Way
 from nestc_dsl import parse
 
@@ -53,12 +52,22 @@ def test_each_kind_of_table_gets_its_way(case, way):
 def test_a_table_s_own_setting_beats_the_schedule_s_and_both_beat_the_planner():
     assert choice(100, 16, 20, shard="table", send="sums").way == Way("table", "sums")
     own = choice(100, 16, 20, options=", shard = rows", shard="table")
-    assert own.way.shard == "rows" and "the program sets `shard`" in reason(own)
+    assert own.way.shard == "rows" and "the program sets `shard`" in own.reason
 
 
 def test_a_table_lies_whole_only_where_there_is_room():
     cramped = choice(10**6, 16, 50, cluster=replace(Cluster(), host_memory_gb=4))
-    assert cramped.way.shard == "rows" and "too large" in reason(cramped)
+    assert cramped.way.shard == "rows" and "too large" in cramped.reason
+
+
+def test_the_room_that_a_table_needs_is_that_of_its_stored_rows():
+    def fits_whole(options):
+        cluster = replace(Cluster(), host_memory_gb=8)  # so a table may take 200 MB
+        return "too large" not in choice(10**6, 16, 50, options=options, cluster=cluster).reason
+
+    assert fits_whole(", dtype = bf16, optimizer = sgd(lr = 1)")
+    assert not fits_whole(", optimizer = sgd(lr = 1)")
+    assert not fits_whole(", dtype = bf16, optimizer = adagrad(lr = 1)")
 
 
 def test_micro_batches_grow_with_the_traffic_up_to_a_limit():

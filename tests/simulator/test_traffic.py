@@ -19,14 +19,12 @@ def test_bands_agree_with_the_sum_over_every_key(rows, draws, skew):
 def test_counts_agree_with_drawn_ids():
     rng, popularity = np.random.default_rng(0), zipf(100_000, 1.05)
     batch, other = (rng.choice(100_000, n, p=chances(100_000, 1.05)) for n in (40_000, 80_000))
-    keys, firsts = np.unique(batch, return_index=True)
-    in_other = np.isin(keys, other)
-    assert popularity.first_uses(40_000, 4) == pytest.approx(np.bincount(firsts // 10_000), 0.05)
-    assert popularity.shared(40_000, 80_000) == pytest.approx(in_other.mean(), rel=0.03)
+    in_other = np.isin(np.unique(batch), other)
+    assert popularity.distinct(40_000, 80_000) == pytest.approx(in_other.sum(), rel=0.03)
     assert popularity.distinct(40_000, unless=80_000) == pytest.approx((~in_other).sum(), rel=0.03)
 
 
 def test_extremes():
     assert zipf(1, 1.05).distinct(5) == pytest.approx(1)
-    assert zipf(1, 1.05).distinct(0) == zipf(1, 1.05).shared(0, 5) == 0
+    assert zipf(1, 1.05).distinct(0) == zipf(1, 1.05).distinct(0, 5) == 0
     assert zipf(2**63, 0).distinct(1000) == pytest.approx(1000)

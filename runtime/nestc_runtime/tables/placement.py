@@ -10,7 +10,6 @@ which of them has it. So a rank needs no index of its rows.
 - A dynamic table's key is the id itself, and a hash of it picks the rank.
 """
 
-import heapq
 from collections import Counter
 from dataclasses import dataclass
 
@@ -20,7 +19,7 @@ from nestc_runtime.core.arrays import Ints
 from nestc_runtime.core.jagged import Lists
 from nestc_runtime.core.jit import host_kernel
 from nestc_runtime.core.keys import mix
-from nestc_runtime.spec import Group, Spec, Table, copies_on
+from nestc_runtime.spec import Group, Spec, copies_on, whole_table_owners
 
 
 @dataclass(frozen=True)
@@ -47,7 +46,7 @@ class Placement:
         self._keyings: dict[str, _Keying] = {}
         self.local_rows: dict[str, range] = {}
         """Where this rank keeps its part of a table, within the group."""
-        self._members = _deal_tables(spec, span)
+        self._members = whole_table_owners(spec, ranks)
         filled = [self._lay_out(number) for number in range(len(spec.groups))]
         self.group_rows = [rows[self._own_member(number)] for number, rows in enumerate(filled)]
         self.has_short_rows = not any(map(_is_dynamic, spec.groups)) and all(
@@ -108,24 +107,6 @@ class Placement:
 
 def _is_dynamic(group: Group) -> bool:
     return group.tables[0].rows is None
-
-
-def _deal_tables(spec: Spec, span: int) -> dict[str, int]:
-    """Gives each whole table, the busiest first, to the member of a copy with the least work."""
-    sizes = {declared.name: declared.size for declared in spec.inputs}
-    uses: Counter[str] = Counter()
-    for lookup in spec.train.lookups:
-        uses[lookup.table] += sizes.get(lookup.ids.input, 1)
-
-    def load(table: Table, group: Group) -> tuple[int, int]:
-        return uses[table.name] * group.dim, (table.rows or 0) * group.dim
-
-    whole = [(load(t, g), t.name) for g in spec.groups if g.shard == "table" for t in g.tables]
-    least_busy, members = [(0, 0, member) for member in range(min(span, len(whole)))], {}
-    for (work, size), name in sorted(whole, reverse=True):
-        had_work, had_size, members[name] = heapq.heappop(least_busy)
-        heapq.heappush(least_busy, (had_work + work, had_size + size, members[name]))
-    return members
 
 
 @host_kernel(allocates=False)

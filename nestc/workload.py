@@ -1,20 +1,18 @@
-"""What one step asks of each table, as the busiest worker sees it."""
+"""What one step asks of each table. The sharding planner and the simulator both use this."""
 
-import heapq
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from nestc.cluster import Cluster
-from nestc.scheduler.sharding import DYNAMIC_ROWS
 from nestc.traffic import Popularity, observed, zipf
 from nestc_dsl.program import Ids as ProgramIds
 from nestc_runtime.job.findings import Survey, TableSurvey
 from nestc_runtime.plan import Keys, Kind, Operation, Plan
-from nestc_runtime.spec import Group, Ids, Lookup, Spec, Table, copies_on
+from nestc_runtime.spec import Group, Ids, Lookup, Spec, Table, copies_on, whole_table_owners
 
-FLOAT = 4  # bytes
+FLOAT, REQUEST_BYTES, KEY_BYTES = 4, 12, 4  # bytes
+DYNAMIC_ROWS = 10**8  # how many ids a dynamic table is taken to draw from
 
 
 @dataclass(frozen=True)
@@ -27,6 +25,8 @@ class Bags:
 
 @dataclass(frozen=True)
 class TableLoad:
+    """One table's traffic in a step, as the busiest worker sees it."""
+
     table: Table
     group: Group
     popularity: Popularity
@@ -34,9 +34,18 @@ class TableLoad:
     draws: float  # a worker's ids, counting an input once however many lookups it feeds
     negatives: float  # distinct rows that every worker and micro-batch of a step uses
     workers: int
-    copies: int
-    held: float  # the share of its rows that the busiest worker has
+    groups: int  # of workers, each with a copy of every table
     surveyed: TableSurvey | None = None
+    is_elsewhere: bool = False  # whole, and not on the busiest worker
+
+    @property
+    def copies(self) -> int:
+        return self.workers if self.group.shard == "replicated" else self.groups
+
+    @property
+    def held(self) -> float:
+        """The share of its rows that the busiest worker has."""
+        return float(not self.is_elsewhere) if self.is_whole else 1 / self.span
 
     @property
     def span(self) -> int:
@@ -81,7 +90,13 @@ class TableLoad:
             return self._distinct(share * self.draws, keys)
         owners = 1 if self.is_whole else self.span
         sums = sum(b.count * owners * _hit(1 / owners, b.length) for b in self.bags)
-        return share * sums * self._share_of_sums(keys)
+        # A sum counts as used by every other batch, since one of its rows nearly always is.
+        return 0 if keys.unused else share * sums
+
+    @property
+    def keys_asked(self) -> float:
+        """The keys that a worker sends to their owners."""
+        return self.ids if self.sends_sums else self.asked(Keys())
 
     def served(self, vectors: float) -> float:
         """How many the owner sends, when each worker of its copy asks for that many."""
@@ -121,10 +136,6 @@ class TableLoad:
         could_be = self.popularity.distinct(*others, unless=unless) if keys.batches - {0} else rows
         return in_data + max(could_be - in_data, 0) * self.negatives / rows
 
-    def _share_of_sums(self, keys: Keys) -> float:
-        """A sum counts as used by another batch, since one of its rows nearly always is."""
-        return 0.0 if keys.unused else 1.0
-
 
 @dataclass(frozen=True)
 class Workload:
@@ -135,8 +146,22 @@ class Workload:
 
     @cached_property
     def tables(self) -> list[TableLoad]:
-        loads = [self._load(table, group) for group in self.spec.groups for table in group.tables]
-        return list(_on_busiest_owner(loads))
+        lookups = defaultdict(list)
+        for lookup in self.spec.train.lookups:
+            lookups[lookup.table].append(lookup)
+        loads = [self._load(t, g, lookups[t.name]) for g in self.spec.groups for t in g.tables]
+        owners = self.by_owner(loads)
+        busiest = max(owners, key=lambda own: sum(x.ids * x.group.dim for x in own), default=[])
+        elsewhere = {load.table.name for own in owners if own is not busiest for load in own}
+        return [replace(load, is_elsewhere=load.table.name in elsewhere) for load in loads]
+
+    def by_owner(self, loads: list[TableLoad]) -> list[list[TableLoad]]:
+        """The whole tables among these, in one list for each worker that has any."""
+        owners = whole_table_owners(self.spec, self.cluster.workers)
+        lists = defaultdict(list)
+        for load in (load for load in loads if load.is_whole):
+            lists[owners[load.table.name]].append(load)
+        return list(lists.values())
 
     def length(self, ids: Ids | ProgramIds | None) -> float:
         """The mean number of ids that a sample has; with none, 1."""
@@ -150,11 +175,9 @@ class Workload:
         kept = max(whole - ids.drop_first - ids.drop_last, 0)
         return min(kept, 1) if ids.last else kept
 
-    def _load(self, table: Table, group: Group) -> TableLoad:
-        workers, shard = self.cluster.workers, group.shard
-        copies = workers if shard == "replicated" else copies_on(workers, self.spec.copies)
+    def _load(self, table: Table, group: Group, lookups: list[Lookup]) -> TableLoad:
+        workers = self.cluster.workers
         surveyed = self.survey.tables.get(table.name) if self.survey else None
-        lookups = [lookup for lookup in self.spec.train.lookups if lookup.table == table.name]
         drawn = {draw.name: draw.count or draw.rows for draw in self.spec.train.draws}
         longest: dict[str, float] = defaultdict(float)
         for ids in (lookup.ids for lookup in lookups if lookup.ids.input not in drawn):
@@ -171,40 +194,13 @@ class Workload:
             self.samples * sum(longest.values()),
             min(negatives, table.rows or 0),
             workers,
-            copies,
-            held=1 if shard == "table" else copies / workers,
-            surveyed=surveyed,
+            copies_on(workers, self.spec.copies),
+            surveyed,
         )
 
     def _bags(self, lookup: Lookup) -> Bags:
         length = self.length(lookup.ids)
         return Bags(self.samples, length) if lookup.pooled else Bags(self.samples * length, 1)
-
-
-def _on_busiest_owner(loads: Sequence[TableLoad]) -> Iterator[TableLoad]:
-    """Whole tables are dealt as the runtime deals them: the busiest to the least busy worker."""
-    whole = [load for load in loads if load.is_whole]
-    busiest = max(dealt(whole), key=lambda hand: sum(map(_work, hand)), default=[])
-    elsewhere = {load.table.name for load in whole} - {load.table.name for load in busiest}
-    return (replace(load, held=0) if load.table.name in elsewhere else load for load in loads)
-
-
-def dealt(whole: Sequence[TableLoad]) -> list[list[TableLoad]]:
-    hands: list[list[TableLoad]] = [[] for _ in whole[: whole[0].span if whole else 0]]
-    least_busy = [(0.0, 0, place) for place in range(len(hands))]
-    for load in sorted(whole, key=lambda load: (_work(load), _size(load)), reverse=True):
-        work, size, place = heapq.heappop(least_busy)
-        hands[place].append(load)
-        heapq.heappush(least_busy, (work + _work(load), size + _size(load), place))
-    return hands
-
-
-def _work(load: TableLoad) -> float:
-    return load.ids * load.group.dim
-
-
-def _size(load: TableLoad) -> int:
-    return (load.table.rows or 0) * load.group.dim
 
 
 def _hit(chance: float, draws: float) -> float:
