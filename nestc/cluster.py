@@ -48,7 +48,7 @@ _LIMITS = {field.name: Limits(1e-9, 1e12) for field in fields(Cluster)} | {
 
 
 def read_cluster(path: Path | None) -> Cluster:
-    """A key that the file leaves out has its default, as all have with no file."""
+    """Reads a cluster's TOML file. A key that it leaves out has its default."""
     if path is None:
         return DEFAULT_CLUSTER
     text = read_figures(path)

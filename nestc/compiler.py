@@ -111,7 +111,7 @@ def plan_for(program: Program, cluster: Cluster = DEFAULT_CLUSTER) -> Plan:
 
 
 def _plan_from(path: Path, program: Program, settings: Settings) -> Plan:
-    """The prover sees that a plan does all that every program needs; this one may need more."""
+    """Reads a hand-written plan, and checks that it has the operations this program needs."""
     plan = read_plan(path)
     if program.train.clip_norm is not None and not plan.of_kind(Kind.NORM):
         raise PlanError(

@@ -8,7 +8,7 @@ from itertools import product
 from nestc.scheduler import settings_for
 from nestc.scheduler.sharding import Way, choose_sharding
 from nestc.simulator.memory import DoesNotFit
-from nestc.simulator.prediction import Prediction, Simulator
+from nestc.simulator.prediction import Estimate, Simulator
 from nestc_dsl import Program, ProgramError
 from nestc_dsl.program import Schedule
 
@@ -32,14 +32,14 @@ _MOVES = (
 class Candidate:
     choice: Choice
     program: Program
-    prediction: Prediction
+    prediction: Estimate
 
 
 @dataclass(frozen=True)
 class Tuning:
     best: Candidate
     tried: Sequence[Candidate]  # each proved, and each fits
-    before: Prediction | None  # of the program as it was, if that fits
+    before: Estimate | None  # of the program as it was, if that fits
     ways: Mapping[str, Way]  # the best candidate's, by table
 
     @property
@@ -56,7 +56,7 @@ class Tuning:
 
     @property
     def block(self) -> str:
-        """Ways that differ by table cannot go in it, so comments give them."""
+        """The `schedule` block to paste. Sharding that differs by table is given in comments."""
         width = max(map(len, self.settings))
         lines = [f"  {key:{width}} = {value}" for key, value in self.settings.items()]
         if not {"shard", "send"} <= self.settings.keys() and self.ways:
@@ -122,7 +122,7 @@ def _own_choice(program: Program, simulator: Simulator) -> dict[str, str]:
 
 
 def _group_counts(simulator: Simulator) -> list[int]:
-    """Those that are powers of two, and those that make groups of a power of two."""
+    """The values of `groups` to try: powers of two, and those whose groups have such a size."""
     workers = simulator.cluster.workers
     powers = [1 << power for power in range(workers.bit_length())]
     return sorted({*powers, *(workers // size for size in powers if workers % size == 0)})
@@ -154,7 +154,7 @@ class _Search:
         return self._step_ms(other) < (1 - _WORTHWHILE) * self._step_ms(choice)
 
     def candidate(self, choice: Choice) -> Candidate | None:
-        """None if the program cannot have these settings, or does not fit with them."""
+        """Simulates a choice. Returns None if the program refuses it, or does not fit with it."""
         key = tuple(choice.values())
         if key not in self.seen:
             try:

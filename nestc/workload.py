@@ -1,12 +1,15 @@
-"""What one step asks of each table. The sharding planner and the simulator both use this."""
+"""What one step asks of the tables and the dense model. The planner and the simulator share it."""
 
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from functools import cached_property
 
 from nestc.cluster import Cluster
 from nestc.traffic import Popularity, observed, zipf
+from nestc_codegen.operations import LOWERINGS
+from nestc_codegen.passes import slices
 from nestc_dsl.program import Ids as ProgramIds
+from nestc_dsl.program import Node, Program, Vector
 from nestc_runtime.job.findings import Survey, TableSurvey
 from nestc_runtime.plan import Keys, Kind, Operation, Plan
 from nestc_runtime.spec import Group, Ids, Lookup, Spec, Table, copies_on, whole_table_owners
@@ -211,3 +214,30 @@ def _popularity(table: Table, surveyed: TableSurvey | None, skew: float) -> Popu
     if surveyed is None or not surveyed.frequencies:
         return zipf(table.rows or DYNAMIC_ROWS, skew)
     return observed(tuple(surveyed.frequencies.items()), table.rows or DYNAMIC_ROWS)
+
+
+@dataclass(frozen=True)
+class DenseSize:
+    """The size of the dense model's forward pass. Products and floats are for one sample."""
+
+    products: float = 0  # multiply-adds in matrix products
+    floats: float = 0
+    parameters: float = 0
+    launches: float = 1
+
+
+def dense_size(program: Program, workload: Workload) -> DenseSize:
+    training = slices(program)[0]
+    computed = (node for node in training.nodes if node not in training.supplied)
+    sizes = [
+        _for_a_sample(node, workload.length(node.type.tokens))
+        for node in computed
+        if isinstance(node.type, Vector) and node.op != "input"
+    ]
+    return DenseSize(*map(sum, zip(*map(astuple, sizes), strict=True)))
+
+
+def _for_a_sample(node: Node, tokens: float) -> DenseSize:
+    size = LOWERINGS[node.op].size(node)
+    products = tokens * (size.products + tokens * size.attention)
+    return DenseSize(products, tokens * size.floats, size.parameters, size.launches)

@@ -16,7 +16,7 @@ from nestc_runtime.checkpoints.series import open_checkpoint
 from nestc_runtime.core.whole_files import whole_file
 from nestc_runtime.data.files import find_files
 from nestc_runtime.errors import NestError
-from nestc_runtime.job.tasks import Evaluation, Prediction
+from nestc_runtime.job.tasks import Evaluation, Inference
 
 if TYPE_CHECKING:
     from nestc.compiler import Package
@@ -71,7 +71,7 @@ def predict(
         raise NestError(f"{output} is among the data, and would be overwritten")
     package, found = trained_program(file, overrides(settings), checkpoint)
     with nullcontext(output) if torchrun_rank() else whole_file(output) as draft:
-        report = run_job(file, package, Prediction(str(found), data, str(draft)), processes, device)
+        report = run_job(file, package, Inference(str(found), data, str(draft)), processes, device)
     if report:
         text = f"wrote {output}: {count(report['samples'], 'row')}, predicted with {found}"
         show(text, report | {"output": str(output), "checkpoint": str(found)}, as_json)

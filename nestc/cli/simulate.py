@@ -14,7 +14,7 @@ from nestc.cluster import GB
 from nestc_runtime.core.whole_files import write_text
 
 if TYPE_CHECKING:
-    from nestc.simulator.prediction import Prediction, Simulator
+    from nestc.simulator.prediction import Estimate, Simulator
     from nestc_dsl.program import Program
 
 File = Annotated[
@@ -83,7 +83,7 @@ def _refuse_beside_costs(**options: object) -> None:
 
 def _from_costs(
     sources: Sources, file: Path, source: str, plan: Path | None, settings: list[str] | None
-) -> "Prediction":
+) -> "Estimate":
     from nestc.compiler import prove_file
     from nestc.simulator.costs import read_costs, work_from
     from nestc.simulator.prediction import Simulator, predict
@@ -106,8 +106,8 @@ def _from_costs(
 def _plot(
     simulator: "Simulator", program: "Program", plan: Path | None, path: Path
 ) -> list[dict[str, float]]:
-    from nestc.drawing.scaling_svg import scaling_svg
-    from nestc.simulator.scaling import scaling, unpipelined
+    from nestc.drawing.curves import scaling_svg
+    from nestc.simulator.prediction import scaling, unpipelined
 
     points = scaling(simulator, program, plan)
     curves = {"this schedule": points, "unpipelined": scaling(simulator, unpipelined(program))}
@@ -115,7 +115,7 @@ def _plot(
     return list(map(asdict, points))
 
 
-def _report(prediction: "Prediction", title: str) -> str:
+def _report(prediction: "Estimate", title: str) -> str:
     step_ms, name = prediction.step_ms, prediction.timeline.plan.name
     lines = [f"simulated {name} {title}: {step_ms:,.2f} ms a step", str(prediction.breakdown)]
     if prediction.limit is not None:

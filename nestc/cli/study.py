@@ -46,14 +46,14 @@ class Sources:
             raise typer.BadParameter("it is for --calibrate; see --workers", param_hint=hint)
 
     def machines(self) -> Cluster:
-        """With no file, a calibrated prediction is for the ranks that ran."""
+        """The cluster to simulate. With --calibrate and no --cluster, it is the ranks that ran."""
         cluster = read_cluster(self.cluster)
         ran = self.ranks or int(os.environ.get("WORLD_SIZE", "1"))
         unstated = ran if self.calibrates and self.cluster is None else cluster.workers
         return replace(cluster, workers=self.workers or unstated)
 
     def simulator(self, file: Path, program: "Program") -> "Simulator | None":
-        """None on torchrun's other ranks, whose part ends with the short run."""
+        """Returns None on torchrun's other ranks, which only take part in the short run."""
         from nestc.compiler import compile_program
         from nestc.simulator.prediction import Simulator
 

@@ -77,7 +77,7 @@ def viz(
 def drawn_afterwards(
     out: Path | None, program: "Program", package: "Package"
 ) -> Iterator[Path | None]:
-    """Where rank 0 is to write its trace. It knows only JSON, from which a picture is then made."""
+    """Gives the path for rank 0's JSON trace, and draws it afterwards if `out` is a picture."""
     if out is None or not is_picture(out):
         yield out
         return

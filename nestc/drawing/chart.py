@@ -9,7 +9,7 @@ from typing import NamedTuple
 from nestc.drawing.model import Drawing, Panel
 from nestc.drawing.words import effects, milliseconds, share_name
 from nestc_runtime.plan import Operation, Plan, batch_name
-from nestc_runtime.plan.timeline import Exposure, Share, Span, exposures
+from nestc_runtime.plan.timeline import Category, Exposure, Span, exposures
 
 COLOURS = 7  # for batches, in turn
 
@@ -26,11 +26,11 @@ class Bar:
     extent: Extent
     colour: int
     name: str
-    exposed: tuple[tuple[Share, Extent], ...]
+    exposed: tuple[tuple[Category, Extent], ...]
     event: int | None  # its number in the counterexample
 
     def label(self, letters: float) -> str:
-        """As much of its name as fits, keeping any number."""
+        """The bar's name, shortened to that many letters. A micro-batch's number is kept."""
         operation = self.span.operation
         short = f"{operation.kind[0]}{operation.number}"
         if operation.number is None:
@@ -42,7 +42,7 @@ class Bar:
 
 @dataclass(frozen=True)
 class Arrow:
-    """From the end of what was waited for to the start of what waited."""
+    """A wait, drawn from the end of its target to the start of the waiter."""
 
     target: Bar
     waiter: Bar
@@ -162,12 +162,12 @@ class Chart:
     def _exposures(self) -> dict[Span, list[Exposure]]:
         found = defaultdict(list)
         for exposure in exposures(self.timeline) if self.panel.breakdown else ():
-            if exposure.share is not Share.DENSE:
+            if exposure.share is not Category.DENSE:
                 found[exposure.span].append(exposure)
         return found
 
     def _extent(self, start: float, end: float) -> Extent | None:
-        """What is in view of that time. Rounded, so that the last bits of a sum move nothing."""
+        """The visible part of a time range, rounded so that float error moves nothing."""
         left, right = (round((time - self.panel.start) / self._ms, 9) for time in (start, end))
         return Extent(max(left, 0), min(right, 1)) if right > 0 and left < 1 else None
 

@@ -8,6 +8,8 @@ from typing import NamedTuple
 from markupsafe import Markup
 
 from nestc.drawing.markup import box, details, path, picture, tag, text, ticks
+from nestc.drawing.words import milliseconds
+from nestc.simulator.prediction import Point
 
 _WIDTH, _HEIGHT = 720, 420
 _LEFT, _RIGHT, _TOP, _BOTTOM = 80, 690, 76, 365
@@ -20,7 +22,7 @@ class Spot(NamedTuple):
 
 
 def curves_svg(name: str, quantity: str, unit: str, curves: Mapping[str, Sequence[Spot]]) -> Markup:
-    """`quantity` names y, and `unit` x."""
+    """Plots the curves. `quantity` labels the y axis, and `unit` the x axis."""
     spots = [spot for curve in curves.values() for spot in curve]
     axes = _Axes(sorted({spot.x for spot in spots}), ticks(max(spot.y for spot in spots), 7))
     parts = [
@@ -62,3 +64,14 @@ class _Axes:
         for (x, y), spot in zip(corners, spots, strict=True):
             yield tag("circle", kind, details([spot.note]), cx=x, cy=y, r=3.5)
         yield from (box(kind, left, 53, 20, 2), text("", left + 26, 58, label))
+
+
+def scaling_svg(name: str, curves: Mapping[str, Sequence[Point]]) -> Markup:
+    """Each worker's throughput as workers are added. Perfect scaling would keep it level."""
+    spots = {label: list(map(_spot, points)) for label, points in curves.items()}
+    return curves_svg(name, "samples a second on each worker, simulated", "workers", spots)
+
+
+def _spot(point: Point) -> Spot:
+    note = f"{point.workers:,} workers: {milliseconds(point.step_ms)} a step"
+    return Spot(point.workers, point.samples_per_second / point.workers, note)

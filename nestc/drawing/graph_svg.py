@@ -79,7 +79,7 @@ class _Layout:
         return tag("g", "edge", details(edge.details), path("shaft", *steps), head)
 
     def loop(self, edge: Edge, number: int) -> Markup:
-        """Down the gap after its source, back underneath, and up the gap before its target."""
+        """Draws an edge to a later batch, which runs back underneath the graph."""
         right, left = self._sides(edge.source)[1], self._sides(edge.target)[0]
         y0, y1 = (self._y[end] + _HEIGHT / 3 for end in (edge.source, edge.target))
         out, floor = 9 + 4 * (number % 4), self.bottom + _LOOP * (number + 1)
@@ -115,7 +115,7 @@ def _rows(columns: Sequence[list[int]], links: Sequence[tuple[int, int]]) -> dic
 
 
 def _spread(wanted: dict[int, float]) -> Iterator[tuple[int, float]]:
-    """At least a row apart, and on average where they want to be."""
+    """Moves points at least one row apart, keeping their mean position."""
     points = sorted(wanted, key=wanted.__getitem__)
     rows = list(accumulate((wanted[p] for p in points), lambda above, row: max(above + 1, row)))
     shift = fmean(rows) - fmean(wanted.values())

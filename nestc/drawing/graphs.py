@@ -33,7 +33,7 @@ class Edge:
 
 @dataclass(frozen=True)
 class Graph:
-    """Without the carried edges, there is no cycle."""
+    """A directed graph, which is acyclic apart from its carried edges."""
 
     vertices: tuple[Vertex, ...]
     edges: tuple[Edge, ...]
@@ -60,7 +60,7 @@ def stage_graph(plan: Plan) -> Graph:
 
 
 def _flows(plan: Plan, stages: list[list[Operation]]) -> Iterator[tuple[int, int, bool, Buffer]]:
-    """From a stage that changes a buffer to one that sees the change, perhaps in a later batch."""
+    """The edges from each stage that writes a buffer to the stages that read what it wrote."""
     uses: dict[Buffer, set[tuple[int, bool, bool]]] = defaultdict(set)
     for number, stage in enumerate(stages):
         for access in (each for operation in stage for each in accesses(operation, plan)):

@@ -39,14 +39,14 @@ def path(kind: str, *steps: str | float) -> Markup:
 
 
 def arrowhead(x: float, y: float, dx: int, dy: int, size: float = 4.5) -> Markup:
-    """With its tip at (x, y), pointing along one of the axes."""
+    """An arrowhead with its tip at (x, y), pointing along one of the axes."""
     x0, y0, half = x - size * dx, y - size * dy, 0.55 * size
     corners = (x0 + half * dy, y0 + half * dx, "L", x0 - half * dy, y0 - half * dx)
     return path("head", "M", x, y, "L", *corners, "Z")
 
 
 def details(lines: Iterable[str]) -> Markup:
-    """Shown when the pointer is over the parent element."""
+    """A tooltip for the parent element."""
     said = "\n".join(lines)
     return tag("title", "", said) if said else Markup()
 
@@ -54,7 +54,7 @@ def details(lines: Iterable[str]) -> Markup:
 def picture(
     label: str, width: float, height: float, parts: Iterable[Markup], alone: bool
 ) -> Markup:
-    """One that stands alone carries its own style; one in the page has the page's."""
+    """An `svg` element. If it stands `alone`, outside the page, it includes its style sheet."""
     style = [tag("style", "", template("picture.css")), box("paper", 0, 0, width, height, 8)]
     return tag(
         "svg",
@@ -95,7 +95,7 @@ def _templates() -> Environment:
 
 
 def _prose(sentence: str) -> Markup:
-    """What a message puts in backquotes is code."""
+    """Marks up the backquoted parts of a message as code."""
     parts = enumerate(sentence.split("`"))
     return _joined(tag("code", "", part) if place % 2 and part else part for place, part in parts)
 

@@ -1,4 +1,4 @@
-"""What is drawn, whatever it is drawn as."""
+"""The content of a drawing, independent of its format."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

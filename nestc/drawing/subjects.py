@@ -1,27 +1,32 @@
 """Chooses what to show of a simulated run, a measured one, or a plan that is refuted."""
 
 from dataclasses import replace
+from itertools import pairwise
 
-from nestc.drawing.failing_run import failing_run
+import networkx as nx
+
 from nestc.drawing.model import Drawing, Panel
 from nestc.prover import Counterexample, Proof, prove
 from nestc.prover.separability import with_separability
-from nestc.simulator.prediction import Prediction
+from nestc.simulator.prediction import Estimate
 from nestc_dsl.program import Program
 from nestc_runtime.errors import NestError
-from nestc_runtime.plan import Plan
-from nestc_runtime.plan.timeline import Timeline, breakdown
+from nestc_runtime.plan import Operation, Plan
+from nestc_runtime.plan.timeline import Span, Timeline, breakdown, issued_predecessors
 
 STEPS = 2
 _MOST_STEPS = 6  # that are shown only so that a whole unpipelined step fits beside them
 _MARGIN = 0.005  # of the width, so that the last step is seen to end
 _LEAST_MS = 1e-6
 _LEAST_LETTERS = 150  # across a failing run, in which an operation lasts as long as its name
+_AROUND = 3  # iterations that a failing run has before and after its events
+
+_Job = tuple[Operation, int]
 
 
 def simulated(
-    prediction: Prediction,
-    unpipelined: Prediction | None,
+    prediction: Estimate,
+    unpipelined: Estimate | None,
     proof: Proof,
     source: str,
     steps: int | None = None,
@@ -37,7 +42,7 @@ def simulated(
 def from_trace(
     timeline: Timeline, program: Program | None, steps: int | None = None, first: int | None = None
 ) -> Drawing:
-    """From the middle unless told otherwise, where the pipeline neither fills nor drains."""
+    """Draws some steps of a trace: by default the middle ones, where the pipeline is full."""
     held, steps = timeline.batches or [0], steps or STEPS
     if first is None:
         first = held[max(0, len(held) - steps + 1) // 2]
@@ -76,13 +81,13 @@ def _title(plan: Plan) -> str:
     return "pipelined" if _looks_ahead(plan) else "unpipelined"
 
 
-def _steady(title: str, prediction: Prediction) -> Panel:
+def _steady(title: str, prediction: Estimate) -> Panel:
     timeline, first = prediction.timeline, prediction.steady.start
     return Panel(title, timeline, _start_of(timeline, first), first, prediction.breakdown)
 
 
 def _start_of(timeline: Timeline, step: int) -> float:
-    """When the frozen window before it closes. Past either end of the run, that end."""
+    """The time at which the step before's frozen window closes, clamped to the run."""
     if ends := [w[1] for rank in timeline.ranks if (w := timeline.frozen_window(rank, step - 1))]:
         return min(ends)
     beginning = min((span.start for span in timeline.spans), default=0)
@@ -91,3 +96,35 @@ def _start_of(timeline: Timeline, step: int) -> float:
 
 def _with_margin(drawing: Drawing) -> Drawing:
     return replace(drawing, ms=max((1 + _MARGIN) * drawing.ms, _LEAST_MS))
+
+
+def failing_run(plan: Plan, counterexample: Counterexample) -> Timeline:
+    """A run in which the counterexample's events happen in their order.
+
+    Simulating the plan would not show it, since a race is lost only when an operation is late.
+    """
+    events = [(event.operation, event.batch) for event in counterexample.events]
+    iterations = [batch - operation.lead for operation, batch in events] or [0]
+    order = _unrolled(plan, range(min(iterations) - _AROUND, max(iterations) + _AROUND + 1))
+    for earlier, later in pairwise(events):
+        if not nx.has_path(order, later, earlier):
+            order.add_edge(earlier, later)
+    spans: dict[_Job, Span] = {}
+    for operation, batch in nx.topological_sort(order):
+        start = max((spans[job].end for job in order.predecessors((operation, batch))), default=0)
+        length = len(operation.name) + (8 if (operation, batch) in events else 2)
+        spans[operation, batch] = Span(0, operation, batch, start, start + length)
+    return Timeline(plan, tuple(spans.values()))
+
+
+def _unrolled(plan: Plan, iterations: range) -> "nx.DiGraph[_Job]":
+    order: nx.DiGraph[_Job] = nx.DiGraph()
+    order.add_nodes_from((o, i + o.lead) for i in iterations for o in plan.operations)
+    before = issued_predecessors(plan)
+    for job in list(order):
+        operation, batch = job
+        for other, distance in before[operation]:
+            earlier = other, batch - operation.lead - distance + other.lead
+            if earlier in order:
+                order.add_edge(earlier, job)
+    return order

@@ -10,17 +10,17 @@ from nestc.drawing.markup import printable, ticks
 from nestc.drawing.model import Drawing
 from nestc.drawing.words import fractions, milliseconds, share_name, story
 from nestc.prover import Counterexample
-from nestc_runtime.plan.timeline import Share
+from nestc_runtime.plan.timeline import Category
 
 NARROWEST = 40
 ASCII = str.maketrans("│▼▲░µ…", "|v^:u.")
 
 _BATCHES = [f"color(16) on color({number})" for number in (111, 115, 222, 183, 117, 218, 250)]
 _EXPOSED = {
-    Share.EXCHANGE: ("X", "bold red"),
-    Share.LOOKUP: ("L", "yellow"),
-    Share.UPDATE: ("U", "cyan"),
-    Share.WAITING: ("W", "magenta"),
+    Category.EXCHANGE: ("X", "bold red"),
+    Category.LOOKUP: ("L", "yellow"),
+    Category.UPDATE: ("U", "cyan"),
+    Category.WAITING: ("W", "magenta"),
 }
 _EVENT = "bold color(231) on color(160)"
 _GUTTER = 11
@@ -108,7 +108,7 @@ def _bar(bar: Bar, length: int) -> str:
 
 
 def _arrows(chart: Chart, rank: int, lanes: list[_Row], width: int) -> list[_Row]:
-    """The rows under the lanes, with the waits that held. Each passes behind the bars."""
+    """Draws the waits that delayed an operation, and returns the rows between the lanes."""
     gaps = [_Row("", width) for _ in lanes]
     for arrow in chart.arrows(rank):
         source, goal = arrow.target.lane, arrow.waiter.lane

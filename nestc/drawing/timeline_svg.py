@@ -10,7 +10,7 @@ from nestc.drawing.markup import CHARACTER, arrowhead, box, details, path, pictu
 from nestc.drawing.model import Drawing
 from nestc.drawing.words import fractions, milliseconds, share_name, story
 from nestc.prover import Counterexample
-from nestc_runtime.plan.timeline import Share
+from nestc_runtime.plan.timeline import Category
 
 _WIDTH, _PAD, _LEFT, _RIGHT = 1100, 20, 92, 1080
 _LANE, _BAR, _WINDOW_TITLE = 32, 19, 14
@@ -30,7 +30,7 @@ _STRIPES = tag(
 
 
 def timeline_svg(drawing: Drawing, alone: bool = True) -> Markup:
-    """In the page, the title and the counterexample's words are the page's own."""
+    """Draws the timeline. Unless it stands `alone`, the page gives the title and the story."""
     sheet = _Sheet(drawing)
     parts = [_STRIPES, *sheet.parts(alone)]
     label = f"the timeline of {drawing.plan.name}, {drawing.source}"
@@ -107,7 +107,7 @@ class _Sheet:
         parts = [details(chart.details(bar)), box("work", x, y, width, _BAR, min(3, width / 3))]
         for share, extent in bar.exposed:
             left, length = _place(extent)
-            if share is Share.EXCHANGE:
+            if share is Category.EXCHANGE:
                 parts.append(box("striped", left, y, length, _BAR))
             parts.append(box(f"share {share}", left, y + _BAR, length, _UNDERLINE))
         if label := bar.label((width - 3) / _LETTER):
@@ -157,7 +157,7 @@ class _Sheet:
             x += 145
         if chart.panel.breakdown:
             yield box("striped", x, y - 12, 22, 12)
-            yield box(f"share {Share.EXCHANGE}", x, y, 22, _UNDERLINE)
+            yield box(f"share {Category.EXCHANGE}", x, y, 22, _UNDERLINE)
             yield text("muted", x + 28, y, "exposed communication")
         self._down(8)
 

@@ -13,8 +13,7 @@ from nestc.prover.separability import with_separability
 from nestc.scheduler import Settings, dependency_graph, schedule, settings_for
 from nestc.simulator.costs import Costs, work_from
 from nestc.simulator.memory import DoesNotFit
-from nestc.simulator.prediction import Prediction, Simulator, predict
-from nestc.simulator.scaling import unpipelined
+from nestc.simulator.prediction import Estimate, Simulator, predict, unpipelined
 from nestc_dsl.program import Program
 from nestc_runtime.plan import Kind, Plan, read_plan
 
@@ -44,7 +43,7 @@ def of_program(
 ) -> Drawing:
     settings, simulator = settings_for(program, cluster), Simulator(cluster)
 
-    def timed(program: Program, plan_path: Path | None = None) -> Prediction:
+    def timed(program: Program, plan_path: Path | None = None) -> Estimate:
         if costs is None:
             return simulator.predict(program, plan_path)
         return simulator.from_costs(program, costs, plan_path)
@@ -81,7 +80,7 @@ def _source(costs: Costs) -> str:
 
 
 def _unpipelined(plan: Plan) -> Plan:
-    """The compiler's, for a program that needs what this plan does."""
+    """The compiler's unpipelined plan for a program with the same needs as this plan's."""
     clips, merges = (bool(plan.of_kind(kind)) for kind in (Kind.NORM, Kind.MERGE))
     settings = Settings(plan.name, lookahead=0, clips=clips, tables=plan.tables, replicates=merges)
     return schedule(dependency_graph(settings), settings)

@@ -1,31 +1,31 @@
-"""How the drawings say things."""
+"""The labels and sentences that the terminal, SVG and HTML drawings share."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from nestc.prover import Counterexample
 from nestc_runtime.plan import Buffer, Mode, Operation, Plan, accesses
-from nestc_runtime.plan.timeline import Breakdown, Share
+from nestc_runtime.plan.timeline import Breakdown, Category
 
 
 def milliseconds(ms: float) -> str:
-    """To at least three digits."""
+    """Formats a duration with at least three significant digits."""
     if 0 < ms < 0.1:
         return f"{1000 * ms:.3g} µs"
     return f"{ms:,.{0 if ms >= 100 else 1 if ms >= 10 else 2 if ms >= 1 or not ms else 3}f} ms"
 
 
-def share_name(share: Share) -> str:
+def share_name(share: Category) -> str:
     return share.replace("_", " ")
 
 
-def fractions(breakdown: Breakdown) -> dict[Share, float]:
-    """The parts of a step that it has."""
+def fractions(breakdown: Breakdown) -> dict[Category, float]:
+    """Each category's fraction of a step, leaving out the empty ones."""
     return {share: ms / breakdown.step_ms for share, ms in breakdown.shares.items() if ms > 1e-9}
 
 
 def effects(operations: Iterable[Operation], plan: Plan) -> Iterator[str]:
-    """From the prover's own table, so a new kind of operation needs nothing here."""
+    """Says which buffers the operations read and write, from the prover's own table."""
     buffers: dict[Mode, dict[Buffer, None]] = defaultdict(dict)
     for operation in operations:
         for access in accesses(operation, plan):

@@ -28,7 +28,7 @@ class Line:
 
     @classmethod
     def through(cls, samples: Sequence[Sample]) -> Self:
-        """Through the first sample, with the slope to the last, and neither term below zero."""
+        """Fits a line through the first and last samples, with neither term below zero."""
         large, small = samples[0], samples[-1]
         if not large.size:
             return cls(large.ms / large.starts, 0)

@@ -31,7 +31,7 @@ _LIMITS = {kind.value: Limits(0, 1e12) for kind in _RESOURCES}
 
 
 def read_costs(source: str) -> Costs:
-    """From a JSON file, or from the JSON itself."""
+    """Reads the value of --costs: the path of a JSON file, or the JSON itself."""
     is_inline = source.lstrip().startswith("{")
     name, text = ("--costs", source) if is_inline else (source, read_figures(Path(source)))
     try:

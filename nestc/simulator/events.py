@@ -101,7 +101,7 @@ class _Simulation:
                 self._ready.append(follower)
 
     def _advance(self) -> None:
-        """To the next moment at which some job is done with a resource."""
+        """Moves time on to the next moment at which some job is done with a resource."""
         users = Counter(resource for left in self._left.values() for resource in left)
         elapsed = min(ms * users[r] for left in self._left.values() for r, ms in left.items())
         self._now += elapsed

@@ -63,7 +63,7 @@ def memory_of(stages: Stages) -> Memory:
 
 
 def _stored(workload: Workload, store: str) -> float:
-    """The worker with the most whole tables' bytes need not be the busiest."""
+    """The most bytes of tables that any worker, not only the busiest, keeps in that store."""
 
     def size(load: TableLoad) -> float:
         rows = load.table.rows or sum(keys for keys, _ in load.popularity.bands)

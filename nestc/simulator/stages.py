@@ -4,10 +4,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from nestc.simulator.dense import DenseSize
 from nestc.simulator.events import Phase, Resource
 from nestc.simulator.network import Peers, Transfer, all_reduce, all_to_all, moving
-from nestc.workload import FLOAT, KEY_BYTES, REQUEST_BYTES, TableLoad, Workload
+from nestc.workload import FLOAT, KEY_BYTES, REQUEST_BYTES, DenseSize, TableLoad, Workload
 from nestc_runtime.plan import Keys, Kind, Operation, Plan
 from nestc_runtime.plan.timeline import is_collective
 from nestc_runtime.spec import Ids

@@ -12,7 +12,7 @@ from nestc.drawing.terminal import terminal_text
 from nestc.drawing.timeline_svg import timeline_svg
 from nestc.drawing.timing import of_plan
 from nestc_runtime.plan import Kind, parse_plan
-from nestc_runtime.plan.timeline import Share, Timeline
+from nestc_runtime.plan.timeline import Category, Timeline
 from tests.support import drawings
 from tests.support.plans import FORMS, golden_plan, refutation, without_wait
 
@@ -63,7 +63,7 @@ def test_what_is_marked_as_exposed_is_a_micro_batchs_share_of_the_exchange():
     for chart, exposed_ms in zip(charts(drawing), (16, 4), strict=True):
         bars = [bar for bar in chart.bars(0) if bar.span.batch == chart.panel.first]
         marks = [mark for bar in bars for mark in bar.exposed]
-        assert {share for share, _ in marks} == {Share.EXCHANGE}
+        assert {share for share, _ in marks} == {Category.EXCHANGE}
         assert drawing.ms * sum(width(extent) for _, extent in marks) == pytest.approx(exposed_ms)
         window = next(chart.windows(0))
         assert window.batch == chart.panel.first
@@ -82,7 +82,7 @@ def test_an_arrow_is_a_wait_of_the_plan_and_holds_only_if_it_is_the_last():
 def test_a_rank_that_waits_for_another_is_marked_so():
     (chart,) = charts(drawings.subject("two_ranks"))
     shares = [{share for bar in chart.bars(rank) for share, _ in bar.exposed} for rank in (0, 1)]
-    assert [Share.WAITING in each for each in shares] == [True, False]
+    assert [Category.WAITING in each for each in shares] == [True, False]
 
 
 def refuted_plans():

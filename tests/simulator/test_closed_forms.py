@@ -10,7 +10,7 @@ from nestc.simulator.prediction import Simulator, predict
 from nestc_dsl import load
 from nestc_runtime.errors import PlanError
 from nestc_runtime.plan import Kind, parse_plan
-from nestc_runtime.plan.timeline import Share
+from nestc_runtime.plan.timeline import Category
 
 FIVE_STAGES = ("prefetch", "h2d", "route", "retrieve", "dense")
 
@@ -31,8 +31,8 @@ def test_unpipelined_is_the_sum_of_the_stages():
     plan = plan_of(lookahead=0, micro_batches=1)
     prediction = timed(plan, dense=23, update=29, **lookup, **exchange)
     assert prediction.step_ms == pytest.approx(129)
-    parts = {Share.DENSE: 23, Share.LOOKUP: 28, Share.EXCHANGE: 49, Share.UPDATE: 29}
-    assert prediction.breakdown.shares == pytest.approx(dict.fromkeys(Share, 0) | parts)
+    parts = {Category.DENSE: 23, Category.LOOKUP: 28, Category.EXCHANGE: 49, Category.UPDATE: 29}
+    assert prediction.breakdown.shares == pytest.approx(dict.fromkeys(Category, 0) | parts)
 
 
 @pytest.mark.parametrize(("lookahead", "micro_batches"), [(1, 1), (1, 4), (3, 2)])
@@ -50,7 +50,7 @@ def test_one_nth_of_the_exchange_is_exposed(micro_batches, lookahead):
     plan = plan_of(lookahead=lookahead, micro_batches=micro_batches)
     prediction = timed(plan, dense=100, rows=24, gradients=40)
     assert prediction.step_ms == pytest.approx(100 + 64 / micro_batches)
-    assert prediction.breakdown.shares[Share.EXCHANGE] == pytest.approx(64 / micro_batches)
+    assert prediction.breakdown.shares[Category.EXCHANGE] == pytest.approx(64 / micro_batches)
 
 
 def test_exchanges_share_one_link():

@@ -7,13 +7,12 @@ from xml.etree import ElementTree
 import pytest
 
 from nestc.cluster import Cluster, read_cluster
-from nestc.drawing.scaling_svg import scaling_svg
+from nestc.drawing.curves import scaling_svg
 from nestc.simulator.costs import read_costs
 from nestc.simulator.events import Resource
 from nestc.simulator.memory import DoesNotFit
 from nestc.simulator.network import Peers, all_reduce, all_to_all
-from nestc.simulator.prediction import Simulator
-from nestc.simulator.scaling import Point, scaling
+from nestc.simulator.prediction import Point, Simulator, scaling
 from nestc_dsl import load, parse
 from nestc_runtime.plan import Kind
 

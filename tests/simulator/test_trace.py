@@ -7,7 +7,7 @@ import pytest
 
 from nestc_runtime.errors import NestError
 from nestc_runtime.plan import Kind, parse_plan
-from nestc_runtime.plan.timeline import Share, Span, Timeline, breakdown, read_trace
+from nestc_runtime.plan.timeline import Category, Span, Timeline, breakdown, read_trace
 from nestc_runtime.training import tracing
 from tests.support import reference
 from tests.support.ranks import build, on_ranks
@@ -41,7 +41,7 @@ def test_every_rank_gets_every_operation_of_every_step_in_the_plans_order(packag
     assert len(waits := list(timeline.waits())) > STEPS * len(timeline.plan.waits)
     # The evaluation makes batches after 3 start again, later than anything that waited for them.
     assert all(a.end <= b.start for a, b in waits if not b.batch <= 3 < a.batch)
-    assert first.summary.shares[Share.DENSE] > 0
+    assert first.summary.shares[Category.DENSE] > 0
 
     again = read_trace(tmp_path / "new" / "trace.json")
     assert again.plan == timeline.plan
@@ -100,8 +100,8 @@ def test_time_before_the_last_rank_arrives_is_waiting():
         )
     ]
     found = breakdown(Timeline(plan, tuple(spans))).shares
-    expected = {Share.DENSE: 6, Share.WAITING: 2, Share.EXCHANGE: 2, Share.OTHER: 1}
-    assert found == dict.fromkeys(Share, 0) | expected
+    expected = {Category.DENSE: 6, Category.WAITING: 2, Category.EXCHANGE: 2, Category.OTHER: 1}
+    assert found == dict.fromkeys(Category, 0) | expected
 
 
 @pytest.mark.parametrize("text", ["", "[]", '{"traceEvents": []}', '{"otherData": {"plan": 3}}'])

@@ -11,7 +11,7 @@ Value = TypeVar("Value")
 
 
 def map_tensors(change: Callable[[Tensor], Tensor], value: Value) -> Value:
-    """Goes through dataclasses, tuples, lists and mappings. Anything else is kept as it is."""
+    """Applies `change` to each tensor inside dataclasses, tuples, lists and mappings."""
 
     def walk(item: Any) -> Any:
         if isinstance(item, Tensor):
@@ -33,7 +33,7 @@ def map_tensors(change: Callable[[Tensor], Tensor], value: Value) -> Value:
 
 
 def tensors_in(value: object) -> list[Tensor]:
-    """In the order in which `map_tensors` meets them."""
+    """The tensors inside a value, in the order in which `map_tensors` meets them."""
     found: list[Tensor] = []
 
     def note(tensor: Tensor) -> Tensor:

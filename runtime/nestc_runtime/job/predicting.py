@@ -14,7 +14,7 @@ from nestc_runtime.distributed.network import Network
 from nestc_runtime.job.folder import Report
 from nestc_runtime.job.output_file import output_file
 from nestc_runtime.job.rank import Rank
-from nestc_runtime.job.tasks import Evaluation, Prediction
+from nestc_runtime.job.tasks import Evaluation, Inference
 
 
 def evaluate(rank: Rank, task: Evaluation) -> Report:
@@ -35,7 +35,7 @@ def evaluate(rank: Rank, task: Evaluation) -> Report:
     return {"metrics": metrics} | figures
 
 
-def predict(rank: Rank, task: Prediction) -> Report:
+def predict(rank: Rank, task: Inference) -> Report:
     """Rank 0 writes every rank's outputs, in the order of the data."""
     spec, network = rank.spec, rank.network
     data = FileData(task.data, spec.inputs, spec.inputs_of(spec.predict), rank.share)

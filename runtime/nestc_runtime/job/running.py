@@ -13,7 +13,7 @@ from nestc_runtime.job.folder import JobFolder, Report
 from nestc_runtime.job.predicting import evaluate, predict
 from nestc_runtime.job.rank import Rank
 from nestc_runtime.job.studying import study
-from nestc_runtime.job.tasks import Diagnosis, Evaluation, Export, Job, Prediction, Study, Training
+from nestc_runtime.job.tasks import Diagnosis, Evaluation, Export, Inference, Job, Study, Training
 from nestc_runtime.job.training import train
 from nestc_runtime.job.warnings import diverting_warnings
 
@@ -49,7 +49,7 @@ def run(job: Job, network: Network) -> Report:
             return train(rank, job.task)
         case Evaluation():
             return evaluate(rank, job.task)
-        case Prediction():
+        case Inference():
             return predict(rank, job.task)
         case Export():
             return export(rank, job.task)

@@ -32,7 +32,7 @@ class Evaluation:
 
 
 @dataclass(frozen=True)
-class Prediction:
+class Inference:
     checkpoint: str
     data: str
     output: str
@@ -56,7 +56,7 @@ class Diagnosis:
     """Of the job's device and ranks."""
 
 
-Task = Training | Evaluation | Prediction | Export | Study | Diagnosis
+Task = Training | Evaluation | Inference | Export | Study | Diagnosis
 _TASKS = {task.__name__: task for task in get_args(Task)}
 
 

@@ -60,7 +60,7 @@ def load_weights(model: ShardedModel, weights: Mapping[str, Tensor], strict: boo
 
 
 def _ids_in(weights: Mapping[str, Tensor], table: Table) -> Tensor:
-    """Those of a dynamic table's rows. They come with its weights, or not at all."""
+    """The ids of a dynamic table's rows, which must be given if its weights are."""
     ids, weight = f"{table.name}.ids", f"{table.name}.weight"
     if (ids in weights) != (weight in weights):
         raise StateError(f"table `{table.name}` is dynamic: give both `{ids}` and `{weight}`")

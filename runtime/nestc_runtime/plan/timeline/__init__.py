@@ -1,6 +1,12 @@
 """When each operation of a plan ran, whether measured or simulated. Imports no torch."""
 
-from nestc_runtime.plan.timeline.breakdown import Breakdown, Exposure, Share, breakdown, exposures
+from nestc_runtime.plan.timeline.breakdown import (
+    Breakdown,
+    Category,
+    Exposure,
+    breakdown,
+    exposures,
+)
 from nestc_runtime.plan.timeline.chrome import chrome_trace, read_trace, trace_text
 from nestc_runtime.plan.timeline.model import (
     Span,
@@ -12,8 +18,8 @@ from nestc_runtime.plan.timeline.model import (
 
 __all__ = [
     "Breakdown",
+    "Category",
     "Exposure",
-    "Share",
     "Span",
     "Timeline",
     "breakdown",

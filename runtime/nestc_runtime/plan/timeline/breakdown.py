@@ -10,7 +10,9 @@ from nestc_runtime.plan import Kind, Operation
 from nestc_runtime.plan.timeline.model import Span, Timeline
 
 
-class Share(StrEnum):
+class Category(StrEnum):
+    """What a part of a step's time is spent on."""
+
     DENSE = "dense"
     LOOKUP = "exposed_lookup"
     EXCHANGE = "exposed_exchange"
@@ -21,10 +23,12 @@ class Share(StrEnum):
 
 _WARM_UP_STEPS = 5
 _SHARES = {
-    Kind.DENSE: Share.DENSE,
-    **dict.fromkeys((Kind.READ, Kind.YIELD), Share.OTHER),
-    **dict.fromkeys((Kind.BALANCE, Kind.PREFETCH, Kind.H2D, Kind.ROUTE, Kind.INDEX), Share.LOOKUP),
-    **dict.fromkeys((Kind.TRIAGE, Kind.RETRIEVE, Kind.SYNC, Kind.WRITEBACK), Share.LOOKUP),
+    Kind.DENSE: Category.DENSE,
+    **dict.fromkeys((Kind.READ, Kind.YIELD), Category.OTHER),
+    **dict.fromkeys(
+        (Kind.BALANCE, Kind.PREFETCH, Kind.H2D, Kind.ROUTE, Kind.INDEX), Category.LOOKUP
+    ),
+    **dict.fromkeys((Kind.TRIAGE, Kind.RETRIEVE, Kind.SYNC, Kind.WRITEBACK), Category.LOOKUP),
 }
 
 
@@ -35,14 +39,14 @@ class Exposure:
     span: Span
     start: float
     end: float
-    share: Share
+    share: Category
 
 
 @dataclass(frozen=True)
 class Breakdown:
     """Milliseconds of a mean step on a mean rank."""
 
-    shares: Mapping[Share, float]
+    shares: Mapping[Category, float]
 
     @property
     def step_ms(self) -> float:
@@ -50,7 +54,7 @@ class Breakdown:
 
     @classmethod
     def from_json(cls, fields: Mapping[str, float]) -> Self:
-        return cls({share: fields[f"{share}_ms"] for share in Share})
+        return cls({share: fields[f"{share}_ms"] for share in Category})
 
     def to_json(self) -> dict[str, float]:
         return {"step_ms": self.step_ms} | {f"{key}_ms": ms for key, ms in self.shares.items()}
@@ -64,9 +68,9 @@ class Breakdown:
 
 
 def breakdown(timeline: Timeline, steps: range | None = None) -> Breakdown:
-    """A step lasts from the end of the last one's dense work to the end of its own."""
+    """Splits a mean step into categories. A step ends when its dense work does."""
     steps = _steady(timeline.batches) if steps is None else steps
-    shares = dict.fromkeys(Share, 0.0)
+    shares = dict.fromkeys(Category, 0.0)
     for rank in timeline.ranks:
         dense = timeline.dense_spans(rank)
         for previous, span in zip([None, *dense], dense, strict=False):
@@ -82,13 +86,13 @@ def exposures(timeline: Timeline) -> Iterator[Exposure]:
             yield from _holding_up(timeline, span, previous.end)
 
 
-def share_of(timeline: Timeline, operation: Operation) -> Share:
-    otherwise = Share.EXCHANGE if operation in timeline.collectives else Share.UPDATE
+def share_of(timeline: Timeline, operation: Operation) -> Category:
+    otherwise = Category.EXCHANGE if operation in timeline.collectives else Category.UPDATE
     return _SHARES.get(operation.kind, otherwise)
 
 
 def _steady(batches: list[int]) -> range:
-    """Without the first few, which load kernels and fill the pipeline."""
+    """The steps to measure: all but the first few, which load kernels and fill the pipeline."""
     if not batches:
         return range(0)
     return range(batches[min(_WARM_UP_STEPS, len(batches) // 2)], batches[-1] + 1)
@@ -96,14 +100,14 @@ def _steady(batches: list[int]) -> range:
 
 def _up_to_end_of(
     timeline: Timeline, dense: Span, previous: Span | None
-) -> Iterator[tuple[Share, float]]:
+) -> Iterator[tuple[Category, float]]:
     since = previous.end if previous else min(span.start for span in timeline.spans)
-    yield Share.DENSE, dense.end - max(since, dense.start)
+    yield Category.DENSE, dense.end - max(since, dense.start)
     unexplained = dense.start - since
     for exposure in _holding_up(timeline, dense, since):
         unexplained -= exposure.end - exposure.start
         yield exposure.share, exposure.end - exposure.start
-    yield Share.OTHER, max(unexplained, 0.0)
+    yield Category.OTHER, max(unexplained, 0.0)
 
 
 def _holding_up(timeline: Timeline, dense: Span, since: float) -> Iterator[Exposure]:
@@ -115,7 +119,7 @@ def _holding_up(timeline: Timeline, dense: Span, since: float) -> Iterator[Expos
         if joined < end:
             yield Exposure(span, joined, end, share_of(timeline, span.operation))
         if start < joined:
-            yield Exposure(span, start, joined, Share.WAITING)
+            yield Exposure(span, start, joined, Category.WAITING)
         until, span = min(start, end), timeline.blocker(span)
 
 

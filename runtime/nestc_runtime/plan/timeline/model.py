@@ -58,7 +58,7 @@ class Timeline:
         return self._spans.get((rank, operation, batch))
 
     def between(self, first: int, last: int) -> Self:
-        """The work on these batches and those between them."""
+        """The part of the timeline that works on the batches from `first` to `last`."""
         return replace(self, spans=tuple(s for s in self.spans if first <= s.batch <= last))
 
     def waits(self) -> Iterator[tuple[Span, Span]]:
@@ -70,12 +70,12 @@ class Timeline:
                     yield target, span
 
     def blocker(self, span: Span) -> Span | None:
-        """Of all that had to end before the span could start, the last to do so."""
+        """The predecessor of the span that ended last, and so decided when it could start."""
         before = (self._earlier(span, *edge) for edge in self._predecessors[span.operation])
         return max(filter(None, before), key=lambda earlier: earlier.end, default=None)
 
     def frozen_window(self, rank: int, batch: int) -> tuple[float, float] | None:
-        """From a batch's first exchange of rows to its last of gradients."""
+        """The times of a batch's first exchange of rows and of its last exchange of gradients."""
         inside = (self.find(rank, o, batch) for o in self.plan.operations if o.kind.per_micro_batch)
         spans = list(filter(None, inside))
         return (min(s.start for s in spans), max(s.end for s in spans)) if spans else None
@@ -113,7 +113,7 @@ def predecessors(plan: Plan) -> dict[Operation, list[tuple[Operation, int]]]:
 
 
 def issued_predecessors(plan: Plan) -> dict[Operation, list[tuple[Operation, int]]]:
-    """Without a refuted plan's waits for work that is not yet issued, which order nothing."""
+    """`predecessors`, less a refuted plan's waits for work that is not yet issued."""
     line = {operation: place for place, operation in enumerate(plan.operations)}
     return {
         operation: [(o, back) for o, back in before if line[o] - back * len(line) < line[operation]]
