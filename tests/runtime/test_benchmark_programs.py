@@ -55,6 +55,7 @@ def folded(column):
     return column if column.is_floating_point() else column % ROWS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["sequence", "onehot", "multihot"])
 def test_a_workload_equals_plain_pytorch(name, tmp_path):
     text = (PROGRAMS / f"{name}.nest").read_text()

@@ -58,6 +58,7 @@ def test_no_register_spills(kernels, attention):
         assert re.findall(r"\b(?:STACK|LOCAL):(\d+)", usage) == ["0", "0"], kernel.name
 
 
+@pytest.mark.slow
 def test_rows_move_128_bits_at_a_time(kernels):
     """Single floats are left for scales, norms and row state: fewer than one tile would take."""
     for kernel in kernels:
@@ -77,6 +78,7 @@ def test_paired_vectors_move_128_bits_at_a_time(tmp_path):
     assert not re.search(r"st\.global(?!\S*\.v4)", backward.file("ptx").read_text())
 
 
+@pytest.mark.slow
 def test_16_bit_rows_move_four_or_more_at_a_time(kernels):
     halves = [kernel for kernel in kernels if kernel.dtype != "fp32"]
     assert halves
@@ -86,12 +88,14 @@ def test_16_bit_rows_move_four_or_more_at_a_time(kernels):
         assert kernel.dim % 4 or not narrow, kernel.name
 
 
+@pytest.mark.slow
 def test_arithmetic_is_exact_and_ordered(kernels):
     for kernel in kernels:
         loose = re.findall(r"\.approx|div\.full|\b(?:atom|red)\.", kernel.file("ptx").read_text())
         assert not loose, kernel.name
 
 
+@pytest.mark.slow
 def test_attention_multiplies_in_fp32_and_adds_in_order(attention):
     """Tensor cores would round to TF32. `ex2.approx` is what CUDA's own `expf` is made of."""
     for kernel in attention:

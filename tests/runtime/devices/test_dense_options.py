@@ -29,6 +29,7 @@ def test_autocast_changes_training_only_by_bfloat16s_rounding(file):
     assert rounded != pytest.approx(exact, rel=1e-6)
 
 
+@pytest.mark.slow
 def test_a_compiled_graph_trains_alike_and_is_not_compiled_again(monkeypatch):
     """The back end runs the captured graphs as they are: inductor's own takes a minute."""
     graphs, real = [], torch.compile

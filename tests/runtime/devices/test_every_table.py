@@ -80,6 +80,7 @@ def variants(monkeypatch):
     return lambda: set(found.get(threading.get_ident(), ()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(RUNS))
 def test_virtual_equals_the_cpu_and_compiles_nothing_in_mid_run(seed, variants, tmp_path):
     case = seed % len(SCHEDULES)

@@ -3,6 +3,8 @@
 import csv
 from pathlib import Path
 
+import pytest
+
 from nestc_runtime.data.reader import FileData
 from nestc_runtime.data.shares import Share
 from tests.support.ranks import build, on_ranks
@@ -11,6 +13,7 @@ from tests.support.stored_tables import train
 VIDEOS = Path(__file__).parents[3] / "examples" / "videos.nest"
 
 
+@pytest.mark.slow
 def test_the_example_learns_from_kuairand_and_has_a_row_for_each_id(public_data):
     path = public_data / "kuairand" / "videos.csv"
 
