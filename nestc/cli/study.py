@@ -76,7 +76,7 @@ class Sources:
         return simulator if self.cluster else simulator.on_links_of(probe)
 
     def _note_assumptions(self, program: "Program", cluster: Cluster) -> None:
-        from nestc.scheduler.sharding import DYNAMIC_ROWS
+        from nestc.workload import DYNAMIC_ROWS
 
         if (batch := program.train.batch) < cluster.workers:
             show_note(f"`batch` is global: {batch:,} samples leave some of the workers idle")

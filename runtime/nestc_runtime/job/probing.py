@@ -28,7 +28,7 @@ _LINK_ROUNDS, _LATENCY_ROUNDS = 5, 100
 
 def probe(trainer: Trainer, batches_of: Callable[[int], Iterable[Batch]], samples: int) -> Probe:
     """`batches_of(n)` gives this rank's batches of n samples. This trains on them."""
-    network, device = trainer._model.network, trainer._model.device
+    network, device = trainer.model.network, trainer.model.device
     one_core = device.kernels == "host" and _cores_a_rank() < 2
     sizes = dict.fromkeys((samples, -(-samples // SMALLER)))
     timings = [_timing(trainer, batches_of(size), one_core) for size in sizes]

@@ -73,6 +73,11 @@ class Trainer:
         self.rank, self.world_size = network.rank, network.size
 
     @property
+    def model(self) -> ShardedModel:
+        """The model with the steps yielded so far. Like `state_dict`, this drains the pipeline."""
+        return self._pipeline.drain()
+
+    @property
     def steps(self) -> int:
         """How many steps the weights hold."""
         return self._model.steps
