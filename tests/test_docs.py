@@ -12,6 +12,7 @@ import pytest
 from nestc.cli import app
 from nestc_runtime.data import generated
 from tests.support.commands import run_ranks_here
+from tests.support.marks import slow_after
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -64,7 +65,7 @@ def test_a_plan_is_proved_unless_it_says_that_it_is_wrong(plan, capfd):
     assert json.loads(capfd.readouterr().out)["proved"] != plan.read_text().startswith("# Wrong")
 
 
-@pytest.mark.parametrize("page", PAGES, ids=relative)
+@pytest.mark.parametrize("page", slow_after(1, PAGES), ids=relative)
 def test_a_page_s_blocks_run(page, workplace):
     namespace = {"__name__": "__main__"}
     for language, text in BLOCK.findall(page.read_text(encoding="utf-8")):

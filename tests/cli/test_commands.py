@@ -24,6 +24,7 @@ def test_compile_writes_the_package_with_the_settings(nestc):
     assert json.loads(Path("out/tiny/proof.json").read_text())["proved"] is True
 
 
+@pytest.mark.slow
 def test_compile_loads_nothing_that_only_training_needs():
     code = (
         "import sys; from nestc.cli.app import run; status = run('compile tiny.nest -o .'.split());"

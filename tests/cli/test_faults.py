@@ -95,6 +95,7 @@ def test_the_rank_and_the_cause_are_named_and_nothing_is_lost(failure, nestc_her
     assert resumed["loss"] == pytest.approx(unbroken["loss"], abs=1e-6)
 
 
+@pytest.mark.slow
 def test_a_reader_that_fails_on_one_rank(failure):
     Path("data.csv").write_text("user,seen,click\n" + "".join(ROWS[:47]) + "1,2,maybe\n")
     assert failure().startswith("data.csv:49: column 3 (`click`): `maybe`")

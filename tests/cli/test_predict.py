@@ -66,6 +66,7 @@ def test_two_ranks_write_one_parquet_file_in_order(nestc, wanted):
     assert pyarrow.parquet.read_table("scores.parquet").to_pydict() == {"click": wanted}
 
 
+@pytest.mark.slow
 def test_a_failed_prediction_leaves_the_earlier_file(nestc_here, wanted):
     Path("scores.csv").write_text("earlier")
     Path("rows.csv").write_text(Path("rows.csv").read_text() + "20,1\n")

@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -52,6 +53,7 @@ def compiles_or_explains(text, overrides=None):
         assert all(name.isascii() and name.isidentifier() for name in names)
 
 
+@pytest.mark.slow
 @QUICK
 @given(st.lists(EDITS, min_size=1, max_size=3))
 def test_an_edited_program(edits):

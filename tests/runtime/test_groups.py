@@ -14,6 +14,7 @@ INSIDE = {(0, 1), (1, 0), (2, 3), (3, 2)}
 TWINS = {(0, 2), (2, 0), (1, 3), (3, 1)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("changes", "hostile", "sparse"),
     [

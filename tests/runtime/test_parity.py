@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 from nestc_runtime.errors import BatchError
 from tests.support import reference
+from tests.support.marks import slow_after
 from tests.support.ranks import build, hostile, on_ranks
 from tests.support.reference import DENSE, SPARSE, Reference, assert_same_state, state_of
 
@@ -98,7 +99,7 @@ def test_weights_and_optimizer_state_equal_the_plain_loop(run, optimizers):
 
 
 @pytest.mark.parametrize("lookahead", range(4))
-@pytest.mark.parametrize("micro_batches", range(1, 5))
+@pytest.mark.parametrize("micro_batches", slow_after(1, [2, 1, 3, 4]))
 def test_every_nesting_of_lookahead_and_micro_batches(lookahead, micro_batches):
     """Each sparse optimizer meets each lookahead, micro-batch count and number of ranks."""
     case = 4 * lookahead + micro_batches
@@ -109,6 +110,7 @@ def test_every_nesting_of_lookahead_and_micro_batches(lookahead, micro_batches):
     compare(Run(schedule, ranks=[2, 3, 1, 2][micro_batches - 1], seed=case), sparse, dense)
 
 
+@pytest.mark.slow
 @examples(6)
 @given(RUNS, OPTIMIZERS)
 def test_one_norm_clips_all_gradients(run, optimizers):
@@ -119,6 +121,7 @@ def test_a_norm_below_the_limit_is_left_alone():
     assert max(compare(Run(), clip_norm=100).norms) < 100
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("staleness", "lookahead"), [(1, 0), (1, 3), (2, 0), (2, 1)])
 def test_staleness_reads_rows_exactly_that_old_and_loses_no_update(staleness, lookahead):
     run = random_run(random.Random(4 * staleness + lookahead))

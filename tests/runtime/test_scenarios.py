@@ -104,6 +104,7 @@ def test_nine_samples_on_four_ranks_in_batches_of_two_give_nine_predictions_in_o
     assert found == [[[0, 1], [8]], [[2, 3]], [[4, 5]], [[6, 7]]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lookahead", range(4))
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_key_that_rests_for_a_step_comes_back_updated(lookahead, ranks):

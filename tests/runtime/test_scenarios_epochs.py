@@ -94,6 +94,7 @@ def trained(package, batches_by_rank, seed=0):
     return on_ranks(package, len(batches_by_rank), body, seed)[0]
 
 
+@pytest.mark.slow
 def test_one_global_batch_gives_the_same_weights_however_it_is_shared():
     package, (batch,) = build(PROGRAM), global_batches(1, samples=4)
     alone, *others = (

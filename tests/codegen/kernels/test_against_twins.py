@@ -18,6 +18,7 @@ from tests.codegen.kernels.samples import (
     load,
     lose_masks,
 )
+from tests.support.marks import slow_after
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +42,7 @@ def compare(module, group, *arguments, **options):
 
 
 @pytest.mark.parametrize("kernel", KERNELS)
-@pytest.mark.parametrize("group", GROUPS, ids=label)
+@pytest.mark.parametrize("group", slow_after(3, GROUPS), ids=label)
 @settings(max_examples=3, derandomize=True, deadline=None, database=None)
 @given(lengths=st.lists(st.integers(0, 6), min_size=1, max_size=20), seed=st.integers(0, 99))
 @example(lengths=[], seed=0)

@@ -32,6 +32,7 @@ def test_verdicts_agree_with_what_running_the_mutants_does(form):
     assert {trial.outcome is Outcome.EXACT for trial in done} == {True, False}
 
 
+@pytest.mark.slow
 def test_each_example_does_what_its_verdict_says(bench):
     assert bench.hostile(example("dual_buffer"), seed=0) is Outcome.EXACT
     outcomes = {

@@ -107,6 +107,7 @@ def waits_in_a_steady_step(package, batch, monkeypatch, ranks=1):
     return waits
 
 
+@pytest.mark.slow
 def test_the_host_waits_only_for_the_verdict_and_the_rows_written_back(monkeypatch):
     lists = torch.arange(12) % 5, torch.tensor([3, 0, 2, 1, 4, 0, 1, 1])
     ids = torch.arange(8) % 4

@@ -21,6 +21,7 @@ def losses(package, batches=None):
         return [float(step.loss) for step in trainer.train(batches or islice(generated, 3))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("file", ["tests/codegen/everything.nest", "examples/fuxi.nest"])
 def test_autocast_changes_training_only_by_bfloat16s_rounding(file):
     text = (ROOT / file).read_text()

@@ -3,6 +3,7 @@
 import tracemalloc
 from dataclasses import dataclass
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
@@ -91,6 +92,7 @@ def sent_in(trainer, group, batches):
     return group.sent
 
 
+@pytest.mark.slow
 def test_only_the_split_lists_grow_with_the_cluster(monkeypatch):
     small, large = (dry_run(ranks, monkeypatch) for ranks in (8, 1536))
     assert large.collectives == small.collectives > 0

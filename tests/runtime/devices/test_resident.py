@@ -57,6 +57,7 @@ def test_a_given_plan_must_suit_the_stores(tmp_path, made_for, text):
         compile_program(parse(text), path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "lookahead", "staleness"),
     [(RESIDENT, 0, 0), (RESIDENT, 2, 2), (BOTH, 1, 0), (BOTH, 0, 1)],

@@ -84,6 +84,7 @@ def test_micro_batches_are_within_one_run_of_an_even_share(samples, clustered):
         assert {*part} == {each for each in range(samples) if each // 2 in part // 2}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", [lambda: "cpu", hostile()], ids=["cpu", "hostile"])
 def test_predictions_and_metrics_are_those_of_each_ranks_own_batches(device):
     text = program("fuxi") + "output states = state"

@@ -14,6 +14,7 @@ from nestc_runtime.sequences.blocks import HSTU, FuXi, Transformer
 from nestc_runtime.sequences.softmax import SampledSoftmax
 from nestc_runtime.training.negatives import drawn_ids
 from tests.support import padded
+from tests.support.marks import slow_after
 from tests.support.next_item import BALANCED, LONGEST, NESTED, PLAIN, batch_of, program
 from tests.support.ranks import build, on_ranks
 from tests.support.reference import shares, split
@@ -45,7 +46,8 @@ def assert_same_training(found, losses, weights):
 
 
 @pytest.mark.parametrize(
-    ("kind", "timed"), [("hstu", False), ("hstu", True), ("fuxi", True), ("transformer", True)]
+    ("kind", "timed"),
+    slow_after(1, [("hstu", True), ("hstu", False), ("fuxi", True), ("transformer", True)]),
 )
 def test_training_is_that_of_the_padded_model(kind, timed):
     package = build(program(kind, timed=timed), **BALANCED if timed else NESTED)

@@ -19,6 +19,7 @@ from tests.support.stored_tables import PROGRAM, batch_of, rows_of, stored, trai
 GB = 10**9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 3])
 def test_a_table_on_disk_trains_to_the_same_bits(ranks, disk):
     batches = reference.shares(reference.global_batches(6), ranks)
