@@ -56,7 +56,19 @@ def _inputs(program: ir.Program) -> tuple[Input, ...]:
     binary = (node.args[1] for node in program.nodes if OPERATIONS[node.op].target == "binary")
     labels = {node.options["name"] for node in program.needed_by(binary) if node.op == "input"}
     return tuple(
-        Input(i.name, i.kind, i.size, i.missing, i.hash, i.name in labels) for i in program.inputs
+        Input(
+            i.name,
+            i.kind,
+            i.size,
+            i.missing,
+            i.hash,
+            i.name in labels,
+            column=i.column,
+            separator=i.separator,
+            padding=i.padding,
+            positive=i.positive,
+        )
+        for i in program.inputs
     )
 
 

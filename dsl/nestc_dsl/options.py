@@ -70,6 +70,14 @@ def choice(*words: str) -> Kind:
     return Kind(either(f"`{word}`" for word in words), lambda value: value in words, words=words)
 
 
+def one_of(first: Kind, second: Kind) -> Kind:
+    return Kind(
+        f"{first.description}, or {second.description}",
+        lambda value: first.accepts(value) or second.accepts(value),
+        lambda value: (first if first.accepts(value) else second).convert(value),
+    )
+
+
 def or_unset(kind: Kind, word: str) -> Kind:
     """Also takes a word that means None, with which `--set` can undo a setting."""
     return Kind(

@@ -36,6 +36,10 @@ class Input:
     missing: float | None
     hash: int | None
     span: Span = field(compare=False, repr=False)
+    column: str | int | None = None  # of a data file, by name or by number from 1
+    separator: str | None = None
+    padding: int | None = None
+    positive: tuple[str, ...] | None = None
 
 
 @dataclass(frozen=True)

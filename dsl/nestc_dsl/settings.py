@@ -1,7 +1,8 @@
 """What a program may say outside its graph: inputs, tables, optimizers, training and schedule."""
 
+import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import cast
 
 from nestc_dsl import limits
@@ -16,6 +17,7 @@ from nestc_dsl.options import (
     Option,
     choice,
     list_of,
+    one_of,
     or_unset,
     whole,
 )
@@ -57,25 +59,43 @@ def _below(low: str, high: str) -> Callable[[Options], str | None]:
     return conflict
 
 
+def _unescaped(text: object) -> str:
+    r"""Strings have no escapes, but a separator is often a control character: `\t`, `\x1d`."""
+    escape = r"\\(t|n|x[0-9a-fA-F]{2}|u00[0-9a-fA-F]{2}|[0-3][0-7]{2})"
+    return re.sub(escape, lambda found: found[0].encode().decode("unicode_escape"), str(text))
+
+
 _SIZE = whole(1, limits.WIDTH)
+_TEXT = Kind("a string in quotes", lambda value: isinstance(value, str) and bool(value))
+_ANY_ID = whole(-limits.INTEGER, limits.INTEGER)
 _MISSING_FLOAT = Option("missing", NUMBER, None)
-_ID_OPTIONS = (
-    Option("missing", whole(-limits.INTEGER, limits.INTEGER), None),
-    Option("hash", whole(1, limits.ROWS), None),
-)
+_ID_OPTIONS = (Option("missing", _ANY_ID, None), Option("hash", whole(1, limits.ROWS), None))
+_COLUMN = Option("column", one_of(_TEXT, whole(1, limits.COLUMNS)), None)
+_SEPARATOR = Option("separator", replace(_TEXT, convert=_unescaped), None)
 INPUT_TYPES = Family(
     "input type",
     {
-        "id": Signature(_ID_OPTIONS),
+        "id": Signature((*_ID_OPTIONS, _COLUMN)),
         "ids": Signature(
-            (Option("max", _SIZE, help="`ids(max = 50)` keeps each list's last 50"), *_ID_OPTIONS)
+            (
+                Option("max", _SIZE, help="`ids(max = 50)` keeps each list's last 50"),
+                *_ID_OPTIONS,
+                _COLUMN,
+                _SEPARATOR,
+                Option("padding", _ANY_ID, None),
+            )
         ),
-        "float": Signature((_MISSING_FLOAT,)),
-        "floats": Signature((Option("n", _SIZE), _MISSING_FLOAT)),
+        "float": Signature(
+            (
+                _MISSING_FLOAT,
+                _COLUMN,
+                Option("positive", list_of(_TEXT, 1, limits.LIST_LENGTH), None),
+            )
+        ),
+        "floats": Signature((Option("n", _SIZE), _MISSING_FLOAT, _COLUMN, _SEPARATOR)),
     },
 )
 
-_TEXT = Kind("a string in quotes", lambda value: isinstance(value, str) and bool(value))
 INITS = Family(
     "initializer",
     {

@@ -29,6 +29,10 @@ class Input:
     missing: float | None = None
     hash: int | None = None
     label: bool = False  # floats that a loss or metric reads as 0 or 1
+    column: str | int | None = None  # of a data file, by name or by number from 1; else `name`
+    separator: str | None = None  # what alone splits a list's cell
+    padding: int | None = None  # dropped from a list, before `size` and `hash` apply
+    positive: tuple[str, ...] | None = None  # the texts that read as 1; any other reads as 0
 
 
 @dataclass(frozen=True)

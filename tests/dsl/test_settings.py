@@ -108,3 +108,16 @@ def test_a_constant_hides_a_setting_unless_the_block_is_named():
     text = "const batch = 1; train { batch = batch * 2 }"
     assert program_with(text, batch="4").train.batch == 8
     assert program_with(text, **{"train.batch": "4"}).train.batch == 4
+
+
+def test_options_that_say_how_an_input_is_read():
+    program = program_with(
+        """
+        input a : ids(max = 3, column = "用户:token", separator = "\\x1d", padding = -1)
+        input b : floats(2, column = 3, separator = "^")
+        input c : float(positive = ["yes", ">50K"])
+        """
+    )
+    a, b, c = (next(each for each in program.inputs if each.name == name) for name in "abc")
+    assert (a.column, a.separator, a.padding) == ("用户:token", "\x1d", -1)
+    assert (b.column, b.separator, c.column, c.positive) == (3, "^", None, ("yes", ">50K"))

@@ -23,6 +23,10 @@ def read_input(statement: Statement, constants: Constants) -> Input:
         missing=cast(float | None, call.options["missing"]),
         hash=cast(int | None, call.options.get("hash")),
         span=statement.name.span,
+        column=cast(str | int | None, call.options["column"]),
+        separator=cast(str | None, call.options.get("separator")),
+        padding=cast(int | None, call.options.get("padding")),
+        positive=cast(tuple[str, ...] | None, call.options.get("positive")),
     )
 
 
