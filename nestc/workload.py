@@ -240,4 +240,5 @@ def dense_size(program: Program, workload: Workload) -> DenseSize:
 def _for_a_sample(node: Node, tokens: float) -> DenseSize:
     size = LOWERINGS[node.op].size(node)
     products = tokens * (size.products + tokens * size.attention)
-    return DenseSize(products, tokens * size.floats, size.parameters, size.launches)
+    parameters = 0 if node.like else size.parameters
+    return DenseSize(products, tokens * size.floats, parameters, size.launches)

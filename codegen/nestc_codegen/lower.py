@@ -54,7 +54,11 @@ def _costs(nodes: Iterable[ir.Node]) -> tuple[Cost, ...]:
 
 def _inputs(program: ir.Program) -> tuple[Input, ...]:
     binary = (node.args[1] for node in program.nodes if OPERATIONS[node.op].target == "binary")
-    labels = {node.options["name"] for node in program.needed_by(binary) if node.op == "input"}
+    reached = set(binary)
+    for node in reversed(program.nodes):  # what is compared to make a label is not itself one
+        if node in reached and not OPERATIONS[node.op].compares:
+            reached.update(node.args)
+    labels = {node.options["name"] for node in reached if node.op == "input"}
     return tuple(
         Input(
             i.name,
@@ -78,7 +82,7 @@ def _call(call: ir.Call) -> Call:
 
 def _loss(loss: ir.Loss) -> Loss:
     tokens = loss.node.type.tokens
-    return Loss(loss.weight, lower_ids(tokens) if tokens else None)
+    return Loss(loss.weight, lower_ids(tokens) if tokens else None, loss.name)
 
 
 def _metric(metric: ir.Metric) -> Metric:

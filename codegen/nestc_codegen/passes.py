@@ -89,9 +89,10 @@ def _lookup(node: Node) -> Lookup | None:
 
 def _targets(node: Node) -> Iterator[tuple[Node, Target]]:
     """The ids that a node reads as numbers, each with the node that it is supplied for."""
-    if OPERATIONS[node.op].target == "class":
+    operation = OPERATIONS[node.op]
+    if operation.target == "class":
         yield node, Target(_ids(node.args[1]), classes=width(node.args[0]))
-    elif node.op != "lookup":
+    elif node.op != "lookup" and not operation.reads_lengths:
         for argument in node.args:
             if argument.op in ("ids", "negatives"):
                 yield argument if argument.op == "ids" else node, Target(_ids(argument))

@@ -39,6 +39,12 @@ _OPERATORS: dict[str, Callable[[float, float], float | complex]] = {
     "/": _divide,
     "//": operator.floordiv,
     "**": _power,
+    "<": lambda a, b: int(a < b),
+    "<=": lambda a, b: int(a <= b),
+    ">": lambda a, b: int(a > b),
+    ">=": lambda a, b: int(a >= b),
+    "==": lambda a, b: int(a == b),
+    "!=": lambda a, b: int(a != b),
 }
 
 

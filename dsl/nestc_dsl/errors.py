@@ -7,6 +7,7 @@ from nestc_dsl.source import Span
 
 _LINE_WIDTH = 120
 _LISTED_NAMES = 12
+_FROM_TORCH = {"detach": "stop_gradient", "pos_weight": "sample_weight"}
 
 
 class ProgramError(Exception):
@@ -68,6 +69,8 @@ def nearest(name: str, known: Collection[str]) -> str | None:
 def did_you_mean(name: str, known: Iterable[str]) -> str | None:
     """The closest known name, or up to three that are equally close."""
     by_lower = {candidate.lower(): candidate for candidate in known}
+    if _FROM_TORCH.get(name) in by_lower:
+        return f"did you mean `{_FROM_TORCH[name]}`?"
     close = get_close_matches(name.lower(), by_lower)
     scores = [SequenceMatcher(None, candidate, name.lower()).ratio() for candidate in close]
     best = sorted(

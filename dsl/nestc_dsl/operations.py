@@ -10,6 +10,7 @@ from nestc_dsl.options import (
     BELOW_ONE,
     FRACTION,
     NON_NEGATIVE,
+    NUMBER,
     POSITIVE,
     Kind,
     Option,
@@ -23,6 +24,18 @@ Role: TypeAlias = Literal["function", "operator", "loss", "metric", "implicit"]
 
 
 @dataclass(frozen=True)
+class Keyword:
+    """An optional operand, given by name, with one value for each sample or token of the result."""
+
+    name: str
+    holds: Literal["float", "id"] = "float"
+    inputs_only: bool = False  # it may depend on no weight, and on nothing random
+
+
+SAMPLE_WEIGHT, MASK = Keyword("sample_weight"), Keyword("mask", inputs_only=True)
+
+
+@dataclass(frozen=True)
 class Operation:
     """A call is written as the `leading` options, the operands, then the other options."""
 
@@ -33,17 +46,27 @@ class Operation:
     role: Role = "function"
     leading: tuple[Option, ...] = ()
     optional: tuple[str, ...] = ()  # operands that may be left out, written after the options
+    keywords: tuple[Keyword, ...] = ()
+    written: str | None = None  # its name in programs, if an operation of another role has it too
     variadic: bool = False  # any number of operands may follow those named
     broadcasts: bool = True  # if any operand is for each token, the others are made so
     open_keywords: bool = False  # other keywords become options["keywords"]: (name, value) pairs
     pooling: Literal["sum", "mean"] | None = None  # straight over a lookup, the table does it
     target: Literal["binary", "class"] | None = None  # the second operand is 0 or 1, or a class id
     fills_target: bool = False  # a number as the last operand becomes a `full_like` of the first
+    has_condition: bool = False  # a number as the first operand becomes a `constant`
+    compares: bool = False  # its operands may be ids
+    reads_lengths: bool = False  # of its operand, and nothing else, so that becomes an `ids` node
+    passes_gradient: bool = True
     scores_table: bool = False  # the second operand is a table, and the third its target ids
     has_positions: bool = False  # options["longest"] is the `max` of the first operand's list
-    has_parameters: bool = False
+    has_parameters: bool = False  # then it takes `like = NAME`
     is_random: bool = False
     mixes_samples: bool = False  # then it has the option `group`
+
+    @property
+    def spelling(self) -> str:
+        return self.written or self.name
 
 
 _IDENTIFIER = "[A-Za-z_][A-Za-z0-9_]*"
@@ -53,6 +76,7 @@ _PATH = Kind(
     lambda value: isinstance(value, str) and bool(re.fullmatch(f"{_DOTTED}:{_DOTTED}", value)),
 )
 _WIDTH = whole(1, limits.WIDTH)
+_COLUMN, _BOUND = whole(0, limits.WIDTH), or_unset(NUMBER, "none")
 _EPS = Option("eps", POSITIVE, 1e-5)
 _WEIGHT = Option("weight", NON_NEGATIVE, 1.0)
 MIXES = (
@@ -67,7 +91,17 @@ _BLOCK = (
 )
 _HIDDEN = Option("hidden", _WIDTH, None)
 _X, _AB = ("x",), ("a", "b")
-_loss = partial(Operation, options=(_WEIGHT,), role="loss")
+_TEMPERATURE = Option("temperature", POSITIVE, 0.05)
+_PER_TERM = (SAMPLE_WEIGHT,)
+_loss = partial(Operation, options=(_WEIGHT,), role="loss", keywords=_PER_TERM)
+COMPARISONS = {
+    "<": "less",
+    "<=": "less_equal",
+    ">": "greater",
+    ">=": "greater_equal",
+    "==": "equal",
+    "!=": "not_equal",
+}
 
 _ALL = (
     # Nodes that the checker makes, with their types. No program calls them by name.
@@ -77,6 +111,7 @@ _ALL = (
     Operation("lookup", ("ids",), role="implicit"),  # rows of the table options["table"]
     Operation("broadcast", _X, role="implicit"),  # each sample's vector, over `type.tokens`
     Operation("full_like", _X, role="implicit"),  # options["value"], in the shape of x
+    Operation("constant", role="implicit"),  # options["value"], for each sample
     # The rows of options["table"] that a step draws: options["count"] of them, or with None all.
     Operation("negatives", role="implicit"),
     # An operand of width 1 spreads over the other's width. At most one is a number.
@@ -85,17 +120,31 @@ _ALL = (
         for op in ("add", "sub", "mul", "div")
     ),
     Operation("neg", _X, role="operator"),
+    *(
+        Operation(op, _AB, shapes.comparison, role="operator", compares=True, passes_gradient=False)
+        for op in COMPARISONS.values()
+    ),
+    Operation("where", ("c", "a", "b"), shapes.arithmetic, has_condition=True),
     # On ids, `last` and the drops fold into an `ids` node, so these nodes are always of vectors.
     Operation("sum", _X, shapes.pool, pooling="sum"),
     Operation("mean", _X, shapes.pool, pooling="mean"),
+    Operation("max", _X, shapes.pool),
+    Operation("length", ("list",), shapes.length, reads_lengths=True),
     Operation("last", _X, shapes.last),
     Operation("drop_first", _X, shapes.drop(1, 0)),
     Operation("drop_last", _X, shapes.drop(0, 1)),
     Operation("concat", ("a",), shapes.concat, variadic=True),
+    Operation("slice", _X, shapes.columns, (Option("start", _COLUMN), Option("stop", _COLUMN))),
     Operation("dot", _AB, shapes.one_of_equals),
     Operation("dot_interaction", _AB, shapes.pairs, variadic=True),
     Operation("fm", _AB, shapes.one_of_equals, variadic=True),
     *(Operation(op, _X) for op in ("relu", "sigmoid", "tanh", "gelu", "silu", "log1p")),
+    *(Operation(op, _X) for op in ("exp", "log", "sqrt", "abs", "softplus", "normalize")),
+    Operation("stop_gradient", _X, passes_gradient=False),
+    Operation(
+        "clamp", _X, shapes.clamp, (Option("min", _BOUND, None), Option("max", _BOUND, None))
+    ),
+    Operation("softmax", _X, shapes.softmax, (Option("over", choice("width", "tokens"), "width"),)),
     Operation("dropout", _X, options=(Option("p", BELOW_ONE, 0.5),), is_random=True),
     Operation("layer_norm", _X, options=(_EPS,), has_parameters=True),
     Operation(
@@ -141,10 +190,19 @@ _ALL = (
         open_keywords=True,
         has_parameters=True,
     ),
-    # A loss has one value for each sample or token; `bce` and `mse` average over the width.
+    # A loss has one value for each sample or token; where it is wider, that is its mean.
     _loss("bce", ("logits", "target"), shapes.against_target, target="binary", fills_target=True),
     _loss("mse", ("prediction", "target"), shapes.against_target, fills_target=True),
     _loss("cross_entropy", ("logits", "target"), shapes.cross_entropy, target="class"),
+    _loss("average", _X, shapes.average),
+    _loss(
+        "in_batch_softmax",
+        ("u", "v"),
+        shapes.in_batch_softmax,
+        options=(_GROUP, _TEMPERATURE, _WEIGHT),
+        keywords=(Keyword("ids", "id"), Keyword("log_q"), *_PER_TERM),
+        mixes_samples=True,
+    ),
     # Their nodes have options["table"], and the targets' rows after the targets.
     Operation(
         "sampled_softmax",
@@ -152,7 +210,7 @@ _ALL = (
         sequence_shapes.sampled_softmax,
         (
             Option("negatives", _WIDTH, 128),
-            Option("temperature", POSITIVE, 0.05),
+            _TEMPERATURE,
             _WEIGHT,
             Option("per", choice("step", "sample", "token"), "step"),
             Option("pool", or_unset(_WIDTH, "auto"), None),
@@ -161,6 +219,7 @@ _ALL = (
             Option("share", choice("targets", "logits"), None),
         ),
         "loss",
+        keywords=_PER_TERM,
         scores_table=True,
         is_random=True,
         mixes_samples=True,

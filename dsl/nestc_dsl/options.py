@@ -80,10 +80,11 @@ def one_of(first: Kind, second: Kind) -> Kind:
 
 def or_unset(kind: Kind, word: str) -> Kind:
     """Also takes a word that means None, with which `--set` can undo a setting."""
+    unset = (word, None) if word == "none" else (word,)  # a constant may hold `none`
     return Kind(
         f"{kind.description}, or `{word}`",
-        lambda value: value == word or kind.accepts(value),
-        lambda value: None if value == word else kind.convert(value),
+        lambda value: value in unset or kind.accepts(value),
+        lambda value: None if value in unset else kind.convert(value),
         (*kind.words, word),
     )
 

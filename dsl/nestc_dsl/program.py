@@ -4,7 +4,7 @@ Every name is an ASCII identifier, though perhaps one of Python's keywords.
 """
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
@@ -90,7 +90,7 @@ class Index:
 
 @dataclass(frozen=True)
 class Number:
-    """The type of a constant operand of arithmetic."""
+    """The type of a constant operand. A whole number that no float holds stays an `int`."""
 
     value: float
     tokens: None = None
@@ -113,6 +113,13 @@ class Node:
     statement: str | None  # the graph statement that holds it, and so names its parameters
     aligned: tuple[tuple[Ids, Ids], ...]  # lists whose lengths it needs equal, checked at run time
     span: Span = field(repr=False)
+    keywords: Mapping[str, "Node"] = field(default_factory=dict, repr=False)  # the last of `args`
+    like: "Node | None" = field(default=None, repr=False)  # the node whose parameters it uses
+
+    @property
+    def operands(self) -> tuple["Node", ...]:
+        """Its arguments other than `keywords`."""
+        return self.args[: len(self.args) - len(self.keywords)]
 
 
 @dataclass(frozen=True)
@@ -122,6 +129,7 @@ class Loss:
     node: Node
     weight: float
     span: Span = field(repr=False)
+    name: str | None = None
 
 
 @dataclass(frozen=True)
@@ -198,8 +206,12 @@ class Program:
 
     def needed_by(self, roots: Iterable[Node]) -> tuple[Node, ...]:
         """The roots and all that they are computed from, each after its arguments."""
-        needed = set(roots)
-        for node in reversed(self.nodes):
-            if node in needed:
-                needed.update(node.args)
-        return tuple(node for node in self.nodes if node in needed)
+        return needed_by(roots, self.nodes)
+
+
+def needed_by(roots: Iterable[Node], nodes: Sequence[Node]) -> tuple[Node, ...]:
+    needed = set(roots)
+    for node in reversed(nodes):
+        if node in needed:
+            needed.update(node.args)
+    return tuple(node for node in nodes if node in needed)

@@ -7,15 +7,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TypeAlias, cast
 
+from nestc_dsl import limits
 from nestc_dsl.program import Ids, Index, Number, Options, Type, Vector
 
 Rule: TypeAlias = Callable[[Sequence[Type], Options], Type]
 
 
 class ShapeError(Exception):
-    """A rule's refusal of one operand. The message follows the operation's name."""
+    """A rule's refusal of one operand or, with None, of the call. It follows the call's name."""
 
-    def __init__(self, message: str, operand: int = 0, help: str | None = None) -> None:
+    def __init__(self, message: str, operand: int | None = 0, help: str | None = None) -> None:
         super().__init__(message)
         self.operand = operand
         self.help = help
@@ -63,10 +64,57 @@ def same(operands: Sequence[Type], options: Options) -> Type:
 def arithmetic(operands: Sequence[Type], options: Options) -> Type:
     found = [vector(operands, n) for n, x in enumerate(operands) if not isinstance(x, Number)]
     widths = [operand.width for operand in found]
-    if len(set(widths) - {1}) > 1:
-        message = f"needs equal widths, or a width of 1, but has {widths[0]} and {widths[1]}"
-        raise ShapeError(message, 1)
+    if len(wide := list(dict.fromkeys(width for width in widths if width > 1))) > 1:
+        message = f"needs equal widths, or a width of 1, but has {wide[0]} and {wide[1]}"
+        raise ShapeError(message, len(operands) - 1)
     return Vector(max(widths), found[0].tokens)
+
+
+def comparison(operands: Sequence[Type], options: Options) -> Type:
+    if not any(isinstance(operand, Index) for operand in operands):
+        return arithmetic(operands, options)
+    for place, other in enumerate(operands):
+        is_whole = isinstance(other, Number) and other.value % 1 == 0
+        if isinstance(other, Number) and abs(other.value) > limits.INTEGER:
+            raise ShapeError("compares ids with a number that no id can be", place)
+        if not (is_whole or isinstance(other, Index)):
+            shown = f"`{other.value}`" if isinstance(other, Number) else describe(other)
+            raise ShapeError(f"compares ids with ids and whole numbers, but this is {shown}", place)
+    return Vector(1, operands[0].tokens or operands[1].tokens)
+
+
+def clamp(operands: Sequence[Type], options: Options) -> Type:
+    low, high = cast(float | None, options["min"]), cast(float | None, options["max"])
+    if low is None and high is None:
+        raise ShapeError("needs a `min`, a `max` or both", None)
+    if low is not None and high is not None and low > high:
+        raise ShapeError(f"has its bounds out of order: `min` is {low:g} and `max` {high:g}", None)
+    return vector(operands)
+
+
+def columns(operands: Sequence[Type], options: Options) -> Type:
+    whole, start, stop = vector(operands), cast(int, options["start"]), cast(int, options["stop"])
+    help = "it takes the columns from `start` up to, but not including, `stop`"
+    if start >= stop:
+        raise ShapeError(f"needs `start` below `stop`, but they are {start} and {stop}", None, help)
+    if stop > whole.width:
+        raise ShapeError(f"stops at {stop}, but this has width {whole.width}", 0, help)
+    return Vector(stop - start, whole.tokens)
+
+
+def softmax(operands: Sequence[Type], options: Options) -> Type:
+    found = vector(operands)
+    if options["over"] == "tokens":
+        _list_of(found)
+    elif found.width == 1 and found.tokens:
+        help = "for weights over each list's tokens, add `over = tokens`"
+        raise ShapeError("over a width of 1 is always 1", 0, help)
+    return found
+
+
+def length(operands: Sequence[Type], options: Options) -> Type:
+    _list_of(operands[0])
+    return Vector(1)
 
 
 def pool(operands: Sequence[Type], options: Options) -> Type:
@@ -137,6 +185,17 @@ def against_target(operands: Sequence[Type], options: Options) -> Type:
         message = f"needs a vector as its target, but this is {describe(operands[1])}"
         raise ShapeError(message, 1, "declare the label as `input NAME : float`")
     return one_of_equals(operands, options)
+
+
+def average(operands: Sequence[Type], options: Options) -> Type:
+    return Vector(1, vector(operands).tokens)
+
+
+def in_batch_softmax(operands: Sequence[Type], options: Options) -> Type:
+    if _equal_vectors(operands).tokens:
+        help = "pool a list first, with `mean`, `sum` or `last`"
+        raise ShapeError("needs one vector a sample on each side, not a list's", None, help)
+    return Vector(1)
 
 
 def binary_metric(operands: Sequence[Type], options: Options) -> Type:

@@ -136,6 +136,7 @@ class Loss:
 
     weight: float = 1.0
     tokens: Ids | None = None
+    name: str | None = None
 
 
 @dataclass(frozen=True)

@@ -57,6 +57,10 @@ def mean(rows):
     return total(rows) / max(len(rows), 1)
 
 
+def largest(rows):
+    return rows.amax(0, keepdim=True) if len(rows) else total(rows)
+
+
 def dot(a, b):
     return (a * b).sum(1, keepdim=True)
 
@@ -100,6 +104,29 @@ CASES = {
     "relu(tanh(h))": lambda s: s.h.tanh().relu(),
     "sigmoid(h)": lambda s: s.h.sigmoid(),
     "gelu(u) + silu(u) * log1p(c)": lambda s: F.gelu(s.u) + F.silu(s.u) * s.c.log1p(),
+    "exp(u) + log(c + 1) * sqrt(c)": lambda s: s.u.exp() + s.c.log1p() * s.c.sqrt(),
+    "abs(h) - softplus(h) * normalize(h)": lambda s: s.h.abs() - F.softplus(s.h) * F.normalize(s.h),
+    "clamp(u, -0.5, 0.5) + clamp(u, max = 0)": lambda s: s.u.clamp(-0.5, 0.5) + s.u.clamp(max=0),
+    "u * stop_gradient(u)": lambda s: s.u * s.u.detach(),
+    "u * (c < 2) + (c <= 2) - 3 * (2 < c) + 5 * (c >= label)": lambda s: (
+        s.u * (s.c < 2) + (s.c <= 2) - 3 * (s.c > 2) + 5 * (s.c >= s.label)
+    ),
+    "u * (user == 1) + (1 <= user) + (2 > 1)": lambda s: s.u * (s.user == 1) + (s.user >= 1) + 1,
+    "h * (other != user)": lambda s: s.h * (s.other != s.user)[:, None],
+    "u * (last(other) == 0) + (last(other) != 2)": lambda s: (
+        s.u * (s.other[-1:].tolist() == [0]) + (s.other[-1:].tolist() != [2])
+    ),
+    "h * (other >= last(drop_first(other)))": lambda s: (
+        s.h * (s.other >= s.other[-1:])[:, None] * (len(s.other) > 1)
+    ),
+    "where(h > 0, h, u) * where(label, 2, 3)": lambda s: s.h.where(s.h > 0, s.u) * (3 - s.label),
+    "where(0, u, c) + where(c - 1, 1, u)": lambda s: s.c + s.u.where(s.c == 1, 1),
+    "relu(slice(h, 1, 3)) * slice(u, 0, 1)": lambda s: s.h[:, 1:].relu() * s.u[:, :1],
+    "softmax(h)": lambda s: s.h.softmax(1),
+    "softmax(h * 50, over = tokens)": lambda s: (s.h * 50).softmax(0),
+    "max(h) + max(relu(o) * u)": lambda s: largest(s.h) + largest(s.o.relu() * s.u),
+    "u * length(history) + length(drop_last(h))": lambda s: s.u * len(s.h) + len(s.h[:-1]),
+    "linear(u, 2) * linear(h, like = y)": lambda s: linear(s, s.u) * linear(s, s.h),
     "dropout(h, 0)": lambda s: s.h,
     "relu(layer_norm(h, eps = 0.1))": lambda s: F.layer_norm(
         s.h, [3], s.w["y.weight"], s.w["y.bias"], 0.1
@@ -117,6 +144,12 @@ LOSSES = {
     "bce(dot(u, c), label)": lambda s: F.softplus(dot(s.u, s.c)) - dot(s.u, s.c) * s.label,
     "bce(h, 1)": lambda s: F.softplus(-s.h).mean(1),
     "mse(h, u, weight = 7)": lambda s: (s.h - s.u).square().mean(1),
+    "mse(h, u, sample_weight = dot(u, c))": lambda s: (s.h - s.u).square().mean(1) * dot(s.u, s.c),
+    "bce(h, 1, sample_weight = other > 0)": lambda s: F.softplus(-s.h).mean(1) * (s.other > 0),
+    "average(abs(h), sample_weight = 2)": lambda s: 2 * s.h.abs().mean(1),
+    "cross_entropy(u, user, sample_weight = label)": lambda s: (
+        -s.u.log_softmax(1)[0, s.user] * s.label
+    ),
     "cross_entropy(u, user)": lambda s: -s.u.log_softmax(1)[0, s.user],
     "cross_entropy(u, last(other))": lambda s: -s.u.log_softmax(1)[0, s.other[-1:]],
     "cross_entropy(drop_last(h), drop_first(other))": lambda s: (

@@ -115,6 +115,41 @@ CASES = {
         "input c : id(missing = 100)\ngraph { y = items[c] }",
         "input c : id(hash = 4)\nloss cross_entropy(counts, c)",
     ],
+    "operations": [
+        *graph(
+            "0 < label < 1", "user == label", "user < 1.5", "user < 1e30", "counts < items[user]"
+        ),
+        "input c : id(hash = 9)\ngraph { y = c == 3 }",
+        "input c : id(hash = 9)\ngraph { y = user != c }",
+        *graph("where(user, 1, 0)", "where(label, counts, items[user])", "detach(counts)"),
+        *graph("clamp(label)", "clamp(label, 2, 1)", "slice(counts, 2, 2)", "slice(counts, 1, 4)"),
+        *graph("softmax(counts, over = tokens)", "softmax(dot(items[history], items[user]))"),
+        *graph("max(counts)", "max(label, 0)", "length(user)"),
+    ],
+    "sharing": [
+        *(
+            f"graph {{\n  first = relu(linear(counts, 2))\n  y = {expression}\n}}"
+            for expression in (
+                *("linear(label, 2, like = first)", "linear(counts, 3, like = first)"),
+                *("mlp(counts, [2], like = first)", "relu(counts, like = first)"),
+                *("linear(counts, like = frist)", "linear(counts, like = y)"),
+                "linear(counts, like = 3)",
+            )
+        ),
+        "graph { a = hstu(items[history]); y = hstu(items[tags], times = tags, like = a) }",
+        "input c : ids(max = 9)\ngraph { a = hstu(items[history]); y = hstu(items[c], like = a) }",
+        "graph { a = module('a:C', label, out = 1); y = module('a:C', label, k = 2, like = a) }",
+    ],
+    "losses": [
+        "loss a = mse(label, 1)\nloss a = mse(label, 0)",
+        "loss bce(label, label, pos_weight = 2)",
+        *(f"loss mse(label, 1, sample_weight = {x})" for x in ("counts", "user", "tags > 0")),
+        "loss mse(items[history], 1, sample_weight = drop_last(history) > 0)",
+        "loss in_batch_softmax(counts, counts)",
+        "loss in_batch_softmax(counts, items[user], group = 4)",
+        "loss in_batch_softmax(items[user], items[history], group = 4)",
+        "loss in_batch_softmax(counts, counts, group = 4, ids = label)",
+    ],
     "settings": [
         *(f"input x : {kind}" for kind in ("flaot", "3", "ids", "floats", "float(hash = 4)")),
         "input x : id(missing = -1)\ngraph { y = items[x] }",

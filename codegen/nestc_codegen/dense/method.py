@@ -67,13 +67,20 @@ class Method:
         return [*self._preamble, *gap, *self._body, *expression.lines(BODY, "return ")]
 
     def arguments(self, node: Node) -> Sequence[Expression]:
-        return [self._values[argument] for argument in node.args if argument.op != "ids"]
+        return [self._values[argument] for argument in node.operands if argument.op != "ids"]
+
+    def aligned(self, argument: Node, tokens: Ids | None) -> Expression:
+        if argument.op != "ids":
+            return self._values[argument]
+        ids = self.supplied(argument)
+        is_spread = tokens and not argument.type.tokens
+        return call(attribute(self.lists(tokens), "spread"), ids) if is_spread else ids
 
     def supplied(self, node: Node) -> Expression:
         return self._supplied[self._part.supplied[node]]
 
     def layer(self, node: Node) -> Expression:
-        return Expression(f"self.{self._names.layers[node]}")
+        return Expression(f"self.{self._names.layers[node.like or node]}")
 
     def lists(self, tokens: Ids | None) -> Expression:
         assert tokens is not None

@@ -74,8 +74,9 @@ def _layer_names(program: Program) -> dict[Node, str]:
     earlier: Counter[str] = Counter()
     for node in program.nodes:
         if _has_parameters(node):
-            assert node.statement is not None
-            names[node] = node.statement
+            owner = node.like or node
+            assert owner.statement is not None
+            names[owner] = owner.statement
         elif LOWERINGS[node.op].layer:
             stem = f"{node.statement or ''}.{node.op}"
             names[node] = f"{stem}.{earlier[stem]}"

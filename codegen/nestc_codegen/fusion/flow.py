@@ -27,8 +27,9 @@ class Flow:
             arguments = self.arguments(node)
             for argument in arguments:
                 self._readers[self.identity(argument)].append(node)
-            has_weights = node in part.supplied or OPERATIONS[node.op].has_parameters
-            if has_weights or self._learning.intersection(arguments):
+            operation = OPERATIONS[node.op]
+            has_weights = node in part.supplied or operation.has_parameters
+            if operation.passes_gradient and (has_weights or self._learning & set(arguments)):
                 self._learning.add(node)
 
     def lookup(self, node: Node) -> Lookup | None:

@@ -59,7 +59,8 @@ def _write(program: Program, fused: Fused, hidden: Iterable[str]) -> FusedSource
         for formula, name in fused.kernels.items()
         if isinstance(formula, Formula)
     }
-    method = _FusedMethod(fused, names_for(program, [*_TEMPLATE_NAMES, *constants, *hidden]))
+    names = names_for(program, [*_TEMPLATE_NAMES, *constants, *hidden])
+    method = _FusedMethod(program, fused, names)
     body = method.returning([method.value(loss.node) for loss in program.losses])
     return FusedSource(
         _TEMPLATE_IMPORTS.union(method.imports, *(value.imports for value in constants.values())),
@@ -78,12 +79,13 @@ def _constant(kernel: str) -> str:
 
 
 class _FusedMethod(Method):
-    def __init__(self, fused: Fused, names: Names) -> None:
+    def __init__(self, program: Program, fused: Fused, names: Names) -> None:
         self._fused = fused
+        self._shared = {node.like for node in program.nodes}
         super().__init__(fused.part, names)
 
     def layer(self, node: Node) -> Expression:
-        return Expression(f"dense.{self._names.layers[node]}")
+        return Expression(f"dense.{self._names.layers[node.like or node]}")
 
     def may_overwrite(self, node: Node) -> bool:
         return node not in self._fused.regions and super().may_overwrite(node)
@@ -122,6 +124,8 @@ class _FusedMethod(Method):
         if link.layer:
             layer = self.layer(link.layer)
             fields["layer"] = layer if link.depth is None else subscript(layer, link.depth)
+            if link.layer.like or link.layer in self._shared:
+                fields["shared"] = True
         if link.formula:
             fields["kernel"] = Expression(_constant(self._fused.kernels[link.formula]))
         if link.operands:

@@ -78,7 +78,8 @@ def _call_module(node: Node, scope: Scope) -> Expression:
     pairs = zip(node.args, scope.arguments(node), strict=True)
     arguments = [value_of(argument, value, scope) for argument, value in pairs]
     keywords = {"out": width(node), **({"per_token": True} if node.type.tokens else {})}
-    return call(runtime("call_module"), scope.layer(node), node.statement, arguments, **keywords)
+    statement = (node.like or node).statement
+    return call(runtime("call_module"), scope.layer(node), statement, arguments, **keywords)
 
 
 def _block(

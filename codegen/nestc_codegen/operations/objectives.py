@@ -8,25 +8,40 @@ from nestc_codegen.operations.record import (
     Lowering,
     NodeSize,
     Scope,
-    calling,
     given,
+    is_absent,
+    keywords_of,
     lists_of,
     unfused,
 )
 from nestc_codegen.passes import width
 from nestc_codegen.syntax import Expression, attribute, call, literal, runtime
-from nestc_dsl.program import Index, Node
+from nestc_dsl.program import Node
 
 
-def _absent(node: Node, scope: Scope) -> dict[str, object]:
-    """Says which samples have no target, where that is the last of a list."""
-    ids = cast(Index, node.args[1].type).ids
-    return {"absent": attribute(scope.lists(ids), "empty")} if ids.last else {}
+def _absent(ids: Node | None, scope: Scope) -> dict[str, object]:
+    absent = ids and is_absent(ids, scope)
+    return {"absent": absent} if absent else {}
+
+
+def _loss(node: Node, scope: Scope, *more: object, **keywords: object) -> Expression:
+    """Calls the runtime's loss of the same name."""
+    function = runtime(f"loss.{node.op}")
+    return call(function, *scope.arguments(node), *more, **keywords, **keywords_of(node, scope))
 
 
 def _cross_entropy(node: Node, scope: Scope) -> Expression:
-    function = runtime("loss.cross_entropy")
-    return call(function, *scope.arguments(node), scope.supplied(node), **_absent(node, scope))
+    return _loss(node, scope, scope.supplied(node), **_absent(node.args[1], scope))
+
+
+def _in_batch_softmax(node: Node, scope: Scope) -> Expression:
+    options = given(node, "group", "temperature") | _absent(node.keywords.get("ids"), scope)
+    return _loss(node, scope, attribute(BATCH, "places"), **options)
+
+
+def _in_batch_size(node: Node) -> NodeSize:
+    scores, size = cast(int, node.options["group"]), width(node.args[0])
+    return NodeSize(scores * size, 2 * scores + 4 * size, launches=12)
 
 
 def _build_softmax(node: Node, name: str) -> Expression:
@@ -38,7 +53,8 @@ def _call_softmax(node: Node, scope: Scope) -> Expression:
     state, rows, drawn = scope.arguments(node)
     lists = lists_of(node, scope)
     candidates = (rows, scope.supplied(node.args[1])), (drawn, scope.supplied(node))
-    return call(scope.layer(node), state, *candidates, BATCH, *lists, **_absent(node, scope))
+    keywords = _absent(node.args[1], scope) | keywords_of(node, scope)
+    return call(scope.layer(node), state, *candidates, BATCH, *lists, **keywords)
 
 
 def _softmax_size(node: Node) -> NodeSize:
@@ -48,8 +64,8 @@ def _softmax_size(node: Node) -> NodeSize:
 
 def _queries(node: Node, scope: Scope) -> Expression:
     query, rows = scope.arguments(node)
-    keywords = _absent(node, scope)
-    for excluded in node.args[3:]:
+    keywords = _absent(node.args[1], scope)
+    for excluded in node.operands[3:]:
         lengths = attribute(scope.lists(excluded.type.tokens), "lengths")
         keywords["exclude"] = scope.supplied(excluded), lengths
     return call(runtime("Queries.of"), query, (rows, scope.supplied(node.args[1])), **keywords)
@@ -60,7 +76,8 @@ def _scored(node: Node, scope: Scope) -> Expression:
 
 
 LOWERINGS = {
-    **{op: unfused(calling(runtime(f"loss.{op}"))) for op in ("bce", "mse")},
+    **dict.fromkeys(("bce", "mse", "average"), unfused(_loss)),
+    "in_batch_softmax": Lowering(_in_batch_softmax, _in_batch_size, None),
     "cross_entropy": unfused(_cross_entropy),
     "sampled_softmax": Lowering(_call_softmax, _softmax_size, None, _build_softmax),
     **dict.fromkeys(("auc", "logloss"), unfused(_scored)),

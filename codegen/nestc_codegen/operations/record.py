@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol, cast
 
 from nestc_codegen.passes import width
 from nestc_codegen.syntax import Expression, attribute, call, imported, literal
-from nestc_dsl.program import Ids, Node
+from nestc_dsl.program import Ids, Index, Node
 
 BATCH, SEED = Expression("batch"), Expression("seed")
 TORCH, NN = imported("torch"), imported("torch", "nn")
@@ -17,7 +17,10 @@ class Scope(Protocol):
     """What an operation may ask of the method that it is written in."""
 
     def arguments(self, node: Node) -> Sequence[Expression]:
-        """The node's arguments that are vectors or numbers."""
+        """The node's operands that are vectors or numbers, without its keywords."""
+
+    def aligned(self, argument: Node, tokens: Ids | None) -> Expression:
+        """Any argument's value, ids too: for each of these tokens or, with none, each sample."""
 
     def supplied(self, node: Node) -> Expression:
         """The lookup or target that the runtime supplies for this node."""
@@ -92,6 +95,18 @@ def value_of(node: Node, value: Expression, scope: Scope) -> Expression:
 def lists_of(node: Node, scope: Scope) -> list[Expression]:
     """The node's `Lists`, if it has a value for each token."""
     return [scope.lists(node.type.tokens)] if node.type.tokens else []
+
+
+def keywords_of(node: Node, scope: Scope) -> dict[str, object]:
+    """Its `mask`, `sample_weight` and the like: floats `[items, 1]` or ids `[items]`."""
+    return {name: scope.aligned(x, node.type.tokens) for name, x in node.keywords.items()}
+
+
+def is_absent(ids: Node, scope: Scope) -> Expression | None:
+    """Which samples have no such id, where it is the last of a list."""
+    found = ids.type
+    is_last = isinstance(found, Index) and found.ids.last
+    return attribute(scope.lists(cast(Index, found).ids), "empty") if is_last else None
 
 
 def given(node: Node, *names: str) -> dict[str, object]:

@@ -81,6 +81,9 @@ def read_options(
 
 def read_call(family: Family, written: Expression, constants: Constants) -> Call:
     """One of a family's calls. With no arguments, it needs no brackets."""
+    is_constant = isinstance(written, Name) and written.text in constants
+    if is_constant and "none" in family.members and constants.fold(written) is None:
+        return default_call(family, "none")
     call = syntax.Call(written, (), written.span) if isinstance(written, Name) else written
     if not isinstance(call, syntax.Call) or call.function.bounds:
         cause = f"{quote(written.span)} is no {family.noun}"

@@ -1,5 +1,9 @@
 """Finds the operation that a call names, and sorts its arguments into operands and options."""
 
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
 from nestc_dsl.checking.arguments import (
     match_arguments,
     read_options,
@@ -18,36 +22,49 @@ _PLACES: dict[Role, str] = {
     "loss": "a loss",
     "metric": "a metric",
 }
+_BY_ROLE = {
+    role: {each.spelling: each for each in OPERATIONS.values() if each.role == role}
+    for role in _PLACES
+}
+
+
+class Arguments(NamedTuple):
+    operands: list[Expression]
+    keywords: Mapping[str, Expression]  # those of `Operation.keywords` that are given
+    options: Options
 
 
 def find_operation(name: Name, role: Role) -> Operation:
-    operation = OPERATIONS.get(name.text)
-    if operation and operation.role == role:
-        return operation
-    known = [other.name for other in OPERATIONS.values() if other.role == role]
-    if operation and operation.role in _PLACES:
-        cause = f"`{name.text}` is {_PLACES[operation.role]}, not {_PLACES[role]}"
-        raise ProgramError(cause, name.span, expected(known))
+    known = _BY_ROLE[role]
+    if name.text in known:
+        return known[name.text]
+    for other, place in _PLACES.items():
+        if name.text in _BY_ROLE[other]:
+            cause = f"`{name.text}` is {place}, not {_PLACES[role]}"
+            raise ProgramError(cause, name.span, expected(known))
     cause = f"unknown {_NOUNS[role]} `{name.text}`"
     raise ProgramError(cause, name.span, nearest(name.text, known))
 
 
-def bind(
-    operation: Operation, call: Call, constants: Constants
-) -> tuple[list[Expression], Options]:
+def bind(operation: Operation, call: Call, constants: Constants, defaults: Options) -> Arguments:
+    """`defaults` take the place of the options' own."""
+    signature = (replace(o, default=defaults.get(o.name, o.default)) for o in operation.options)
+    operation = replace(operation, options=tuple(signature))
     if operation.variadic:
         return _bind_variadic(operation, call, constants)
     options = [option.name for option in operation.options]
-    given = match_arguments(call, [*operation.operands, *options, *operation.optional])
+    keywords = [keyword.name for keyword in operation.keywords]
+    given = match_arguments(call, [*operation.operands, *options, *operation.optional], keywords)
     if any(name not in given for name in operation.operands):
         raise _too_few(operation, call)
-    operands = [given[name] for name in (*operation.operands, *operation.optional) if name in given]
-    return operands, read_options(operation.options, given, constants, call.function)
+    return Arguments(
+        [given[name] for name in (*operation.operands, *operation.optional) if name in given],
+        {name: given[name] for name in keywords if name in given},
+        read_options(operation.options, given, constants, call.function),
+    )
 
 
-def _bind_variadic(
-    operation: Operation, call: Call, constants: Constants
-) -> tuple[list[Expression], Options]:
+def _bind_variadic(operation: Operation, call: Call, constants: Constants) -> Arguments:
     positional, keywords = split_arguments(call)
     if len(positional) < len(operation.leading) + len(operation.operands):
         raise _too_few(operation, call)
@@ -60,16 +77,16 @@ def _bind_variadic(
         elif operation.open_keywords:
             others.append((name.text, constants.fold(value)))
         else:
-            raise unknown_option(operation.name, name, known)
+            raise unknown_option(operation.spelling, name, known)
     signature = [*operation.leading, *operation.options]
     options = read_options(signature, given, constants, call.function)
     if operation.open_keywords:
         options["keywords"] = tuple(others)
-    return positional[len(operation.leading) :], options
+    return Arguments(positional[len(operation.leading) :], {}, options)
 
 
 def _too_few(operation: Operation, call: Call) -> ProgramError:
     names = [*(option.name for option in operation.leading), *operation.operands]
     names += ["..."] if operation.variadic else [option.name for option in operation.options]
-    help = f"it is written `{operation.name}({', '.join(names)})`"
-    return ProgramError(f"too few arguments for `{operation.name}`", call.span, help)
+    help = f"it is written `{operation.spelling}({', '.join(names)})`"
+    return ProgramError(f"too few arguments for `{operation.spelling}`", call.span, help)

@@ -91,8 +91,8 @@ def _expand(
 
 
 def _check_names(found: dict[str, list[Statement]]) -> None:
-    for keywords in (("const", "input", "graph"), ("table",), ("metric",), ("output",)):
-        check_unique(statement.name for keyword in keywords for statement in found[keyword])
+    for keywords in (("const", "input", "graph"), ("table",), ("loss",), ("metric",), ("output",)):
+        check_unique(s.name for keyword in keywords for s in found[keyword] if s.name.text)
 
 
 def _settings(entries: Sequence[Statement]) -> dict[str, Expression]:
@@ -108,4 +108,4 @@ def _settings(entries: Sequence[Statement]) -> dict[str, Expression]:
 
 def _loss(statement: Statement, graph: Graph) -> Loss:
     node = graph.score(statement.value, "loss")
-    return Loss(node, cast(float, node.options["weight"]), node.span)
+    return Loss(node, cast(float, node.options["weight"]), node.span, statement.name.text or None)

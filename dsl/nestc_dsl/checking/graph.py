@@ -8,15 +8,16 @@ from nestc_dsl.checking.constants import Constants
 from nestc_dsl.checking.nodes import Nodes, Operand
 from nestc_dsl.checking.ranges import nothing_to_repeat
 from nestc_dsl.checking.sequences import drawn_rows, with_longest, with_target_rows
+from nestc_dsl.checking.sharing import check_alike, find_owner, take_like
 from nestc_dsl.errors import ProgramError, nearest, quote
-from nestc_dsl.operations import OPERATIONS, Role
+from nestc_dsl.operations import COMPARISONS, OPERATIONS, Role
 from nestc_dsl.parsing import syntax
 from nestc_dsl.parsing.syntax import Expression, Name, Statement
 from nestc_dsl.program import Input, Node, Table, Vector
 from nestc_dsl.shapes import describe
 from nestc_dsl.source import Span
 
-_OPERATORS = {"+": "add", "-": "sub", "*": "mul", "/": "div"}
+_OPERATORS = {"+": "add", "-": "sub", "*": "mul", "/": "div", **COMPARISONS}
 
 
 class Graph:
@@ -34,6 +35,7 @@ class Graph:
         self._tables = tables
         self._declared = {statement.name.text: statement.name for statement in statements}
         self._layer: Name | None = None  # the current statement's operation with parameters
+        self._layers: dict[str, Node] = {}  # by statement: what `like` finds there
         for statement in statements:
             self._define(statement)
         self.nodes.statement = None
@@ -139,7 +141,11 @@ class Graph:
             help = f"a lookup has square brackets, as in `{call.function.text}[ids]`"
             raise ProgramError(f"`{call.function.text}` is a table", call.function.span, help)
         operation = find_operation(call.function, role)
-        written, options = bind(operation, call, self._constants)
+        call, like = take_like(operation, call, self._constants)
+        owner = find_owner(like, operation, self._layers) if like else None
+        written, named, options = bind(
+            operation, call, self._constants, owner.options if owner else {}
+        )
         table = self._table(written.pop(1)) if operation.scores_table else None
         operands = [self._operand(operand) for operand in written]
         if table:
@@ -149,9 +155,19 @@ class Graph:
                 operands.append(drawn_rows(self.nodes, table, options, call.span))
         if operation.has_positions:
             options = with_longest(operands, options, self._inputs)
-        if operation.has_parameters:
+        if operation.has_parameters and not owner:
             self._claim_parameters(call.function)
-        return self.nodes.apply(operation, operation.name, operands, options, call.span)
+        if owner and options.get("keywords") == ():
+            options = {**options, "keywords": owner.options["keywords"]}
+        keywords = {name: self._operand(value) for name, value in named.items()}
+        node = self.nodes.apply(
+            operation, operation.spelling, operands, options, call.span, keywords, owner
+        )
+        if like and owner:
+            check_alike(node, owner, like)
+        if operation.has_parameters and (statement := self.nodes.statement):
+            self._layers[statement] = self._layers.get(statement, owner) if owner else node
+        return node
 
     def _claim_parameters(self, function: Name) -> None:
         """Parameters are named after their statement, so each set needs one to itself."""

@@ -6,8 +6,19 @@ from typing import cast
 
 from nestc_dsl import limits
 from nestc_dsl.errors import ProgramError
-from nestc_dsl.operations import Operation
-from nestc_dsl.program import Ids, Index, Input, Node, Number, Options, Table, Type, Vector
+from nestc_dsl.operations import OPERATIONS, Keyword, Operation
+from nestc_dsl.program import (
+    Ids,
+    Index,
+    Input,
+    Node,
+    Number,
+    Options,
+    Table,
+    Type,
+    Vector,
+    needed_by,
+)
 from nestc_dsl.shapes import ShapeError, describe
 from nestc_dsl.source import Span
 
@@ -36,7 +47,8 @@ class Nodes:
         )
 
     def number(self, value: float, span: Span) -> Node:
-        return self._shared("number", (), {}, Number(float(value)), span)
+        exact = float(value) if float(value) == value else value
+        return self._shared("number", (), {}, Number(exact), span)
 
     def lookup(self, table: Table, ids: Operand, span: Span) -> Node:
         found = ids.node.type
@@ -62,20 +74,19 @@ class Nodes:
         operands: Sequence[Operand],
         options: Options,
         span: Span,
+        keywords: Mapping[str, Operand] | None = None,
+        like: Node | None = None,
     ) -> Node:
         """The node for an operation, which the program wrote as `shown`."""
-        args = [operand.node for operand in operands]
+        args = self._as_needed(operation, [operand.node for operand in operands], span)
         aligned: tuple[tuple[Ids, Ids], ...] = ()
-        if operation.fills_target and isinstance(target := args[-1].type, Number):
-            fill = {"value": target.value}
-            args[-1] = self._shared("full_like", (args[0],), fill, args[0].type, span)
         if operation.broadcasts and (lists := [a.type.tokens for a in args if a.type.tokens]):
             aligned = _alignments(operands)
             args = [self._over_tokens(arg, lists[0], span) for arg in args]
         try:
             result = operation.shape([arg.type for arg in args], options)
         except ShapeError as error:
-            blamed = operands[error.operand].span
+            blamed = span if error.operand is None else operands[error.operand].span
             raise ProgramError(f"`{shown}` {error}", blamed, error.help) from None
         if isinstance(result, Index):
             return self._shared("ids", (), {}, result, span)
@@ -84,9 +95,73 @@ class Nodes:
             classes = cast(Vector, args[0].type).width
             room = f"there are {classes} classes"
             self._check_fit(cast(Index, args[1].type), classes, room, operands[1].span)
-        node = Node(operation.name, tuple(args), options, result, self.statement, aligned, span)
+        if operation.compares and shown in ("==", "!="):
+            self._check_same_hash(args, span)
+        named = {}
+        for keyword in operation.keywords:
+            if given := (keywords or {}).get(keyword.name):
+                named[keyword.name] = self._keyword(keyword, given, result.tokens)
+                aligned += _alignments([*operands, given]) if given.node.type.tokens else ()
+        every, pairs = (*args, *named.values()), tuple(dict.fromkeys(aligned))
+        node = Node(
+            operation.name, every, options, result, self.statement, pairs, span, named, like
+        )
         self.all.append(node)
         return node
+
+    def _as_needed(self, operation: Operation, args: list[Node], span: Span) -> list[Node]:
+        """Makes a number a vector where one is needed, and a list that is only counted its ids."""
+        if operation.fills_target and isinstance(target := args[-1].type, Number):
+            fill = {"value": float(target.value)}
+            args[-1] = self._shared("full_like", (args[0],), fill, args[0].type, span)
+        if operation.has_condition:
+            args[0] = self._as_vector(args[0])
+        if operation.reads_lengths and (tokens := args[0].type.tokens):
+            args[0] = self._shared("ids", (), {}, Index(tokens, tokens), span)
+        return args
+
+    def _as_vector(self, node: Node) -> Node:
+        if not isinstance(node.type, Number):
+            return node
+        return self._shared("constant", (), {"value": float(node.type.value)}, Vector(1), node.span)
+
+    def _keyword(self, keyword: Keyword, given: Operand, tokens: Ids | None) -> Node:
+        """Its value for each sample or, if the result is a list's, for each of those `tokens`."""
+        found, name = given.node.type, keyword.name
+        node = self._as_vector(given.node)
+        if keyword.holds == "id" and not isinstance(found, Index):
+            raise ProgramError(f"`{name}` needs ids, but this is {describe(found)}", given.span)
+        if keyword.holds == "float" and node.type != Vector(1, found.tokens):
+            cause = f"`{name}` needs a vector of width 1, but this is {describe(found)}"
+            help = "compare it, as in `ID != 0`" if isinstance(found, Index) else None
+            raise ProgramError(cause, given.span, help)
+        if found.tokens and not tokens:
+            cause = f"`{name}` needs one value a sample here, but this is {describe(found)}"
+            raise ProgramError(cause, given.span)
+        if keyword.inputs_only and (source := self._not_from_inputs(node)):
+            cause = f"`{name}` may depend only on inputs, but this depends on {source}"
+            help = "`sample_weight` may depend on anything, but leaves every term in the count"
+            raise ProgramError(cause, given.span, help)
+        return self._over_tokens(node, tokens, given.span) if tokens else node
+
+    def _not_from_inputs(self, node: Node) -> str | None:
+        """Names a weight or a random draw that the node depends on, if there is one."""
+        for each in reversed(needed_by([node], self.all)):
+            operation = OPERATIONS[each.op]
+            if "table" in each.options:
+                return f"the table `{each.options['table']}`"
+            if operation.has_parameters:
+                return f"the weights of `{(each.like or each).statement}`"
+            if operation.is_random:
+                return f"`{each.op}`, which is random"
+        return None
+
+    def _check_same_hash(self, compared: Sequence[Node], span: Span) -> None:
+        ids = [self._inputs[x.type.ids.input] for x in compared if isinstance(x.type, Index)]
+        hashed = [declared for declared in ids if declared.hash]
+        if hashed and [declared.hash for declared in ids] != [hashed[0].hash] * 2:
+            cause = f"`{hashed[0].name}` is hashed, so it can equal only an id with the same `hash`"
+            raise ProgramError(cause, span, "to compare its own values, declare it with no `hash`")
 
     def _shared(
         self, op: str, args: tuple[Node, ...], options: Options, result: Type, span: Span

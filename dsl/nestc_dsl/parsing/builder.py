@@ -7,6 +7,7 @@ from lark import Token, v_args
 from lark.visitors import Transformer_NonRecursive
 
 from nestc_dsl.arithmetic import read_number
+from nestc_dsl.errors import ProgramError
 from nestc_dsl.parsing import syntax
 from nestc_dsl.parsing.syntax import Argument, Expression, Name, Statement
 from nestc_dsl.parsing.tokens import span_of
@@ -35,7 +36,7 @@ class Builder(Transformer_NonRecursive[Token, object]):
         return self.definition(keyword, name, call)
 
     def loss(self, keyword: Token, value: Expression) -> list[Statement]:
-        return self.definition(keyword, self.name(keyword), value)
+        return self.definition(keyword, Name("", self._span(keyword)), value)
 
     def block(self, keyword: Token, *entries: tuple[Name, Expression]) -> list[Statement]:
         return [Statement(keyword.value, name, value) for name, value in entries]
@@ -44,11 +45,17 @@ class Builder(Transformer_NonRecursive[Token, object]):
         return name, value
 
     def expression(self, *parts: Expression | Token) -> Expression:
+        if len(parts) > 3:
+            help = "multiply two of them, as in `(a < x) * (x < b)`"
+            raise ProgramError("comparisons cannot be chained", self._span(parts[3]), help)
+        return self.sum(*parts)
+
+    def sum(self, *parts: Expression | Token) -> Expression:
         operands = cast(tuple[Expression, ...], parts[::2])
         operators = tuple(self._span(sign) for sign in parts[1::2])
         return syntax.Chain(operands, operators, self._span(parts[0], parts[-1]))
 
-    product = power = expression
+    product = power = sum
 
     def signed(self, *parts: Expression | Token) -> Expression:
         operand = cast(Expression, parts[-1])

@@ -70,7 +70,7 @@ Expression: TypeAlias = Literal | Name | Items | Negative | Chain | Lookup | Cal
 class Statement:
     """A declaration, or an entry of a block, whose keyword it takes.
 
-    A table's value is a call of `table`. A loss is named `loss`; a pipeline's value is its name.
+    A table's value is a call of `table`, and a pipeline's is its name. A loss's name may be empty.
     """
 
     keyword: str

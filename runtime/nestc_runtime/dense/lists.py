@@ -4,6 +4,7 @@ Summing and spreading are each other's gradient. Neither uses atomic additions, 
 same bits on every run.
 """
 
+import math
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -64,6 +65,11 @@ class Lists:
         return self.lengths.clamp(min=1).unsqueeze(1)
 
     @cached_property
+    def float_lengths(self) -> Tensor:
+        """`[samples, 1]`."""
+        return self.lengths.float().unsqueeze(1)
+
+    @cached_property
     def empty(self) -> Tensor:
         return self.lengths == 0
 
@@ -80,6 +86,20 @@ class Lists:
 
     def mean(self, values: Tensor) -> Tensor:
         return self.sum(values) / self.divisors
+
+    @in_float32
+    def max(self, values: Tensor) -> Tensor:
+        """Tokens that tie share the gradient evenly, as in `torch.amax`."""
+        lowest = values.new_full((self.lengths.shape[0], values.shape[1]), -math.inf)
+        owners = self.owners.unsqueeze(1).expand_as(values)
+        largest = lowest.scatter_reduce(0, owners, values, "amax")
+        return largest.masked_fill(self.empty.unsqueeze(1), 0)
+
+    @in_float32
+    def softmax(self, values: Tensor) -> Tensor:
+        """Over each list's tokens, column by column."""
+        powers = (values - self.spread(self.max(values.detach()))).exp()
+        return powers / self.spread(self.sum(powers))
 
     def last(self, values: Tensor) -> Tensor:
         if not len(values):

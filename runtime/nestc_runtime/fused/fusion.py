@@ -24,6 +24,7 @@ class Link(NamedTuple):
     layer: nn.Module | None = None
     kernel: Kernel | None = None
     operands: Sequence[Tensor | InPlace] = ()
+    shared: bool = False  # the layer has other uses, whose gradients autograd adds to this one's
 
     @property
     def width(self) -> int:
@@ -94,7 +95,9 @@ class Fusion:
             given = list(link.operands)
             if link.layer is not None:
                 layer, given = link.linear, [link.linear.bias, *given]
-                total = self._totals[layer.weight]
+                total = (
+                    torch.zeros_like(layer.weight) if link.shared else self._totals[layer.weight]
+                )
                 yield Product(layer, total, link.kernel is None, passes_back or place > 0)
             if link.kernel is None:
                 continue

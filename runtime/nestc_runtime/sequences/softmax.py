@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Unpack
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from nestc_runtime.dense.graph import MicroBatch
 from nestc_runtime.dense.lists import Lengths, Lists
+from nestc_runtime.dense.losses import Weighting, total
 from nestc_runtime.dense.randomness import random_words, streams
 from nestc_runtime.dense.seeds import derive
 from nestc_runtime.sequences.tiles import FLOATS, Tile, Tiling, bundles, rows_at
@@ -63,6 +64,7 @@ class SampledSoftmax(nn.Module):
         batch: MicroBatch,
         lists: Lists | None = None,
         absent: Tensor | None = None,
+        **weighting: Unpack[Weighting],
     ) -> Tensor:
         """A sample whose target is `absent`, being the last of an empty list, takes no part."""
         rows, ids = targets
@@ -79,7 +81,8 @@ class SampledSoftmax(nn.Module):
             )
         elif self.group:
             negative = negative.logaddexp(_against_run(queries, rows, self.group))
-        return functional.softplus(negative - positive).masked_fill(absent, 0).sum()
+        terms = functional.softplus(negative - positive).masked_fill(absent, 0)
+        return total(terms.unsqueeze(1), **weighting)
 
     def picks(self, keys: Tensor, pool: int) -> Tensor:
         """`[keys, negatives]`: places in the pool, for the streams of some samples or tokens."""
