@@ -149,8 +149,9 @@ def test_a_full_disk_is_named_on_every_rank_and_the_old_checkpoint_stays(
         trainer.load(folder)
         return trainer.steps
 
+    package = build(PROGRAM)
     monkeypatch.setattr(os, "fsync", full)
-    assert on_ranks(build(PROGRAM), 2, body) == [2, 2]
+    assert on_ranks(package, 2, body) == [2, 2]
     assert listing(folder) == before
 
 
