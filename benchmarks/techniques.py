@@ -27,7 +27,12 @@ TABLE_MBIT, PLOT_MBIT = (1000, 500), (250, 500, 1000, 2000, 4000, 16_000)
 
 
 def by_all_to_all(
-    self: network.Network, send: Tensor, sent: Sequence[int], receive: Tensor, got: Sequence[int]
+    self: network.Network,
+    send: Tensor,
+    sent: Sequence[int],
+    receive: Tensor,
+    got: Sequence[int],
+    among: range | None = None,
 ) -> None:
     self._group.alltoall_base(receive, send, list(got), list(sent)).wait()
 

@@ -19,6 +19,7 @@ from nestc.cli.simulate import simulate
 from nestc.cli.train import train
 from nestc.cli.tune import tune
 from nestc.cli.viz import viz
+from nestc_runtime.core.slurm import adopt_srun_variables
 from nestc_runtime.errors import NestError
 
 FAILED, WRONG_USAGE = 1, 2
@@ -73,6 +74,7 @@ def main() -> int:
 
 def run(arguments: list[str]) -> int:
     as_json = "--json" in arguments
+    adopt_srun_variables()
     with showing_warnings():
         try:
             with stopping_on(signal.SIGINT, signal.SIGTERM, signal.SIGHUP):

@@ -1,11 +1,14 @@
 """Starts the ranks of a job, waits for them, and leaves none behind."""
 
+import ctypes
 import os
+import signal
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -23,18 +26,24 @@ if TYPE_CHECKING:
 GRACE_SECONDS = 2.0  # after one rank fails, for the others to say what they know
 _POLL_SECONDS = 0.05
 _STANDARD_ERROR = 2
+_PR_SET_PDEATHSIG = 1
 _RESTORE_TERMINAL = "\r\x1b[2K\x1b[?25h"  # clears the progress bar, and shows the cursor
 
 Processes = Mapping[int, subprocess.Popen[bytes]]
 
 
 def local_ranks(asked: int | None) -> int:
-    """How many ranks this command starts: under torchrun, only its own."""
+    """How many ranks this command starts: under torchrun or srun, only its own."""
     if torchrun_rank() is None:
         return asked or 1
     if asked not in (None, started := int(os.environ["WORLD_SIZE"])):
-        raise typer.BadParameter(f"torchrun has started {started}", param_hint="'--ranks'")
+        raise typer.BadParameter(f"{_launcher()} has started {started}", param_hint="'--ranks'")
     return 1
+
+
+def _launcher() -> str:
+    by_srun = "SLURM_STEP_NUM_TASKS" in os.environ and "TORCHELASTIC_RUN_ID" not in os.environ
+    return "srun" if by_srun else "torchrun"
 
 
 def run_job(
@@ -81,9 +90,15 @@ def _start(folder: JobFolder, settings: dict[str, str]) -> subprocess.Popen[byte
         # No file of the current folder may stand in for a module that torch imports.
         env=os.environ | settings | {"PYTHONSAFEPATH": "1"},
         stdin=subprocess.PIPE,  # every rank exits when this closes, even if we are killed
+        preexec_fn=_killed_with_parent() if sys.platform == "linux" else None,
         stdout=_STANDARD_ERROR,
         start_new_session=True,  # Ctrl-C comes to us alone
     )
+
+
+def _killed_with_parent() -> Callable[[], object]:
+    """For a new process to call. A rank that is stopped cannot see its standard input close."""
+    return partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
 
 
 def _outcome(folder: JobFolder, processes: Processes) -> Report | None:
@@ -92,6 +107,7 @@ def _outcome(folder: JobFolder, processes: Processes) -> Report | None:
     except Signalled as signalled:
         for process in processes.values():
             process.send_signal(signalled.signal)
+            process.send_signal(signal.SIGCONT)  # a stopped rank would never hear it
         _wait(folder, processes)  # for the ranks to save, unless a second signal comes
         if not any(failure.blame <= Blame.NAMED for failure in folder.failures()):
             raise

@@ -16,7 +16,7 @@ _warnings: list[str] = []
 
 
 def torchrun_rank() -> int | None:
-    """This process's rank, if the user's own torchrun started it."""
+    """This process's rank, if the user's own torchrun or srun started it."""
     return int(os.environ["RANK"]) if {"RANK", "WORLD_SIZE"} <= os.environ.keys() else None
 
 

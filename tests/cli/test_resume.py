@@ -144,7 +144,7 @@ def test_tensorboard_shows_each_step_once_across_a_resumption(nestc_here, stoppe
 def test_votes_thin_out_to_about_two_a_second(monkeypatch):
     now, voted = [0.0], []
     network = Network()
-    monkeypatch.setattr(network, "all_gather", lambda own: voted.append(now[0]) or [own])
+    monkeypatch.setattr(network, "all_gather_stacked", lambda x: voted.append(now[0]) or x[None])
     ballot = votes.Votes(network, lambda: now[0])
     for _ in range(200):
         now[0] += 1 / 64

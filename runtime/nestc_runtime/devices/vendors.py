@@ -1,6 +1,7 @@
 """The part of `torch.cuda` that nestc uses, and the devices that provide it."""
 
 import os
+import socket
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from importlib import import_module
@@ -8,6 +9,7 @@ from typing import Any, Protocol, cast
 
 import torch
 
+from nestc_runtime.core.slurm import adopt_srun_variables
 from nestc_runtime.errors import DeviceError
 
 
@@ -49,6 +51,7 @@ class Vendor:
     backend: str  # of its collectives
     advice: str  # for a machine without one
     extension: str | None = None  # the module that teaches torch about it
+    can_share: bool = False  # whether gloo takes its tensors, so that ranks can share a device
 
     @property
     def present(self) -> bool:
@@ -56,7 +59,7 @@ class Vendor:
         return hasattr(torch, self.type) and bool(getattr(torch, self.type).is_available())
 
     def open(self, index: int | None) -> tuple[Driver, torch.device]:
-        """With no index, each of a machine's ranks takes the device of its own number."""
+        """With no index, a machine's ranks take the devices that they see in turn."""
         if self.extension is not None:
             try:
                 import_module(self.extension)
@@ -67,7 +70,10 @@ class Vendor:
         driver = getattr(torch, self.type)
         count = driver.device_count()
         if index is None:
+            adopt_srun_variables()
             index = int(os.environ.get("LOCAL_RANK", driver.current_device()))
+            if count == 1 or self.can_share:  # a scheduler may show each rank only its own device
+                index %= count
         if index >= count:
             raise DeviceError(
                 f"this rank needs {self.type}:{index}, but the machine has only {count}; start one "
@@ -82,7 +88,19 @@ class Vendor:
         )
 
 
+def identity_of(location: torch.device) -> str:
+    """Equal for ranks that share a device. A number will not do, since each may see only its own.
+
+    A device with no UUID is taken to be this rank's alone.
+    """
+    uuid = None
+    if location.type in VENDORS:
+        properties = getattr(torch, location.type).get_device_properties(location)
+        uuid = getattr(properties, "uuid", None)
+    return f"{socket.gethostname()}/{uuid or os.getpid()}"
+
+
 VENDORS = {
-    "cuda": Vendor("cuda", "nccl", "install a CUDA build of torch and the GPU's driver"),
+    "cuda": Vendor("cuda", "nccl", "install a CUDA build of torch and a driver", can_share=True),
     "npu": Vendor("npu", "hccl", "install CANN, torch-npu and triton-ascend", "torch_npu"),
 }

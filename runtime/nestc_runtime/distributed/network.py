@@ -1,11 +1,10 @@
 """nestc's own process group, so that a user's collectives never meet its own."""
 
-import atexit
-import math
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
+from itertools import accumulate
 from typing import TypeVar
 
 import numpy as np
@@ -16,8 +15,8 @@ from torch import Tensor
 
 from nestc_runtime.core.arrays import Ints
 from nestc_runtime.devices import Accelerator, Device
-from nestc_runtime.distributed.lost_ranks import explain_loss
-from nestc_runtime.distributed.rendezvous import start_default_group
+from nestc_runtime.distributed import groups
+from nestc_runtime.distributed.lost_ranks import explain_failure, hang_up
 from nestc_runtime.errors import NetworkError
 
 DEFAULT_TIMEOUT = 1800.0  # seconds; one rank may spend long in the user's loop while others wait
@@ -29,17 +28,20 @@ Number = TypeVar("Number", bound=np.generic)
 class Network:
     """Every method is a collective. Alone, a rank needs no process group."""
 
+    backend = "gloo"
+
     def __init__(
         self,
         group: dist.ProcessGroup | None = None,
         owned: bool = False,
         timeout: float | None = None,
     ) -> None:
-        self._group, self._owned = group, owned
+        self._group, self._owned = group, [group] if owned and group is not None else []
         self._timeout = _timeout(timeout)
         self._lost: NetworkError | None = None
         self.rank = 0 if group is None else group.rank()
         self.size = 1 if group is None else group.size()
+        self._connected: Sequence[int] = range(self.size)
 
     @staticmethod
     def join(
@@ -47,30 +49,52 @@ class Network:
         timeout: float | None = None,
         group: dist.ProcessGroup | None = None,
     ) -> "Network":
-        """Joins that group, or the user's ranks, or torchrun's, or else runs alone.
+        """Joins that group, or the user's ranks, or torchrun's or srun's, or else runs alone.
 
-        With no device, it is over gloo. `timeout` is in seconds, by default NESTC_TIMEOUT's.
+        With no device it is for gathering, over gloo, and a rank connects to at most three others.
+        `timeout` is in seconds, by default NESTC_TIMEOUT's.
         """
-        owned, accelerator = group is None, device if isinstance(device, Accelerator) else None
+        from nestc_runtime.distributed.device_network import DeviceNetwork  # which extends this
+
+        owned = group is None
         if group is None:
-            group = _new_group(accelerator, _timeout(timeout))
-        if accelerator is None or group is None:
-            return Network(group, owned, timeout)
-        network = DeviceNetwork(accelerator, group, owned, timeout)
-        network.test()
+            group = groups.new_group(device, _timeout(timeout))
+        if isinstance(device, Accelerator) and group is not None:
+            return DeviceNetwork(device, group, owned, timeout)
+        network = Network(group, owned, timeout)
+        if owned and device is None:
+            parent, _, children = _place_in_tree(network.rank, network.size)
+            network._connected = [*parent, *(child.start for child in children)]
+            network.all_gather_text("")  # connects now: gloo would not notice a death before that
         return network
 
-    def exchange(
-        self, send: Tensor, send_sizes: Sequence[int], receive: Tensor, receive_sizes: Sequence[int]
-    ) -> None:
-        """All-to-all along the first dimension."""
-        self._swap(send.split(list(send_sizes)), receive.split(list(receive_sizes)))
+    def divide(self, parts: Sequence[range]) -> None:
+        """Prepares for exchanges within each of these parts, which hold every rank once."""
 
-    def exchanged(self, lines: NDArray[Number], counts: Ints, incoming: Ints) -> NDArray[Number]:
+    def exchange(
+        self,
+        send: Tensor,
+        send_sizes: Sequence[int],
+        receive: Tensor,
+        receive_sizes: Sequence[int],
+        among: range | None = None,
+    ) -> None:
+        """All-to-all along the first dimension, with a size for every rank.
+
+        `among` is this rank's part in a `divide`, and promises that all other sizes are 0.
+        """
+        outgoing, incoming = send.split(list(send_sizes)), receive.split(list(receive_sizes))
+        peers = [(self.rank + turn) % self.size for turn in range(1, self.size)]
+        incoming[self.rank].copy_(outgoing[self.rank])
+        self._transfer([(p, outgoing[p]) for p in peers], [(p, incoming[p]) for p in peers])
+
+    def exchanged(
+        self, lines: NDArray[Number], counts: Ints, incoming: Ints, among: range | None = None
+    ) -> NDArray[Number]:
         """The same for an array of the host's, into a new one."""
         received = np.empty((incoming.sum(), *lines.shape[1:]), lines.dtype)
         sent = torch.from_numpy(np.ascontiguousarray(lines))
-        self.exchange(sent, counts.tolist(), torch.from_numpy(received), incoming.tolist())
+        self.exchange(sent, counts.tolist(), torch.from_numpy(received), incoming.tolist(), among)
         return received
 
     def all_reduce(self, tensor: Tensor) -> None:
@@ -78,33 +102,36 @@ class Network:
             options = dist.AllreduceOptions()
             options.timeout = self._timeout
             with self._talking_to(None):
-                self._group.allreduce([tensor], options).wait()
+                self._finish(self._group.allreduce([tensor], options))
 
     def all_gather(self, tensor: Tensor) -> Sequence[Tensor]:
         """Every rank's tensor. They may differ in their first dimension."""
-        counts = torch.empty(self.size, dtype=torch.int64)
-        self._share(torch.tensor([len(tensor)]), counts, [1] * self.size)
-        sizes = counts.tolist()
-        gathered = tensor.new_empty(sum(sizes), *tensor.shape[1:])
-        self._share(tensor.contiguous(), gathered, sizes)
-        return torch.split(gathered, list(sizes))
+        sizes = self.all_gather_stacked(torch.tensor(len(tensor))).tolist()
+        return torch.split(self._joined(tensor.contiguous(), sizes), sizes)
+
+    def all_gather_stacked(self, tensor: Tensor) -> Tensor:
+        """Tensors of one shape, along a new first dimension. This takes half as many rounds."""
+        return self._joined(tensor.contiguous()[None], [1] * self.size)
 
     def all_gather_text(self, text: str) -> list[str]:
-        encoded = torch.tensor(list(text.encode(errors="replace")), dtype=torch.uint8)
-        return [bytes(part.tolist()).decode() for part in self.all_gather(encoded)]
+        encoded = np.frombuffer(bytearray(text.encode(errors="replace")), np.uint8)
+        parts = self.all_gather(torch.from_numpy(encoded))
+        return [part.numpy().tobytes().decode() for part in parts]
 
-    def test(self) -> None:
+    def test(self, among: range | None = None) -> None:
         """A misconfigured library can return zeros and no error. This also loads its kernels."""
         peers = torch.arange(self.size)
-        sizes = 1 + (peers + self.rank) % 2
+        ranks = torch.tensor(among or range(self.size))
+        sizes = torch.zeros_like(peers).index_put_((ranks,), 1 + (ranks + self.rank) % 2)
         marker = -1 << 40
         sent = (marker + self.rank * self.size + peers).repeat_interleave(sizes)
         expected = (marker + peers * self.size + self.rank).repeat_interleave(sizes)
         received, total = torch.zeros_like(sent), torch.tensor([1.0, self.rank % 8])
-        self.exchange(sent, sizes.tolist(), received, sizes.tolist())
+        self.exchange(sent, sizes.tolist(), received, sizes.tolist(), among)
         self.all_reduce(total)
         for collective, is_right in (
             ("all-to-all", received.equal(expected)),
+            ("all-gather", self.all_gather_stacked(torch.tensor(self.rank)).equal(peers)),
             ("all-reduce", total.tolist() == [self.size, int((peers % 8).sum())]),
         ):
             if not is_right:
@@ -113,27 +140,65 @@ class Network:
                     "and the network settings of the collectives' library on every machine"
                 )
 
+    @contextmanager
+    def intact(self) -> Iterator[None]:
+        """Raises if a rank is lost, in place of whatever a broken collective's result caused."""
+        if self._lost is not None:
+            raise self._lost
+        try:
+            yield
+        finally:
+            if self._lost is not None:
+                raise self._lost
+
     def close(self) -> None:
-        if self._owned and self._group is not None and dist.is_initialized():
-            dist.destroy_process_group(self._group)
-        self._group = None
+        """After an exception, or at exit, this does not wait for the other ranks."""
+        if groups.is_unwinding() or self._lost is not None:
+            groups.abort(self._owned[::-1])
+        elif dist.is_initialized():
+            for group in reversed(self._owned):
+                dist.destroy_process_group(group)
+        self._group, self._owned = None, []
 
-    def _share(self, tensor: Tensor, gathered: Tensor, sizes: list[int]) -> None:
-        self._swap([tensor] * self.size, gathered.split(sizes))
+    def _joined(self, own: Tensor, sizes: list[int]) -> Tensor:
+        """All ranks' tensors end to end. They go up a binary tree of the ranks, and down again."""
+        starts = list(accumulate(sizes, initial=0))
+        whole = own.new_empty(starts[-1], *own.shape[1:])
+        whole[starts[self.rank] : starts[self.rank + 1]] = own
 
-    def _swap(self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor]) -> None:
+        def inside(ranks: range) -> Tensor:
+            return whole[starts[ranks.start] : starts[ranks.stop]]
+
+        def outside(ranks: range) -> tuple[Tensor, Tensor]:
+            return whole[: starts[ranks.start]], whole[starts[ranks.stop] :]
+
+        parent, subtree, children = _place_in_tree(self.rank, self.size)
+        self._transfer([], [(child.start, inside(child)) for child in children])
+        self._transfer(
+            [(peer, inside(subtree)) for peer in parent],
+            [(peer, piece) for peer in parent for piece in outside(subtree)],
+        )
+        self._transfer([(child.start, piece) for child in children for piece in outside(child)], [])
+        return whole
+
+    def _transfer(
+        self, sends: Iterable[tuple[int, Tensor]], receives: Iterable[tuple[int, Tensor]]
+    ) -> None:
         """On a slow link this takes the wire's time, where gloo's all-to-all takes twice that."""
+        if (group := self._group) is None:
+            return
         transfers = []
-        if (group := self._group) is not None:
-            peers = [(self.rank + turn) % self.size for turn in range(1, self.size)]
-            for post, pieces in ((group.recv, incoming), (group.send, outgoing)):
-                for peer in (peer for peer in peers if pieces[peer].numel()):
+        for post, pieces in ((group.recv, receives), (group.send, sends)):
+            for peer, piece in pieces:
+                if piece.numel():
                     with self._talking_to(peer):
-                        transfers.append((peer, post([pieces[peer]], peer, 0)))
-        incoming[self.rank].copy_(outgoing[self.rank])
+                        transfers.append((peer, post([piece], peer, 0)))
         for peer, transfer in transfers:
             with self._talking_to(peer):
                 transfer.wait(self._timeout)
+
+    def _finish(self, work: dist.Work) -> None:
+        work.wait()
 
     @contextmanager
     def _talking_to(self, peer: int | None) -> Iterator[None]:
@@ -144,60 +209,26 @@ class Network:
         try:
             yield
         except RuntimeError as error:
-            self._lost = explain_loss(self._group, peer, error, self._timeout)
+            if self._lost is None:
+                self._hang_up()
+                self._lost = explain_failure(self._group, self.backend, peer, error, self._timeout)
             raise self._lost from error
 
+    def _hang_up(self) -> None:
+        if self._group is not None and self.backend == "gloo":
+            hang_up(self._group, self._connected)
 
-class DeviceNetwork(Network):
-    """One communicator, whose collectives the current stream waits for, and the host does not.
 
-    Tensors of the host go by way of the device, and those the host does wait for.
-    """
-
-    def __init__(
-        self, device: Accelerator, group: dist.ProcessGroup, owned: bool, timeout: float | None
-    ) -> None:
-        super().__init__(group, owned, timeout)
-        self._device = device
-
-    def exchange(
-        self, send: Tensor, send_sizes: Sequence[int], receive: Tensor, receive_sizes: Sequence[int]
-    ) -> None:
-        assert self._group is not None
-        if send.is_cpu:
-            with self._device.blocking():
-                arrived = torch.empty_like(receive, device=self._device.location)
-                self._all_to_all(send.to(self._device.location), send_sizes, arrived, receive_sizes)
-                receive.copy_(arrived)
-        else:
-            self._all_to_all(send, send_sizes, receive, receive_sizes)
-
-    def all_reduce(self, tensor: Tensor) -> None:
-        if not tensor.is_cpu:
-            super().all_reduce(tensor)
-        elif tensor.dtype == torch.float32:
-            with self._device.blocking():
-                super().all_reduce(summed := tensor.to(self._device.location))
-                tensor.copy_(summed)
-        else:  # Ascend has no float64
-            tensor.copy_(torch.stack([*self.all_gather(tensor[None])]).sum(0)[0])
-
-    def _share(self, tensor: Tensor, gathered: Tensor, sizes: list[int]) -> None:
-        self.exchange(torch.cat([tensor] * self.size), [len(tensor)] * self.size, gathered, sizes)
-
-    def _all_to_all(
-        self, send: Tensor, send_sizes: Sequence[int], receive: Tensor, receive_sizes: Sequence[int]
-    ) -> None:
-        """Values travel as float32 where their bits allow: HCCL promises no other type."""
-        assert self._group is not None
-        carrier = torch.uint8 if send.itemsize % 4 else torch.float32
-        each = math.prod(send.shape[1:]) * send.itemsize // carrier.itemsize
-        receive, send = (tensor.view(-1, 1).view(carrier).view(-1) for tensor in (receive, send))
-        incoming, outgoing = ([n * each for n in sizes] for sizes in (receive_sizes, send_sizes))
-        options = dist.AllToAllOptions()
-        options.timeout = self._timeout
-        with self._talking_to(None):
-            self._group.alltoall_base(receive, send, incoming, outgoing, options).wait()
+def _place_in_tree(rank: int, size: int) -> tuple[list[int], range, list[range]]:
+    """A rank's parent if it has one, the subtree whose first rank it is, and its children's."""
+    parent: list[int] = []
+    subtree = range(size)
+    while True:
+        below, half = subtree[1:], len(subtree) // 2
+        children = [part for part in (below[:half], below[half:]) if part]
+        if subtree.start == rank:
+            return parent, subtree, children
+        parent, subtree = [subtree.start], next(part for part in children if rank in part)
 
 
 def _timeout(seconds: float | None) -> timedelta:
@@ -210,40 +241,3 @@ def _timeout(seconds: float | None) -> timedelta:
     except ValueError:
         pass
     raise NetworkError(f"{name} must be a positive number of seconds, not `{given}`")
-
-
-def _new_group(device: Accelerator | None, timeout: timedelta) -> dist.ProcessGroup | None:
-    backend = for_user = device.backend if device else "gloo"
-    if device and backend != "gloo":  # the user's own collectives may be on either kind of tensor
-        for_user = f"cpu:gloo,{device.location.type}:{backend}"
-    try:
-        if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", "1")) > 1:
-            start_default_group(for_user, timeout)
-            atexit.register(_leave_default_group)
-        if not dist.is_initialized() or dist.get_world_size() == 1:
-            return None
-        with _starting_patient_threads() if backend == "gloo" else nullcontext():
-            group: dist.ProcessGroup = dist.new_group(backend=backend, timeout=timeout)
-    except (RuntimeError, ValueError) as error:
-        raise NetworkError(f"cannot join the other ranks over {backend}: {error}") from error
-    return group
-
-
-@contextmanager
-def _starting_patient_threads() -> Iterator[None]:
-    """Threads started here inherit Linux's batch policy, and so preempt none when they wake.
-
-    gloo's reading thread spins while a sender holds the socket's lock. If it has just taken that
-    sender's core, it spins for a whole time slice.
-    """
-    with ExitStack() as restoring:
-        with suppress(AttributeError, OSError):  # not Linux, or a sandbox
-            if os.sched_getscheduler(0) == os.SCHED_OTHER:
-                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-                restoring.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
-        yield
-
-
-def _leave_default_group() -> None:
-    if dist.is_initialized():
-        dist.destroy_process_group()

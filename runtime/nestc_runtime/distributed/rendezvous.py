@@ -33,6 +33,17 @@ def store_of_this_attempt(
     return attempt
 
 
+def any_two_alike(store: dist.Store, rank: int, size: int, own: str, timeout: timedelta) -> bool:
+    """Whether two ranks have given the same text. All must call it, and none needs a group."""
+    turn = store.add(f"nestc/comparisons/{rank}", 1)
+    votes = dist.PrefixStore(f"nestc/comparison-{turn}", store)
+    votes.add("alike", int(votes.add(f"text/{own}", 1) > 1))
+    if votes.add("here", 1) == size:
+        votes.set("all here", "")
+    votes.wait(["all here"], timeout)
+    return votes.add("alike", 0) > 0
+
+
 def _follow(store: dist.Store, size: int, seconds: float) -> dist.Store:
     """Signs up for the latest attempt, and for any later one, until rank 0 begins one of them."""
     deadline, seen, joined = time.monotonic() + seconds, 0, None

@@ -46,8 +46,8 @@ class Votes:
         self._steps_left -= 1
         if self._steps_left:
             return Verdict()
-        own = torch.tensor([[save_is_due, self.signal or 0, self._proposed_steps()]])
-        saves, signals, proposals = torch.cat(list(self._network.all_gather(own))).T.tolist()
+        own = torch.tensor([save_is_due, self.signal or 0, self._proposed_steps()])
+        saves, signals, proposals = self._network.all_gather_stacked(own).T.tolist()
         self._steps_apart = self._steps_left = min(proposals)
         self._voted_at = self._clock()
         stop = signal.Signals(max(signals)) if any(signals) else None

@@ -1,5 +1,6 @@
 """The model as one rank holds it: its shard of the tables, and a replica of the dense part."""
 
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -12,6 +13,7 @@ from nestc_runtime.core.tensors import map_tensors
 from nestc_runtime.dense.graph import run_pass
 from nestc_runtime.dense.whole_batch import looked_up
 from nestc_runtime.devices import Device
+from nestc_runtime.distributed.groups import finishes_in_grace, is_unwinding, never_free
 from nestc_runtime.distributed.network import Network
 from nestc_runtime.errors import StepError
 from nestc_runtime.model.dense import DenseModel
@@ -43,6 +45,7 @@ class ShardedModel:
                 warm_up(spec.groups, self.kernels, device.location)
                 warm_up_fused(package.fused, device.location)
                 warm_up_attention(package.attention, device.location)
+        self._process = os.getpid()
         self.unusable: str | None = None
         """Why the weights can no longer be trusted, if they cannot."""
 
@@ -87,7 +90,14 @@ class ShardedModel:
             self.dense = self._dense_model(seed)
         self.shard.steps, self.shard.seed = steps, seed
 
+    @property
+    def is_inherited(self) -> bool:
+        """Whether this process is a fork of the one that has the threads and the connections."""
+        return os.getpid() != self._process
+
     def require_usable(self) -> None:
+        if self.is_inherited:
+            raise StepError("this trainer cannot be used in a forked process")
         if self.unusable is not None:
             raise StepError(f"this trainer cannot be used: {self.unusable}")
 
@@ -104,9 +114,17 @@ class ShardedModel:
     def close(self) -> None:
         """Releases the streams, the tables and the process group."""
         self.unusable = self.unusable or "it is closed"
-        self.device.close()
-        self.shard.close()
-        self.network.close()
+        if self.is_inherited:
+            never_free(self)
+        elif is_unwinding():  # a stream may be waiting for a rank that will never come
+            streams_ended = finishes_in_grace(self.device.close)
+            self.network.close()
+            if streams_ended:
+                self.shard.close()
+        else:
+            self.device.close()
+            self.shard.close()
+            self.network.close()
 
     def _dense_model(self, seed: int) -> DenseModel:
         graph = self.package.dense(seed)  # on the host, whose random numbers define it

@@ -10,6 +10,7 @@ import psutil
 import torch
 from rich.filesize import decimal
 
+from nestc_runtime.devices.vendors import identity_of
 from nestc_runtime.distributed.network import Network
 from nestc_runtime.errors import StorageError
 from nestc_runtime.spec import Group
@@ -33,18 +34,20 @@ def refuse_too_large(
         needs[store] += rows * row_bytes(group)
     host = socket.gethostname()
     pools = [
-        (f"the memory of {host}", needs["memory"], _free_on_host()),
-        (f"the address space of rank {network.rank}", needs["memory"], _free_address_space()),
+        (f"the memory of {host}", "", needs["memory"], _free_on_host()),
+        (f"the address space of rank {network.rank}", "", needs["memory"], _free_address_space()),
     ]
     if needs["device"]:
         free, _ = torch.get_device_module(device).mem_get_info(device)
-        pools.append((f"the memory of {device} on {host}", needs["device"], free))
-    totals: dict[str, tuple[int, int]] = {}
+        pools.append(
+            (f"the memory of {device} on {host}", identity_of(device), needs["device"], free)
+        )
+    totals: dict[str, tuple[str, int, int]] = {}
     for report in network.all_gather_text(json.dumps(pools)):
-        for pool, need, free in json.loads(report):
-            had, least = totals.get(pool, (0, free))
-            totals[pool] = had + need, min(least, free)
-    for pool, (need, free) in totals.items():
+        for pool, identity, need, free in json.loads(report):
+            _, had, least = totals.get(identity or pool, (pool, 0, free))
+            totals[identity or pool] = pool, had + need, min(least, free)
+    for pool, need, free in totals.values():
         if need > free:
             raise StorageError(
                 f"the tables and their optimizer state need {decimal(need)} of {pool}, "

@@ -1,8 +1,10 @@
 """Runs a model's plan over an iterable of batches."""
 
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 
+from nestc_runtime.distributed.groups import is_unwinding
+from nestc_runtime.errors import StepError
 from nestc_runtime.model.dense import SumsShape
 from nestc_runtime.model.sharded import ShardedModel
 from nestc_runtime.plan import Buffer, Operation
@@ -45,12 +47,22 @@ class Pipeline:
         return self.model
 
     def close(self) -> None:
+        """After an exception nothing is finished, since the other ranks may know nothing of it."""
         try:
-            if self.model.unusable is None:
+            if is_unwinding() or self.model.is_inherited:
+                self._abandon()
+            elif self.model.unusable is None:
                 self.drain()
         finally:
-            if not self._may_be_stuck:
+            if is_unwinding() or not self._may_be_stuck:
                 self.model.close()
+
+    def _abandon(self) -> None:
+        """Ends the run in flight, without the collectives and the waits that `drain` would add."""
+        run, self._run = self._run, None
+        if run is not None:
+            with suppress(Exception):
+                run.throw(StepError("the run is abandoned"))
 
     def _until_drained(self, pass_name: str, feed: Feed) -> Generator[Totals, None, bool]:
         """Returns whether the run was cut short with batches still to come."""
@@ -72,6 +84,8 @@ class Pipeline:
             feed.take()
             self.model.shard.steps += pass_name == "train"
             yield totals
+            if self.model.is_inherited:
+                self.model.require_usable()
             if executor.interrupt is not None:
                 raise executor.interrupt
         return True
@@ -105,7 +119,8 @@ class Pipeline:
             declared = buffers.lend(operation, batch, lasting)
             task = Task(setup, operation, batch, buffers.scratch[operation])
             recorder = training and self.recorder
-            with recorder.span(operation, task.step) if recorder else nullcontext():
+            span = recorder.span(operation, task.step) if recorder else nullcontext()
+            with model.network.intact(), span:
                 return STAGES[operation.kind](task, **declared)
 
         model.dense.graph.train(training)

@@ -145,7 +145,10 @@ class Trainer:
             write_text(trace_text(trace.timeline), Path(path).expanduser())
 
     def close(self) -> None:
-        """Finishes the steps yielded, and releases the threads and the process group."""
+        """Finishes the steps yielded, and releases the threads and the process group.
+
+        While an exception is being raised or handled, it does not wait for the other ranks.
+        """
         self._close()
 
     def __enter__(self) -> Self:

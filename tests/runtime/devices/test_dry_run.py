@@ -41,6 +41,12 @@ class Echo:
         self.sent.append(send.nbytes)
         return work
 
+    def _allgather_base(self, whole, own, options):
+        self.sent.append(own.nbytes)
+        work = self._fake._allgather_base(whole, own, options)
+        whole.view(-1, len(own)).copy_(own)
+        return work
+
     def allreduce(self, tensors, options):
         self.sent.append(tensors[0].nbytes)
         return self._fake.allreduce(tensors, options)

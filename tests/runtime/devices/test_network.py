@@ -10,7 +10,8 @@ import torch
 import torch.distributed as dist
 
 from nestc_runtime.devices import CpuDevice, VirtualDevice
-from nestc_runtime.distributed.network import DeviceNetwork, Network
+from nestc_runtime.distributed.device_network import DeviceNetwork
+from nestc_runtime.distributed.network import Network
 from nestc_runtime.errors import NetworkError
 
 DEVICES = pytest.mark.parametrize("device", [CpuDevice, lambda: VirtualDevice(kernels="host")])
@@ -106,7 +107,7 @@ def test_an_empty_numpy_array_is_exchanged_though_it_has_no_stride(device):
 
 def test_a_library_that_returns_zeros_is_refused_at_the_start(monkeypatch):
     monkeypatch.setattr(
-        DeviceNetwork, "_all_to_all", lambda self, a, b, receive, c: receive.zero_()
+        DeviceNetwork, "_all_to_all", lambda self, a, b, receive, c, d: receive.zero_()
     )
     for outcome in on_networks(2, lambda: VirtualDevice(kernels="host"), lambda *_: None):
         with pytest.raises(NetworkError, match=r"all-to-all gave rank \d wrong values"):
