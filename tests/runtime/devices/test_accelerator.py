@@ -190,7 +190,7 @@ def test_each_rank_of_a_machine_takes_its_own_device(machine, monkeypatch):
         assert (device.location, device.backend) == ((kind, index), backend)
     monkeypatch.setenv("LOCAL_RANK", "2")
     with pytest.raises(DeviceError, match=f"needs {kind}:2, but the machine has only 2"):
-        open_device("auto", seed=0)
+        open_device("auto" if kind == "npu" else "cuda:2", seed=0)  # only GPUs can be shared
 
 
 def test_an_accelerator_never_runs_the_interpreter(machine, monkeypatch):

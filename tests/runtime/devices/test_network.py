@@ -112,3 +112,12 @@ def test_a_library_that_returns_zeros_is_refused_at_the_start(monkeypatch):
     for outcome in on_networks(2, lambda: VirtualDevice(kernels="host"), lambda *_: None):
         with pytest.raises(NetworkError, match=r"all-to-all gave rank \d wrong values"):
             outcome.result()
+
+
+@DEVICES
+@pytest.mark.parametrize("sizes", [[2, 0, 1, 3, 0, 0, 5], [0] * 4, [0, 9, 0]], ids=str)
+def test_a_gather_joins_tensors_of_any_lengths_in_rank_order(device, sizes, monkeypatch):
+    monkeypatch.setattr("nestc_runtime.distributed.device_network._FREE_PADDING", 0)
+    given = torch.arange(2.0 * sum(sizes)).view(-1, 2).split(sizes)
+    for outcome in on_networks(len(sizes), device, lambda n, _: n.all_gather(given[n.rank])):
+        torch.testing.assert_close(outcome.result(), given, rtol=0, atol=0)
