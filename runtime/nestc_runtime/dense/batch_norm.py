@@ -1,20 +1,13 @@
 """Batch normalization within fixed runs of samples, which no schedule splits."""
 
-from functools import cache
-
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
+from nestc_runtime.dense.exact_sums import DIGITS, product, to_digits, to_terms
 from nestc_runtime.dense.graph import MicroBatch, Statistical
 from nestc_runtime.dense.lists import Lists
 from nestc_runtime.dense.precision import in_float32
-
-# A variance taken from float32 sums of x and x² cancels to noise when the mean is large. So each
-# sum travels as fixed-point digits, small whole numbers that float32 adds exactly, up to 2**14
-# micro-batches and ranks.
-_BASE = 2.0**10
-_DIGITS = 16
-_FRACTION_DIGITS = 6
 
 
 class BatchNorm(Statistical):
@@ -29,7 +22,7 @@ class BatchNorm(Statistical):
         self.group = group
         self.eps = eps
         self.momentum = momentum
-        self.statistics_size = (1 + 2 * width) * _DIGITS
+        self.statistics_size = (1 + 2 * width) * DIGITS
         self.weight = nn.Parameter(torch.ones(width))
         self.bias = nn.Parameter(torch.zeros(width))
         self.register_buffer("running_mean", torch.zeros(width))
@@ -42,7 +35,7 @@ class BatchNorm(Statistical):
     @in_float32
     def forward(self, x: Tensor, batch: MicroBatch, lists: Lists | None = None) -> Tensor:
         if self.training:
-            batch.statistics[self].add_(_to_digits(_moments(x.detach())))
+            batch.statistics[self].add_(_moments(x.detach()))
             runs = _Runs(batch.places, self.group, lists)
             centred = x - runs.spread(runs.mean(x))
             scale = runs.spread(self.weight * (runs.mean(centred.square()) + self.eps).rsqrt())
@@ -54,15 +47,20 @@ class BatchNorm(Statistical):
     def commit(self, totals: Tensor) -> None:
         """A step with no item has no mean, and one with a single item no variance, to move to."""
         width = len(self.weight)
-        count, total, squares = _from_digits(totals).split([1, width, width])
-        mean = total / count
-        variance = (squares - total * mean).clamp(min=0) / (count - 1)
+        counts, total, squares = to_terms(totals.view(DIGITS, -1)).split([1, width, width], 1)
+        count = counts.sum(0)
+        mean = total.sum(0) / count
+        # With rest = total - count * mean: Σ(x - mean)² = squares - mean * (total + rest).
+        rest = to_terms(to_digits(torch.cat([total, product(counts, -mean)])))
+        distances = to_digits(torch.cat([squares, product(torch.cat([total, rest]), -mean)]))
+        spread = to_terms(distances).sum(0) - rest.sum(0).square() / count
+        variance = spread.clamp(min=0) / (count - 1)
         self._move(self.running_mean, mean, count > 0)
         self._move(self.running_var, variance, count > 1)
         self.num_batches_tracked += count[0] > 0
 
     def _move(self, running: Tensor, value: Tensor, defined: Tensor) -> None:
-        running.lerp_(torch.where(defined, value.to(running.dtype), running), self.momentum)
+        running.lerp_(torch.where(defined, value, running), self.momentum)
 
 
 class _Runs:
@@ -90,23 +88,19 @@ class _Runs:
 
 
 def _moments(x: Tensor) -> Tensor:
-    """The count, then each column's sum, then each column's sum of squares."""
-    wide = x.double()
-    return torch.cat([wide.new_full((1,), len(x)), wide.sum(0), wide.square().sum(0)])
+    """The digits of the count, then of each column's sum, then of each column's sum of squares.
 
-
-@cache
-def _units(device: torch.device) -> Tensor:
-    """Kept, since copying them to a device waits for it."""
-    powers = range(-_FRACTION_DIGITS, _DIGITS - _FRACTION_DIGITS)
-    return torch.tensor([[_BASE**power] for power in powers], dtype=torch.float64, device=device)
-
-
-def _to_digits(values: Tensor) -> Tensor:
-    digits = (values / _units(values.device)).trunc_()
-    digits[:-1].fmod_(_BASE)
-    return digits.flatten().float()
-
-
-def _from_digits(digits: Tensor) -> Tensor:
-    return (digits.view(_DIGITS, -1).double() * _units(digits.device)).sum(0)
+    A variance taken from rounded sums of x and x² cancels to noise when the mean is large. So
+    only the small distances from the mean are added in float32, and the rest is exact.
+    """
+    count = x.new_full((1, 1), len(x))
+    mean = x.sum(0) / count[0].clamp(min=1)
+    centred = x - mean
+    rest, bulk = centred.sum(0, keepdim=True), product(count, mean)
+    total = torch.cat([bulk, rest])
+    squares = product(torch.cat([bulk, 2 * rest]), mean)
+    squares = torch.cat([squares, centred.square().sum(0, keepdim=True)])
+    padded = [
+        functional.pad(terms, (0, 0, 0, len(squares) - len(terms))) for terms in (count, total)
+    ]
+    return to_digits(torch.cat([*padded, squares], 1)).flatten()

@@ -1,9 +1,13 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from torch import nn
 
 from nestc_runtime.dense.batch_norm import BatchNorm
 from nestc_runtime.dense.lists import Lists
+from nestc_runtime.devices import VirtualDevice
+from nestc_runtime.errors import DeviceWarning
 from tests.support.micro_batches import assert_same_with_gradients, placed
 
 
@@ -58,11 +62,37 @@ def test_tokens_are_normalized_over_their_runs():
     assert_same_with_gradients(found, expected, [x])
 
 
-@pytest.mark.parametrize(("mean", "spread"), [(1e5, 1), (-1e9, 1e4), (0, 1e-5), (1e-3, 1e-6)])
+@pytest.mark.parametrize(
+    ("mean", "spread"), [(1e5, 1), (1e7, 2), (3, 1e12), (-1e9, 1e4), (0, 1e-5), (1e-3, 1e-6)]
+)
 def test_the_variance_survives_a_far_larger_mean(mean, spread):
     layer, x = layer_of(4, momentum=1.0), torch.randn(256, 3) * spread + mean
     step(layer, x, torch.arange(256).split(4))
     torch.testing.assert_close(layer.running_var, x.double().var(0).float(), rtol=1e-4, atol=0)
+
+
+def test_the_statistics_of_thousands_of_ranks_add_up_exactly():
+    layer, x = layer_of(8, momentum=1.0), torch.randn(4099, 3) + 54321
+    totals = {layer: torch.zeros(layer.statistics_size)}
+    layer(x, placed(range(len(x)), statistics=totals))
+    layer.commit(totals[layer] * 12_289)  # more samples than float32 can count
+    expected = x.double().var(0, correction=0).float()
+    torch.testing.assert_close(layer.running_var, expected, rtol=1e-5, atol=0)
+
+
+def test_it_needs_no_float64_which_the_virtual_device_refuses():
+    device = VirtualDevice(kernels="host")
+    with device.blocking():
+        layer, x = layer_of(2), torch.randn(4, 3, device=device.location)
+        totals = {layer: torch.zeros(layer.statistics_size, device=device.location)}
+        for name, value in [*layer.named_buffers(), *layer.named_parameters()]:
+            vars(layer)[name] = value.to(device.location)
+        batch = placed(range(4), statistics=totals)
+        layer(x, replace(batch, places=batch.places.to(device.location)))
+        layer.commit(totals[layer])
+        for widen in (x.double, lambda: x.to(torch.float64), lambda: x.sum(dtype=torch.float64)):
+            with pytest.warns(DeviceWarning, match="float64 on the device"):
+                widen()
 
 
 def test_statistics_that_a_step_does_not_define_stay():

@@ -65,4 +65,7 @@ def _interpret_triton() -> None:
     try:
         switch_on()
     except ModuleNotFoundError as error:
-        raise DeviceError("this device runs the Triton kernels, but Triton is absent") from error
+        raise DeviceError(
+            "the device `virtual` runs the Triton kernels, but Triton is not installed\n"
+            "help: on Linux, run `pip install triton`, or install nestc with its extra `virtual`"
+        ) from error

@@ -25,6 +25,7 @@ _READS_VALUES = {
     *("nonzero", "argwhere", "unique", "unique_consecutive", "masked_select", "bincount"),
 }
 _TAKES_VALUES = {"tensor", "as_tensor", "new_tensor"}
+_NO_FLOAT64 = "float64 on the device, which Ascend silently turns into float32"
 _INDEXES = {"__getitem__", "__setitem__"}
 
 
@@ -97,6 +98,8 @@ class SeparateMemory(TorchFunctionMode):
         if on_device and name in _TAKES_VALUES:
             self._driver.wait(name)
         result = function(*arguments, **keywords)
+        if on_device and any(tensor.dtype == torch.float64 for tensor in tensors_of([result])):
+            report(f"`{name}` gives {_NO_FLOAT64}")
         is_new = not (given and result is given[0])
         return _marked(result, _ON_DEVICE) if on_device and is_new else result
 
@@ -136,6 +139,8 @@ class SeparateMemory(TorchFunctionMode):
             elif isinstance(place, Tensor):
                 to_device = _has(place, _ON_DEVICE)
         result = function(*arguments, **keywords)
+        if to_device and result.dtype == torch.float64:
+            report(f"`{function.__name__}` gives {_NO_FLOAT64}")
         if to_device != was_on_device:
             self._driver.wait("a copy")
             result = result.clone()
