@@ -26,7 +26,6 @@ from unittest import mock
 import torch
 
 from nestc.cli import app, launch
-from nestc_runtime.checkpoints.series import open_checkpoint
 from nestc_runtime.distributed.network import Network
 from nestc_runtime.job.progress import EpochProgress
 from nestc_runtime.job.rank import Rank
@@ -115,7 +114,7 @@ def finish(ranks: int, reader: Rank) -> dict[str, torch.Tensor]:
     assert (report.get("steps"), report.get("samples")) == (STEPS, 2 * ROWS), report
     assert not any(Path("run").glob("*.partial"))
     with reader.trainer(SEED) as trainer:
-        trainer.load(open_checkpoint(Path("run"))[0])
+        trainer.load("run")
         state = trainer.state_dict() | trainer.optimizer_state()
     shutil.rmtree("run")
     return state
@@ -131,7 +130,7 @@ def prepare() -> Rank:
     Path("rows.csv").write_text("\n".join(lines))
     Path("kills.nest").write_text(PROGRAM)
     nestc("compile kills.nest -o . --json")
-    job = Job("kills", Training("rows.csv", shuffle=True, checkpoints="warm"), device="cpu")
+    job = Job("kills", Training(["rows.csv"], shuffle=True, checkpoints="warm"), device="cpu")
     with contextlib.redirect_stderr(io.StringIO()):
         run(job, Network())
     return Rank(job, Network())

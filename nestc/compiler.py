@@ -9,6 +9,7 @@ from pathlib import Path
 from nestc.cluster import DEFAULT_CLUSTER, Cluster
 from nestc.prover import Proof, prove
 from nestc.prover.separability import with_separability
+from nestc.record import record_text
 from nestc.scheduler import Settings, dependency_graph, schedule, settings_for
 from nestc.scheduler.sharding import Choice, with_sharding
 from nestc_codegen import render
@@ -81,6 +82,7 @@ def compile_program(
     text = format_plan(plan)
     certificate = json.dumps(proof.to_json() | {"plan_sha256": plan_digest(text)}, indent=2)
     files = render(with_sharding(program, settings.sharding), text, certificate + "\n")
+    files["program.json"] = record_text(program)
     return Package(plan, proof, files, settings.sharding)
 
 

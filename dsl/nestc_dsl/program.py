@@ -191,6 +191,7 @@ class Program:
     train: Train
     schedule: Schedule
     span: Span = field(repr=False)  # of the pipeline's name
+    overrides: Mapping[str, str] = field(default_factory=dict, compare=False)  # from `--set`
 
     @property
     def sample_group(self) -> int:

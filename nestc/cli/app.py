@@ -11,6 +11,7 @@ from nestc.cli.compile import compile_
 from nestc.cli.doctor import doctor
 from nestc.cli.export import export
 from nestc.cli.histories import histories
+from nestc.cli.inspect import inspect
 from nestc.cli.output import show_error, showing_warnings
 from nestc.cli.predict import evaluate, predict
 from nestc.cli.prove import prove
@@ -31,6 +32,7 @@ app.command("train")(train)
 app.command("eval")(evaluate)
 app.command("predict")(predict)
 app.command("export")(export)
+app.command("inspect")(inspect)
 app.command("histories")(histories)
 app.command("viz")(viz)
 app.command("simulate")(simulate)

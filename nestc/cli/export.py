@@ -26,7 +26,7 @@ def export(
     """Write a trained program as safetensors and a plain nn.Module that needs no nestc."""
     if torchrun_rank() is not None:
         raise NestError("export is one process's work; run it without torchrun")
-    package, found = trained_program(file, overrides(settings), checkpoint)
+    package = trained_program(file, overrides(settings), checkpoint)
     from nestc_codegen.standalone import WEIGHTS, standalone
 
     target = output.expanduser() / package.name
@@ -35,8 +35,9 @@ def export(
             raise NestError(f"{target} exists and is not an exported model; choose another folder")
         with whole_folder(target) as draft:
             write_texts(standalone(package.files), draft)
-            report = run_job(file, package, Export(str(found), str(draft / WEIGHTS)), 1, "cpu")
+            task = Export(str(checkpoint.expanduser()), str(draft / WEIGHTS))
+            report = run_job(file, package, task, 1, "cpu") or {}
     except OSError as error:
         raise NestError(f"cannot write {target}: {error.strerror or error}") from error
-    fields = {"name": package.name, "output": str(target), "checkpoint": str(found)}
-    show(f"wrote {target}, with the weights of {found}", fields | (report or {}), as_json)
+    fields = {"name": package.name, "output": str(target)} | report
+    show(f"wrote {target}, with the weights of {report['checkpoint']}", fields, as_json)

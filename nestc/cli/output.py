@@ -1,14 +1,13 @@
 """Results go to standard output, for people or as JSON; everything else to standard error."""
 
 import io
-import json
-import math
 import os
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from nestc_runtime.errors import printable
+from nestc_runtime.job.run_log import json_text
 from nestc_runtime.job.warnings import diverting_warnings
 
 _CLEAR_LINE = "\r\x1b[2K"  # a progress bar may be on it
@@ -43,7 +42,7 @@ def _show_result(text: str, fields: Mapping[str, object], as_json: bool) -> None
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # as standard error already is
     if not torchrun_rank():
-        print(json.dumps(_finite(fields), allow_nan=False) if as_json else printable(text))
+        print(json_text(fields) if as_json else printable(text))
 
 
 def show_note(text: str) -> None:
@@ -65,12 +64,3 @@ def _show_message(text: str) -> None:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def _finite(value: object) -> object:
-    """JSON has no NaN or infinity, so they become null."""
-    if isinstance(value, Mapping):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(_finite, value))
-    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -12,7 +12,7 @@ from nestc.cli.job_options import DATA_HELP, Device, Ranks, Trained
 from nestc.cli.launch import local_ranks, run_job
 from nestc.cli.options import AsJson, ProgramFile, Settings, overrides
 from nestc.cli.output import count, show, torchrun_rank
-from nestc_runtime.checkpoints.series import open_checkpoint
+from nestc_runtime.checkpoints.reading import open_checkpoint
 from nestc_runtime.core.whole_files import whole_file
 from nestc_runtime.data.files import find_files
 from nestc_runtime.errors import NestError
@@ -42,15 +42,15 @@ def evaluate(
     if not program.metrics:
         raise NestError(f"{file} has nothing to evaluate; add a line `metric NAME = auc(...)`")
     find_files(data)  # a missing file need not wait for torch
-    found, _ = open_checkpoint(checkpoint.expanduser())
+    open_checkpoint(checkpoint.expanduser())  # the ranks choose for themselves: a run may go on
     from nestc.compiler import compile_program
 
-    task = Evaluation(str(found), data)
+    task = Evaluation(str(checkpoint.expanduser()), data)
     if report := run_job(file, compile_program(program), task, processes, device):
         width = max(map(len, report["metrics"]))
-        lines = [f"evaluated {found} on {count(report['samples'], 'sample')}"]
+        lines = [f"evaluated {report['checkpoint']} on {count(report['samples'], 'sample')}"]
         lines += [f"  {name:{width}}  {value:.4f}" for name, value in report["metrics"].items()]
-        show("\n".join(lines), report | {"checkpoint": str(found)}, as_json)
+        show("\n".join(lines), report, as_json)
 
 
 def predict(
@@ -69,24 +69,29 @@ def predict(
         raise typer.BadParameter("it must be a file ending in .parquet or .csv", param_hint="'-o'")
     if any(output.exists() and output.samefile(path) for path in find_files(data)):
         raise NestError(f"{output} is among the data, and would be overwritten")
-    package, found = trained_program(file, overrides(settings), checkpoint)
+    package = trained_program(file, overrides(settings), checkpoint)
     with nullcontext(output) if torchrun_rank() else whole_file(output) as draft:
-        report = run_job(file, package, Inference(str(found), data, str(draft)), processes, device)
+        report = run_job(
+            file,
+            package,
+            Inference(str(checkpoint.expanduser()), data, str(draft)),
+            processes,
+            device,
+        )
     if report:
-        text = f"wrote {output}: {count(report['samples'], 'row')}, predicted with {found}"
-        show(text, report | {"output": str(output), "checkpoint": str(found)}, as_json)
+        rows = count(report["samples"], "row")
+        text = f"wrote {output}: {rows}, predicted with {report['checkpoint']}"
+        show(text, report | {"output": str(output)}, as_json)
 
 
-def trained_program(
-    file: Path, settings: Mapping[str, str], checkpoint: Path
-) -> tuple["Package", Path]:
-    """A program that has outputs, compiled, and the newest checkpoint in that folder."""
+def trained_program(file: Path, settings: Mapping[str, str], checkpoint: Path) -> "Package":
+    """A program that has outputs, compiled, once that folder is seen to hold a checkpoint."""
     from nestc_dsl import load
 
     program = load(file, settings)
     if not program.outputs:
         raise NestError(f"{file} has nothing to predict; add a line `output NAME = EXPRESSION`")
-    found, _ = open_checkpoint(checkpoint.expanduser())
+    open_checkpoint(checkpoint.expanduser())  # the ranks choose for themselves: a run may go on
     from nestc.compiler import compile_program
 
-    return compile_program(program), found
+    return compile_program(program)

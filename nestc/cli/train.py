@@ -1,83 +1,61 @@
+"""`nestc train`."""
+
 import importlib.util
-import re
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
 
-import typer
-from typer import Option
-
-from nestc.cli.job_options import DATA_HELP, Device, Ranks
+from nestc.cli import train_options as options
+from nestc.cli.job_options import Device, Ranks
 from nestc.cli.launch import local_ranks, run_job
 from nestc.cli.options import AsJson, ClusterFile, PlanFile, ProgramFile, Settings, overrides
 from nestc.cli.output import count, show, show_note
 from nestc.cli.results import check_writable
 from nestc.cli.viz import drawn_afterwards
+from nestc_runtime.checkpoints.series import refuse_as_run
 from nestc_runtime.data.files import find_files
 from nestc_runtime.errors import NestError
 from nestc_runtime.job.folder import Report
 from nestc_runtime.job.tasks import KEEP, Training
 from nestc_runtime.plan.timeline import Breakdown
 
-Data = Annotated[str | None, Option(metavar="PATH", help=f"{DATA_HELP} Generated if left out.")]
-Eval = Annotated[str | None, Option("--eval", metavar="PATH", help="Data for the metrics.")]
-Epochs = Annotated[int, Option(metavar="N", min=1, help="Passes over the data.")]
-Seed = Annotated[int, Option(metavar="N", min=0, help="Decides all that is random in the run.")]
-Shuffle = Annotated[bool, Option("--shuffle", help="Shuffle the rows, anew in each epoch.")]
-Checkpoints = Annotated[
-    Path | None, Option(metavar="DIR", help="Save here, and resume from what is here.")
-]
-SaveEvery = Annotated[
-    str | None,
-    Option(metavar="PERIOD", help="Steps (500) or time (30s, 10m, 2h). Else 10m and each epoch."),
-]
-Keep = Annotated[
-    int | None, Option(metavar="N", min=1, help=f"Checkpoints to keep; {KEEP} if left out.")
-]
-RestartData = Annotated[
-    bool, Option("--restart-data", help="If the data has changed mid-epoch, begin it anew.")
-]
-Timeout = Annotated[
-    float | None,
-    Option(metavar="SECONDS", min=0.001, help="When a silent rank is lost; 1800 if left out."),
-]
-TensorBoard = Annotated[Path | None, Option(metavar="DIR", help="Log curves for TensorBoard here.")]
-Trace = Annotated[
-    Path | None, Option(metavar="OUT", help="The last steps' timeline: .html, .svg or .json.")
-]
-
-_SECONDS = {"s": 1, "m": 60, "h": 3600}
-
 
 def train(
     file: ProgramFile,
-    data: Data = None,
-    held_out: Eval = None,
-    epochs: Epochs = 1,
+    data: options.Data = None,
+    epochs: options.Epochs = 1,
+    shuffle: options.Shuffle = False,
+    new_only: options.NewOnly = False,
+    follow: options.Follow = False,
+    restart_data: options.RestartData = False,
+    held_out: options.Eval = None,
+    eval_every: options.EvalEvery = None,
+    keep_best: options.KeepBest = None,
+    patience: options.Patience = None,
+    checkpoint: options.Checkpoints = None,
+    save_every: options.SaveEvery = None,
+    keep: options.Keep = None,
+    resume_from: options.ResumeFrom = None,
+    warm_start: options.WarmStart = None,
+    log: options.Log = None,
+    tensorboard: options.TensorBoard = None,
+    trace: options.Trace = None,
     ranks: Ranks = None,
-    seed: Seed = 0,
-    shuffle: Shuffle = False,
+    seed: options.Seed = 0,
     device: Device = "auto",
-    checkpoint: Checkpoints = None,
-    save_every: SaveEvery = None,
-    keep: Keep = None,
-    restart_data: RestartData = False,
-    timeout: Timeout = None,
-    tensorboard: TensorBoard = None,
-    trace: Trace = None,
+    timeout: options.Timeout = None,
     plan: PlanFile = None,
     cluster: ClusterFile = None,
     settings: Settings = None,
     as_json: AsJson = False,
 ) -> None:
     """Compile a program, train it, and report its loss and metrics."""
+    options.check_together(locals())
     from nestc.cluster import read_cluster
     from nestc_dsl import load
 
     processes = local_ranks(ranks)
-    if checkpoint is None:
-        _refuse_without_checkpoint(save_every=save_every, keep=keep, restart_data=restart_data)
-    save_steps, save_seconds = _period(save_every)
+    save_steps, save_seconds = options.period("save_every", save_every)
+    eval_steps, eval_seconds = options.period("eval_every", eval_every)
     task = Training(
         *(data, held_out, epochs, seed, shuffle),
         checkpoints=_text(checkpoint),
@@ -86,39 +64,34 @@ def train(
         keep=keep or KEEP,
         restart_data=restart_data,
         tensorboard=_text(tensorboard),
+        log=_text(log),
+        eval_steps=eval_steps,
+        eval_seconds=eval_seconds,
+        patience=patience,
+        warm_start=_text(warm_start),
+        resume_from=resume_from,
+        new_only=new_only or follow,
+        follow=follow,
     )
     program = load(file, overrides(settings))
-    check_writable(trace, [file, plan, cluster, *_check_early(task)])
+    if keep_best is not None:
+        metric, best_is = options.best_metric(keep_best, program)
+        task = replace(task, keep_best=metric, best_is=best_is)
+    read = [file, plan, cluster, *_check_early(task)]
+    for written in (trace, log):
+        check_writable(written, read)
     from nestc.compiler import compile_program
 
     package = compile_program(program, plan, read_cluster(cluster))
     if data is None:
         show_note("there is no --data, so this trains on generated data")
-    if held_out is not None and not program.metrics:
+    if (held_out or eval_every) and not program.metrics:
         show_note("the program has no `metric`, so --eval is not read")
     with drawn_afterwards(trace, program, package) as written:
         task = replace(task, trace=_text(written))
         report = run_job(file, package, task, processes, device, timeout)
     if report:
-        fields = report | {"generated": data is None}
-        show(_summary(package.name, report, data is None and held_out is None), fields, as_json)
-
-
-def _refuse_without_checkpoint(**options: object) -> None:
-    for name in (name for name, value in options.items() if value):
-        option = name.replace("_", "-")
-        raise typer.BadParameter("it needs --checkpoint", param_hint=f"'--{option}'")
-
-
-def _period(text: str | None) -> tuple[int | None, float | None]:
-    """In steps, or else in seconds."""
-    if text is None:
-        return None, None
-    found = re.fullmatch(r"([0-9]+)|([0-9]*\.?[0-9]+) ?([smh])", text.strip())
-    if not found or not float(found[1] or found[2]):
-        problem = f"`{text}` is neither a number of steps nor a time such as 30s, 10m or 2h"
-        raise typer.BadParameter(problem, param_hint="'--save-every'")
-    return (int(found[1]), None) if found[1] else (None, float(found[2]) * _SECONDS[found[3]])
+        show(_summary(package.name, report, task), report | {"generated": data is None}, as_json)
 
 
 def _text(path: Path | None) -> str | None:
@@ -127,15 +100,16 @@ def _text(path: Path | None) -> str | None:
 
 def _check_early(task: Training) -> list[Path]:
     """These mistakes need not wait for torch. Gives the data's files."""
-    files = [
-        path for each in (task.data, task.eval) if each is not None for path in find_files(each)
-    ]
+    files = [*find_files(task.data, may_be_empty=task.follow)] if task.data else []
+    files += find_files(task.eval) if task.eval else ()
+    if task.checkpoints is not None:
+        refuse_as_run(Path(task.checkpoints))
     if task.tensorboard is not None and not importlib.util.find_spec("tensorboard"):
         raise NestError("--tensorboard needs TensorBoard: pip install tensorboard")
     return files
 
 
-def _summary(name: str, report: Report, generated: bool) -> str:
+def _summary(name: str, report: Report, task: Training) -> str:
     done = f"{count(report['steps'], 'step')}, {count(report['samples'], 'sample')}"
     time = f"{report['seconds']:.1f} s"
     if report["resumed_at"]:
@@ -143,9 +117,15 @@ def _summary(name: str, report: Report, generated: bool) -> str:
     lines = [f"trained {name} on {count(report['ranks'], 'rank')}: {done}, {time}"]
     metrics = report["metrics"]
     width = max(map(len, ["loss", *metrics]))
-    lines.append(f"  {'loss':{width}}  {report['loss']:.4f}  (last step)")
-    source = "  (held-out generated data)" if generated else ""
+    if report["loss"] is not None:
+        lines.append(f"  {'loss':{width}}  {report['loss']:.4f}  (last step)")
+    source = "" if task.data or task.eval else "  (held-out generated data)"
     lines += [f"  {key:{width}}  {value:.4f}{source}" for key, value in metrics.items()]
+    if report.get("stopped_early") and task.patience:
+        lines.append(f"stopped early, after {count(task.patience, 'evaluation')} with no new best")
+    if best := report.get("best"):
+        score = f"{task.keep_best} {best['metrics'][task.keep_best]:.4f}"
+        lines.append(f"{task.checkpoints}/best is step {best['step']:,}, with {score}")
     if "trace" in report:
         traced = Breakdown.from_json(report["trace"])
         lines += [f"a traced step takes {traced.step_ms:,.2f} ms:", str(traced)]

@@ -35,6 +35,10 @@ class DataError(NestError, ValueError):
     """A data file cannot be read as the program's inputs."""
 
 
+class NoDataError(DataError):
+    """The data's files hold no rows."""
+
+
 class StateError(NestError, ValueError):
     """Weights or a checkpoint do not fit the model."""
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from nestc.cli import launch
-from nestc_runtime.checkpoints.series import open_checkpoint
+from nestc_runtime.checkpoints.reading import open_checkpoint
 from nestc_runtime.job.folder import JobFolder
 from tests.support.forks import ForkedRank
 
@@ -83,7 +83,7 @@ def failure(nestc, monkeypatch):
         ("os.kill(os.getpid(), signal.SIGSTOP)", "rank 1 did not answer within 10 s"),
         ("raise KeyError('oops')", r"step 2, rank 1: .*KeyError: 'oops'"),
         ("self.bias.data.fill_(torch.nan)", "step 2, rank 1: the loss is nan"),
-        ("fill_disk()", r"cannot save run/step-0+4.partial on rank 1: .*No space left on device"),
+        ("fill_disk()", r"cannot save run/step-0+4 on rank 1: .*No space left on device"),
     ],
     ids=["killed", "stalled", "exception", "nan", "full disk"],
 )
@@ -122,7 +122,7 @@ def test_torchrun_restarts_a_killed_job_and_it_resumes(nestc_here):
     line = f"{torchrun} {loopback} -m nestc {RUN} run"
     out = subprocess.check_output([sys.executable, *line.split()], text=True)
     report = json.loads(out.splitlines()[-1])
-    assert (report["resumed_at"], report["ranks"], open_checkpoint(Path("run"))[1].steps) == (
+    assert (report["resumed_at"], report["ranks"], open_checkpoint(Path("run")).manifest.steps) == (
         2,
         2,
         6,

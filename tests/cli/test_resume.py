@@ -10,9 +10,10 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from nestc_runtime.checkpoints import series
 from nestc_runtime.checkpoints.manifest import read_manifest
 from nestc_runtime.distributed.network import Network
-from nestc_runtime.job import saver, votes
+from nestc_runtime.job import votes
 from nestc_runtime.job.progress import EpochProgress
 
 RUN = "train tiny.nest --data data.csv --shuffle --seed 3 --set batch=8 --json --checkpoint"
@@ -116,7 +117,7 @@ def test_a_damaged_checkpoint_is_refused_and_not_passed_over(nestc_here, stopped
 
 
 def test_two_runs_cannot_share_a_folder(nestc_here, monkeypatch):
-    monkeypatch.setattr(saver, "LOCK_SECONDS", 0)
+    monkeypatch.setattr(series, "LOCK_SECONDS", 0)
     Path("run").mkdir()
     with Path("run/.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)

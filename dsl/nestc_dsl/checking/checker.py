@@ -56,6 +56,7 @@ def check(source: Source, statements: Sequence[Statement], overrides: Overrides)
         train=train,
         schedule=schedule,
         span=name.span,
+        overrides=overrides.texts,
     )
 
 

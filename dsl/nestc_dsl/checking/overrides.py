@@ -14,7 +14,8 @@ class Overrides:
     """A bare key names a constant if there is one; `train.batch` always names the setting."""
 
     def __init__(self, texts: Mapping[str, str]) -> None:
-        self._unused = {key.strip(): str(text) for key, text in texts.items()}
+        self.texts = {key.strip(): str(text) for key, text in texts.items()}
+        self._unused = dict(self.texts)
 
     def take(self, key: str) -> Expression | None:
         if key not in self._unused:

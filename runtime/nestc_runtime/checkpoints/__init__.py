@@ -1,1 +1,4 @@
-"""Sharded checkpoints. `manifest`, `files` and `series` may be imported without loading torch."""
+"""Sharded checkpoints, and the folder in which a run keeps them.
+
+`files`, `lineage`, `manifest`, `reading`, `series` and `upkeep` may be imported without torch.
+"""

@@ -3,11 +3,16 @@
 import os
 import re
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
+
+from nestc_runtime.core.locks import locked
+from nestc_runtime.core.whole_files import sync
 
 MANIFEST = "checkpoint.json"
 DRAFT = "checkpoint.json.draft"
+EVALUATION = "evaluation.json"
+LOCK = ".lock"
 _GENERATION = re.compile(r"parts-([0-9]+)")
 _PART = re.compile(r"(dense|rank-[0-9]+)-[0-9]+\.safetensors")
 
@@ -26,11 +31,7 @@ def write_durably(path: Path, content: bytes) -> None:
 def flush_folder(folder: Path) -> None:
     """Makes the names in it outlast a power cut, where the file system can."""
     with suppress(OSError):
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+        sync(folder)
 
 
 def new_generation(folder: Path) -> str:
@@ -41,13 +42,28 @@ def new_generation(folder: Path) -> str:
     return name
 
 
+def being_read(first_part: Path) -> AbstractContextManager[None]:
+    """Inside, no other process removes that part or the others of its save."""
+    return locked(first_part, shared=True)
+
+
+@contextmanager
+def without_readers(folder: Path, seconds: float = 0) -> Iterator[None]:
+    """Keeps readers from a checkpoint. Raises BlockingIOError if one stays for that long."""
+    with ExitStack() as stack:
+        for generation in generations(folder):
+            stack.enter_context(_unread(generation, seconds))
+        yield
+
+
 def remove_parts(folder: Path, but: str | None = None) -> None:
-    """Of every generation but that one. What cannot be removed is left for the next time."""
-    for generation in _generations(folder):
+    """Of every generation but that one. One that is being read is left for the next time."""
+    for generation in generations(folder):
         if generation.name != but:
             with suppress(OSError):
-                for part in _parts(generation):
-                    part.unlink()
+                with _unread(generation, 0):
+                    for part in _parts(generation):
+                        part.unlink()
                 generation.rmdir()
     with suppress(OSError):
         (folder / DRAFT).unlink()
@@ -55,22 +71,28 @@ def remove_parts(folder: Path, but: str | None = None) -> None:
 
 def remove_checkpoint(folder: Path) -> None:
     with suppress(OSError):
-        (folder / MANIFEST).unlink(missing_ok=True)
+        for name in (MANIFEST, EVALUATION, LOCK):
+            (folder / name).unlink(missing_ok=True)
         remove_parts(folder)
         folder.rmdir()
 
 
 def holds_other_files(folder: Path) -> bool:
-    generations = list(_generations(folder))
-    own = {folder / MANIFEST, folder / DRAFT, *generations}
-    own.update(part for generation in generations for part in _parts(generation))
+    own = {folder / name for name in (MANIFEST, DRAFT, EVALUATION, LOCK)}
+    for generation in generations(folder):
+        own.update([generation, *_parts(generation)])
     return any(path not in own for path in folder.rglob("*"))
 
 
-def _generations(folder: Path) -> Iterator[Path]:
+def generations(folder: Path) -> list[Path]:
     named = (path for path in folder.iterdir() if _GENERATION.fullmatch(path.name))
-    return (path for path in named if path.is_dir() and not path.is_symlink())
+    return [path for path in named if path.is_dir() and not path.is_symlink()]
+
+
+def _unread(generation: Path, seconds: float) -> AbstractContextManager[None]:
+    parts = _parts(generation)
+    return locked(parts[0], seconds=seconds) if parts else nullcontext()
 
 
 def _parts(generation: Path) -> list[Path]:
-    return [path for path in generation.iterdir() if _PART.fullmatch(path.name)]
+    return sorted(path for path in generation.iterdir() if _PART.fullmatch(path.name))

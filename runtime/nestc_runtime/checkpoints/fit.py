@@ -4,7 +4,9 @@ from collections.abc import Collection, Iterator, Mapping
 
 from torch import Tensor
 
+from nestc_runtime.checkpoints.lineage import ProgramRecord
 from nestc_runtime.checkpoints.manifest import Array, Model, SavedTable
+from nestc_runtime.dense.state import is_extra_state
 from nestc_runtime.errors import StateError
 from nestc_runtime.model.sharded import ShardedModel
 from nestc_runtime.spec import Call
@@ -24,8 +26,14 @@ def describe(model: ShardedModel) -> Model:
         for table in group.tables
     }
     dense = {name: _array(x) for name, x in model.dense.state_dict().items()}
+    dense |= {name: Array("any", []) for name in dense if is_extra_state(name)}
     hashes = {each.name: each.hash for each in spec.inputs if each.kind in ("id", "ids")}
     return Model(tables, dense, _optimizer(spec.dense_optimizer), hashes)
+
+
+def program_of(model: ShardedModel) -> ProgramRecord | None:
+    record = model.package.record
+    return ProgramRecord.from_json(record) if record else None
 
 
 def check_fit(saved: Model, own: Model, weights_only: bool) -> None:
@@ -59,7 +67,8 @@ def _in_optimizers(saved: Model, own: Model) -> Iterator[str]:
 def _in_arrays(noun: str, saved: Mapping[str, Array], own: Mapping[str, Array]) -> Iterator[str]:
     yield from _in_names(noun, saved, own)
     for name, array in own.items():
-        yield from _between(f"{noun} `{name}` is", saved[name], array)
+        if not is_extra_state(name):
+            yield from _between(f"{noun} `{name}` is", saved[name], array)
 
 
 def _in_names(noun: str, saved: Collection[str], own: Collection[str]) -> Iterator[str]:

@@ -1,82 +1,124 @@
-"""The ranks share out the checking of a checkpoint; only then does each take the rows it holds."""
+"""Loads a checkpoint into a model. Each function is a collective, and a refusal changes nothing."""
 
-from collections.abc import Iterator
+import logging
+import warnings
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from nestc_runtime.checkpoints import parts
-from nestc_runtime.checkpoints.fit import check_fit, describe
-from nestc_runtime.checkpoints.manifest import Manifest, read_manifest
-from nestc_runtime.checkpoints.series import find_checkpoint
-from nestc_runtime.distributed.agreement import require_same, together
+from nestc_runtime.checkpoints.fit import check_fit, describe, program_of
+from nestc_runtime.checkpoints.reading import Checkpoint
+from nestc_runtime.checkpoints.source import Source, reading_together
+from nestc_runtime.distributed.agreement import together
+from nestc_runtime.errors import NestWarning
 from nestc_runtime.model.dense import DenseModel
 from nestc_runtime.model.sharded import ShardedModel
+from nestc_runtime.tables.shard import LAST_USED
+
+_NOTED_SETTINGS = 5
 
 
-def load(model: ShardedModel, given: Path, weights_only: bool) -> object:
-    """Returns the position in the data that was saved."""
-    network = model.network
-    found = together(network, f"cannot load {given}", lambda: str(find_checkpoint(given)))
-    folder = Path(found[network.rank])
-    failing = f"cannot load {folder}"
-    together(network, failing, lambda: _check(model, folder, weights_only))
-    manifest = read_manifest(folder)
-    require_same(network, {"step count in the checkpoint that it loads": manifest.steps})
+def load(model: ShardedModel, given: Path, weights_only: bool = False) -> Checkpoint:
+    """With `weights_only`, the model keeps its optimizer state, its step count and its seed."""
+    with reading_together(model.network, given) as checkpoint:
+        _check(model, checkpoint, weights_only)
+        source, manifest = Source(model, checkpoint, model.shard.tables), checkpoint.manifest
+
+        def restore_all() -> None:
+            if not weights_only:
+                model.resume(manifest.steps, manifest.seed)
+                restore_optimizer(model.dense, source.dense(parts.OPTIMIZER))
+            _restore_weights(model, source, ["weight"] if weights_only else None)
+
+        change(model, source, restore_all)
+    return checkpoint
+
+
+def load_for_inference(
+    model: ShardedModel, given: Path, held: Checkpoint | None = None
+) -> Checkpoint:
+    """Makes the model predict as the saved one would, whatever their optimizers are.
+
+    `held` is what this function returned last, if the model has not changed since. Then a
+    checkpoint that adds to that one costs only its increments.
+    """
+    with reading_together(model.network, given) as checkpoint:
+        _check(model, checkpoint, weights_only=True)
+        ages_alike = _evicts_alike(model, checkpoint)
+        source, manifest = Source(model, checkpoint, model.shard.tables, held), checkpoint.manifest
+        in_place = [held, *source.links] if held and not source.is_whole else []
+        if not all(_evicts_alike(model, link) for link in in_place):
+            source = Source(model, checkpoint, model.shard.tables)
+
+        def restore_all() -> None:
+            model.resume(manifest.steps, manifest.seed)
+            _restore_weights(model, source, ["weight", LAST_USED] if ages_alike else ["weight"])
+
+        change(model, source, restore_all)
+    return checkpoint
+
+
+def change(model: ShardedModel, source: Source, restore: Callable[[], None]) -> None:
     with model.changing("a checkpoint was half loaded"):
-        together(network, failing, lambda: _restore(model, folder, manifest, weights_only))
-    return manifest.position
+        source.everywhere(restore)
 
 
-def saved_rows(folder: Path, manifest: Manifest) -> Iterator[tuple[str, Tensor, dict[str, Tensor]]]:
-    """A table's name, some of its ids, and their columns."""
-    for part in manifest.parts:
-        if part.rows:
-            for table, columns in parts.read_part(folder, part, parts.TABLES).items():
-                yield table, columns.pop(parts.IDS), columns
-
-
-def _check(model: ShardedModel, folder: Path, weights_only: bool) -> None:
-    manifest, network = read_manifest(folder), model.network
-    check_fit(manifest.model, describe(model), weights_only)
-    for part in manifest.parts:
-        parts.check_size(folder, part)
-    for part in manifest.parts[network.rank :: network.size]:
-        parts.check_content(folder, part)
-
-
-def _restore(model: ShardedModel, folder: Path, manifest: Manifest, weights_only: bool) -> None:
-    if not weights_only:
-        model.resume(manifest.steps, manifest.seed)
-        _restore_optimizer(model.dense, _dense(folder, manifest, parts.OPTIMIZER))
-    _restore_weights(model.dense, _dense(folder, manifest, parts.WEIGHTS))
-    tables = {table.name: table for table in model.shard.tables}
-    for table in tables.values():
-        model.shard.clear(table)
-    for name, ids, columns in saved_rows(folder, manifest):
-        wanted = {"weight": columns["weight"]} if weights_only else columns
-        model.shard.restore(tables[name], ids, wanted)
-
-
-def _dense(folder: Path, manifest: Manifest, kind: str) -> parts.Sections:
-    read = (parts.read_part(folder, part, kind) for part in manifest.parts if not part.rows)
-    return {owner: tensors for sections in read for owner, tensors in sections.items()}
-
-
-def _restore_weights(dense: DenseModel, saved: parts.Sections) -> None:
-    with torch.no_grad():
-        for name, value in dense.state_dict().items():
-            value.copy_(saved[name]["value"])
-
-
-def _restore_optimizer(dense: DenseModel, saved: parts.Sections) -> None:
+def restore_optimizer(
+    dense: DenseModel, saved: parts.Sections, only: Collection[str] | None = None
+) -> None:
+    """Replaces the state of all parameters, or `only` of some."""
     if dense.optimizer is None:
         return
     names = {value: name for name, value in dense.named_parameters().items()}
-    state = {
-        place: {name: tensor.clone() for name, tensor in saved[names[parameter]].items()}
-        for place, parameter in enumerate(dense.parameters)
-        if names[parameter] in saved
-    }
-    dense.optimizer.load_state_dict(dense.optimizer.state_dict() | {"state": state})
+    current = dense.optimizer.state_dict()
+    parameters = [p for group in dense.optimizer.param_groups for p in group["params"]]
+    for place, name in enumerate(names[parameter] for parameter in parameters):
+        if only is None or name in only:
+            current["state"].pop(place, None)
+            if name in saved:
+                current["state"][place] = {key: x.clone() for key, x in saved[name].items()}
+    dense.optimizer.load_state_dict(current)
+
+
+def dense_weights(source: Source) -> Mapping[str, Tensor]:
+    return {name: tensors["value"] for name, tensors in source.dense(parts.WEIGHTS).items()}
+
+
+def _restore_weights(model: ShardedModel, source: Source, wanted: list[str] | None) -> None:
+    """The dense weights, and those columns of the tables or else all."""
+    model.dense.load_state_dict(dense_weights(source))
+    for table in model.shard.tables if source.is_whole else ():
+        model.shard.clear(table)
+    for table, ids, columns in source.rows():
+        kept = {name: x for name, x in columns.items() if wanted is None or name in wanted}
+        model.shard.restore(table, ids, kept)
+
+
+def _evicts_alike(model: ShardedModel, checkpoint: Checkpoint) -> bool:
+    """If so, the model's own rule drops the very rows that the saved run had dropped."""
+    own = {table.name: table.evict_after for table in model.shard.tables if table.rows is None}
+    return own == checkpoint.manifest.evict_after
+
+
+def _check(model: ShardedModel, checkpoint: Checkpoint, weights_only: bool) -> None:
+    folder, manifest = checkpoint.folder, checkpoint.manifest
+    together(
+        model.network,
+        f"cannot load {folder}",
+        lambda: check_fit(manifest.model, describe(model), weights_only),
+    )
+    saved, own = manifest.program, program_of(model)
+    if saved is None or own is None:
+        return
+    if difference := own.first_difference(saved):
+        options = ""
+        if saved.overrides != own.overrides:
+            options = f"; it was saved with {saved.options or 'no --set'}"
+        cause = f"{folder} was saved by a program that computes something else"
+        warnings.warn(f"{cause}: {difference}{options}", NestWarning, stacklevel=1)
+    if changes := list(own.changed_settings(saved)):
+        if (others := len(changes) - _NOTED_SETTINGS) > 0:
+            changes[_NOTED_SETTINGS:] = [f"{others} more differ"]
+        logging.getLogger("nestc").info("since %s was saved: %s", folder, "; ".join(changes))

@@ -1,19 +1,21 @@
 """checkpoint.json: what a checkpoint holds. A save takes effect when this file is replaced.
 
-Format 1 is a promise to those who have saved it; docs/checkpoints.md defines it.
+A whole checkpoint has format 1, and an increment format 2. Each is a promise to those who have
+saved it; docs/checkpoint-format.md defines them.
 """
 
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from nestc_runtime.checkpoints.files import DRAFT, MANIFEST, flush_folder, write_durably
+from nestc_runtime.checkpoints.lineage import Lineage, ProgramRecord
 from nestc_runtime.errors import StateError
 
-FORMAT = 1
+WHOLE, INCREMENT = 1, 2  # the formats
 _VERSION_KEY = "nestc_checkpoint"
 
 
@@ -50,6 +52,28 @@ class Part:
     sha256: str
     rows: Mapping[str, int]  # by table; the dense parts have none
 
+    @property
+    def writer(self) -> int:
+        """The rank that wrote it."""
+        kind, number, *_ = PurePosixPath(self.file).stem.split("-")
+        return int(number) if kind == "rank" else 0
+
+    def check_size(self, folder: Path) -> None:
+        path = folder / self.file
+        if not path.is_file():
+            raise StateError(f"its part {self.file} is missing; every rank must see every part")
+        if (size := path.stat().st_size) != self.bytes:
+            should = f"but should have {self.bytes:,}"
+            raise StateError(f"its part {self.file} has {size:,} bytes, {should}")
+
+
+@dataclass(frozen=True)
+class Base:
+    """The checkpoint to which an increment adds."""
+
+    folder: str  # relative to the increment's
+    sha256: str  # of its manifest, since step numbers recur after a rollback
+
 
 @dataclass(frozen=True)
 class Manifest:
@@ -59,6 +83,16 @@ class Manifest:
     position: Any  # in the data, in the words of whoever saved
     model: Model
     parts: Sequence[Part]
+    ranks: int  # that saved it
+    lineage: Lineage
+    program: ProgramRecord | None  # nestc 0.1.0, and the packages that it made, recorded none
+    evict_after: Mapping[str, int | None] = field(default_factory=dict)  # by dynamic table
+    base: Base | None = None
+    sha256: str = ""  # once it is written. It identifies the checkpoint
+
+    @property
+    def bytes(self) -> int:
+        return sum(part.bytes for part in self.parts)
 
     @property
     def generation(self) -> str | None:
@@ -66,12 +100,16 @@ class Manifest:
         return PurePosixPath(self.parts[0].file).parts[0] if self.parts else None
 
 
-def write_manifest(folder: Path, manifest: Manifest) -> None:
-    fields = json.loads(json.dumps({_VERSION_KEY: FORMAT, **asdict(manifest)}))
-    text = json.dumps(fields | {"sha256": _digest(fields)}, indent=1)
+def write_manifest(folder: Path, manifest: Manifest) -> Manifest:
+    version = {_VERSION_KEY: INCREMENT if manifest.base else WHOLE}
+    fields = json.loads(json.dumps(version | asdict(manifest)))
+    del fields["sha256"]
+    fields["sha256"] = _digest(fields)
+    text = json.dumps(fields, indent=1)
     write_durably(folder / DRAFT, f"{text}\n".encode())
     (folder / DRAFT).replace(folder / MANIFEST)
     flush_folder(folder)
+    return replace(manifest, sha256=fields["sha256"])
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -84,14 +122,23 @@ def read_manifest(folder: Path) -> Manifest:
         raise StateError(f"{path} is cut or damaged ({error})") from error
     if not isinstance(fields, dict) or _VERSION_KEY not in fields:
         raise StateError(f"{path} was not written by nestc")
-    if (version := fields[_VERSION_KEY]) != FORMAT:
-        raise StateError(f"{path} has format {version}, but this nestc reads format {FORMAT}")
-    if fields.pop("sha256", None) != _digest(fields):
+    if (version := fields[_VERSION_KEY]) not in (WHOLE, INCREMENT):
+        raise StateError(f"{path} has format {version}, but this nestc reads formats 1 and 2")
+    if (sha256 := fields.pop("sha256", None)) != _digest(fields):
         raise StateError(f"{path} is damaged: it does not match its own checksum")
     parts = [Part(**part) for part in fields["parts"]]
-    facts = (fields[key] for key in ("pipeline", "steps", "seed", "position"))
-    pipeline, steps, seed, position = facts
-    return Manifest(pipeline, steps, seed, position, _model(**fields["model"]), parts)
+    program, base = fields.get("program"), fields.get("base")
+    return Manifest(
+        **{key: fields[key] for key in ("pipeline", "steps", "seed", "position")},
+        model=_model(**fields["model"]),
+        parts=parts,
+        ranks=fields.get("ranks") or 1 + max((part.writer for part in parts), default=0),
+        lineage=Lineage.from_json(fields.get("lineage", {})),
+        program=program and ProgramRecord.from_json(program),
+        evict_after=fields.get("evict_after", {}),
+        base=base and Base(**base),
+        sha256=sha256,
+    )
 
 
 def _digest(fields: Mapping[str, Any]) -> str:

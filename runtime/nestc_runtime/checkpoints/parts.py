@@ -59,14 +59,6 @@ class PartWriter:
         self._bytes = 0
 
 
-def check_size(folder: Path, part: Part) -> None:
-    path = folder / part.file
-    if not path.is_file():
-        raise StateError(f"its part {part.file} is missing; every rank must see every part")
-    if (size := path.stat().st_size) != part.bytes:
-        raise StateError(f"its part {part.file} has {size:,} bytes, but should have {part.bytes:,}")
-
-
 def check_content(folder: Path, part: Part) -> None:
     with (folder / part.file).open("rb") as file:
         if hashlib.file_digest(file, "sha256").hexdigest() != part.sha256:

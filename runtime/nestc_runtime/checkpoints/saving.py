@@ -1,48 +1,66 @@
 """Each rank writes its own rows beside the checkpoint before; then rank 0 replaces the manifest."""
 
 import json
+import warnings
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from pathlib import Path
 
 from nestc_runtime.checkpoints import files
-from nestc_runtime.checkpoints.fit import describe
+from nestc_runtime.checkpoints.fit import describe, program_of
+from nestc_runtime.checkpoints.lineage import Lineage
 from nestc_runtime.checkpoints.manifest import Manifest, Part, read_manifest, write_manifest
-from nestc_runtime.checkpoints.parts import OPTIMIZER, WEIGHTS, PartWriter, check_size
+from nestc_runtime.checkpoints.parts import OPTIMIZER, WEIGHTS, PartWriter
+from nestc_runtime.checkpoints.series import PARTIAL, Series, is_step_folder, is_step_name
 from nestc_runtime.distributed.agreement import require_same, run_on_rank0, together
-from nestc_runtime.errors import StateError
+from nestc_runtime.errors import NestWarning, StateError
 from nestc_runtime.model.dense import DenseModel
 from nestc_runtime.model.sharded import ShardedModel
 
 
-def save(model: ShardedModel, folder: Path, position: object) -> None:
+def save(model: ShardedModel, folder: Path, position: object, lineage: Lineage) -> None:
     network, failing = model.network, f"cannot save {folder}"
     require_same(network, {"step count when it saves": model.steps})
-    generation = run_on_rank0(network, failing, lambda: _begin(folder, position))
-    try:
-        written = together(network, failing, lambda: _write(model, folder, generation))
-        parts = [Part(**part) for own in written for part in own]
-        run_on_rank0(network, failing, lambda: _commit(model, folder, position, parts))
-    except StateError:
-        if network.rank == 0:
-            _tidy(folder)
-        raise
+    with ExitStack() as held:  # rank 0 holds the lock, and tidies up however the save ends
+        is_new_step, generation = run_on_rank0(
+            network, failing, lambda: _begin(folder, position, model.steps, held)
+        )
+        draft = folder.with_suffix(PARTIAL) if is_new_step else folder
+        written = together(network, failing, lambda: _write(model, draft, generation))
+
+        def commit() -> None:
+            parts = [Part(**part) for own in written for part in own]
+            _commit(_manifest(model, position, lineage, parts), draft, folder)
+
+        run_on_rank0(network, failing, commit)
 
 
-def _begin(folder: Path, position: object) -> str:
+def _begin(folder: Path, position: object, steps: int, held: ExitStack) -> tuple[bool, str]:
+    """Returns whether the folder is to be a new step of a run, and where in it the parts go."""
     try:
         json.dumps(position)
     except (TypeError, ValueError) as error:
         raise StateError(f"`position` must fit in JSON: {error}") from error
-    folder.mkdir(parents=True, exist_ok=True)
+    series = Series(folder.parent if is_step_name(folder.name) else folder)
+    held.enter_context(series.writing())
     if (folder / files.MANIFEST).exists():
+        if is_step_folder(folder.resolve()):
+            raise StateError("a step folder never changes; save to another folder")
         try:
             read_manifest(folder)
         except StateError as error:
             raise StateError(f"{error}; remove it, or save to another folder") from error
+    if later := [path for path, n in Series(folder).step_folders().items() if n > steps]:
+        passed_over = f"loading {folder} will give {later[-1]}, which has more steps than this save"
+        warnings.warn(passed_over, NestWarning, stacklevel=1)
+    if is_new_step := series.folder != folder and not folder.exists():
+        series.remove_partial()
+        held.callback(series.remove_partial)
+        (folder := folder.with_suffix(PARTIAL)).mkdir(exist_ok=True)
     _tidy(folder)
-    return files.new_generation(folder)
+    held.callback(_tidy, folder)
+    return is_new_step, files.new_generation(folder)
 
 
 def _write(model: ShardedModel, folder: Path, generation: str) -> list[object]:
@@ -68,14 +86,32 @@ def _write_dense(dense: DenseModel, folder: Path, generation: str) -> list[Part]
     return writer.finish()
 
 
-def _commit(model: ShardedModel, folder: Path, position: object, parts: Sequence[Part]) -> None:
-    for part in parts:
-        check_size(folder, part)
-    manifest = Manifest(model.spec.name, model.steps, model.seed, position, describe(model), parts)
-    files.flush_folder(folder)
-    write_manifest(folder, manifest)
+def _manifest(
+    model: ShardedModel, position: object, lineage: Lineage, parts: Sequence[Part]
+) -> Manifest:
+    return Manifest(
+        pipeline=model.spec.name,
+        steps=model.steps,
+        seed=model.seed,
+        position=position,
+        model=describe(model),
+        parts=parts,
+        ranks=model.network.size,
+        lineage=lineage,
+        program=program_of(model),
+        evict_after={t.name: t.evict_after for t in model.shard.tables if t.rows is None},
+    )
+
+
+def _commit(manifest: Manifest, draft: Path, folder: Path) -> str:
+    for part in manifest.parts:
+        part.check_size(draft)
+    files.flush_folder(draft)
+    sha256 = write_manifest(draft, manifest).sha256
+    if draft != folder:
+        draft.rename(folder)
     files.flush_folder(folder.parent)
-    _tidy(folder)
+    return sha256
 
 
 def _tidy(folder: Path) -> None:

@@ -13,14 +13,14 @@ Source = str | os.PathLike[str]
 Sources = Source | Sequence[Source]
 
 
-def find_files(sources: Sources) -> tuple[Path, ...]:
+def find_files(sources: Sources, may_be_empty: bool = False) -> tuple[Path, ...]:
     """The files of each source in turn, in the order of their names: `part-2` before `part-10`.
 
     A file that is reached twice, through a link or by two sources, comes once.
     """
     files: dict[Path, Path] = {}
     for source in _each(sources):
-        for file in _find(source):
+        for file in _find(source, may_be_empty):
             files.setdefault(file.resolve(), file)
     return tuple(files.values())
 
@@ -33,7 +33,7 @@ def _each(sources: Sources) -> Sequence[Source]:
     return [sources] if isinstance(sources, str | os.PathLike) else sources or [""]
 
 
-def _find(source: Source) -> list[Path]:
+def _find(source: Source, may_be_empty: bool) -> list[Path]:
     if not os.fspath(source):
         raise DataError("the path of the data is empty")
     path = Path(source).expanduser()
@@ -41,7 +41,7 @@ def _find(source: Source) -> list[Path]:
         files = {file for match in _matches(path) for file in _files_in(match)}
     except OSError as error:
         raise DataError(f"{error.filename}: {error.strerror}") from error
-    if not files:
+    if not (files or may_be_empty):
         raise DataError(f"{source}: there are no data files here")
     return sorted(files, key=_natural_order)
 

@@ -17,7 +17,7 @@ from nestc_runtime.data.delimited import open_delimited
 from nestc_runtime.data.files import Sources, describe, find_files
 from nestc_runtime.data.parquet import ParquetFile, is_parquet
 from nestc_runtime.data.shares import Batch, Share
-from nestc_runtime.errors import DataError
+from nestc_runtime.errors import NoDataError
 from nestc_runtime.spec import Input
 
 WINDOW_VALUES = 1 << 19
@@ -45,7 +45,7 @@ class FileData:
         opened = (open_file(path, declared, needed) for path in find_files(source))
         self._files = [file for file in opened if file]
         if not any(len(chunk) for file in self._files for chunk in file.chunks()):
-            raise DataError(f"{describe(source)}: there are no rows")
+            raise NoDataError(f"{describe(source)}: there are no rows")
 
     def estimated_steps(self) -> int:
         return -(-sum(file.estimated_rows for file in self._files) // self._share.batch)
@@ -55,12 +55,17 @@ class FileData:
         files = [self._files[place] for place in _order(len(self._files), random)]
         chunks = (chunk for file in files for chunk in file.chunks())
         size = self._share.batch
-        for window in _windows(chunks, self._window_batches() * size):
+        for window in _windows(chunks, self.window_rows):
             order = _order(sum(map(len, window)), random)
             batches = [order[first : first + size] for first in range(0, len(order), size)]
             if wanted := batches[start:]:
                 yield from self._read(window, [self._mine(rows) for rows in wanted])
             start = max(start - len(batches), 0)
+
+    @property
+    def window_rows(self) -> int:
+        """A shuffle is the same only as long as this is."""
+        return self._window_batches() * self._share.batch
 
     def _window_batches(self) -> int:
         values = WINDOW_VALUES if self._seed is None else SHUFFLE_VALUES

@@ -33,7 +33,8 @@ def together(network: Network, failing: str, work: Callable[[], object]) -> list
         rank = min(failures)
         everywhere = list(failures.values()) == [failures[rank]] * network.size
         where = "" if everywhere else f" on rank {rank}"
-        raise StateError(f"{failing}{where}: {failures[rank]}") from own
+        start = f"{failing}{where}".strip()
+        raise StateError(f"{start}: {failures[rank]}" if start else failures[rank]) from own
     return [each["result"] for each in outcomes]
 
 

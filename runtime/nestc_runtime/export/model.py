@@ -9,8 +9,10 @@ from safetensors import safe_open
 from torch import Tensor, nn
 
 from nestc_runtime.batches.columns import checked, snapshot
-from nestc_runtime.dense.graph import DenseGraph, Output, public_name
+from nestc_runtime.dense.graph import DenseGraph, Output
+from nestc_runtime.dense.state import graph_state, load_graph_state
 from nestc_runtime.dense.whole_batch import looked_up
+from nestc_runtime.errors import NestError
 from nestc_runtime.export.tables import DynamicTable, FixedTable
 from nestc_runtime.spec import Prediction, Spec, Table
 
@@ -27,8 +29,7 @@ class ExportedModel(nn.Module):
         self.spec = spec
         self.tables = nn.ModuleList(_table(table, saved, seed) for table in tables)
         self.dense = dense(seed).requires_grad_(False)
-        keys = self.dense.state_dict()
-        self.dense.load_state_dict({key: saved[public_name(self.dense, key)] for key in keys})
+        load_graph_state(self.dense, {name: saved[name] for name in graph_state(self.dense)})
         self._table_places = {table.name: place for place, table in enumerate(tables)}
         self.eval()
 
@@ -37,6 +38,11 @@ class ExportedModel(nn.Module):
         return super().train(False)
 
     def forward(self, batch: object) -> dict[str, Output]:
+        if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+            raise NestError(
+                "torch.jit.trace would keep this batch's ids and lengths as constants, and give "
+                "wrong scores for any other; call the model itself"
+            )
         spec = self.spec
         columns = checked(snapshot(batch, {each.name for each in spec.inputs}), spec, spec.predict)
         if not columns.samples:

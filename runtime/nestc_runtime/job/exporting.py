@@ -5,7 +5,6 @@ from pathlib import Path
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from nestc_runtime.checkpoints.series import open_checkpoint
 from nestc_runtime.errors import NestError
 from nestc_runtime.job.folder import Report
 from nestc_runtime.job.rank import Rank
@@ -13,9 +12,9 @@ from nestc_runtime.job.tasks import Export
 
 
 def export(rank: Rank, task: Export) -> Report:
-    checkpoint, manifest = open_checkpoint(Path(task.checkpoint))
-    with rank.trained(checkpoint, manifest) as trainer:
+    with rank.trained(task.checkpoint) as (trainer, checkpoint):
         weights = {name: value.contiguous() for name, value in trainer.state_dict().items()}
+    manifest = checkpoint.manifest
     facts = {"format": "pt", "seed": str(manifest.seed), "steps": str(manifest.steps)}
     (output := Path(task.output)).touch()
     mode = output.stat().st_mode  # what the umask allows; safetensors makes its own file 0600
@@ -24,4 +23,5 @@ def export(rank: Rank, task: Export) -> Report:
         output.chmod(mode)
     except SafetensorError as error:
         raise NestError(f"cannot write the weights: {error}") from error
-    return {"steps": manifest.steps, "bytes": output.stat().st_size}
+    size = output.stat().st_size
+    return {"checkpoint": str(checkpoint.folder), "steps": manifest.steps, "bytes": size}

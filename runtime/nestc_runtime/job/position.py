@@ -1,22 +1,23 @@
 """Where a run of `nestc train` is in its data, and where a later run may take it up."""
 
-import hashlib
-import os
-from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
-from typing import Self
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import MISSING, dataclass, fields, replace
+from typing import Any, Self
 
-from nestc_runtime.data.files import find_files
 from nestc_runtime.errors import StateError
 
-_SAMPLED_BYTES = 1 << 16
+GENERATED = "generated"
+"""The fingerprint of generated data."""
 
 
 @dataclass(frozen=True)
 class Position:
-    """It counts global batches that have had their step, so it suits any number of ranks."""
+    """It counts global batches that have had their step, so it suits any number of ranks.
 
-    data: str  # a fingerprint
+    nestc 0.1.0 saved the fields up to `loss`.
+    """
+
+    data: str  # a fingerprint of the files' sizes and ends
     shuffle: bool
     batch_size: int
     epoch: int = 0  # how many are done
@@ -24,46 +25,57 @@ class Position:
     steps: int = 0  # since this data was begun
     samples: int = 0
     loss: float | None = None  # of the last step
+    content: str | None = None  # a digest of every byte of the files
+    window: int | None = None  # how many rows are shuffled among themselves
+    new_only: bool = False  # then `data` is one file, and `steps` counts those before it too
+    origin: int | None = None  # the steps of the checkpoint from which this data was begun
+    history: Sequence[Mapping[str, Any]] = ()  # the evaluations since then
+    stopped_early: bool = False
 
-    def resumed(self, saved: object, may_restart: bool, note: Callable[[str], None]) -> Self:
+    @classmethod
+    def saved_as(cls, saved: object) -> Self | None:
+        """A checkpoint's position, if `nestc train` wrote it."""
+        known = {each.name: each.default is MISSING for each in fields(cls)}
+        required = {name for name, is_required in known.items() if is_required}
+        if not isinstance(saved, dict) or not required <= saved.keys():
+            return None
+        return cls(**{name: saved[name] for name in known if name in saved})
+
+    @property
+    def is_midway(self) -> bool:
+        """Whether an epoch has been begun, and is still meant to be finished."""
+        return bool(self.batch) and not self.stopped_early
+
+    def resumed(self, earlier: Self, may_restart: bool, note: Callable[[str], None]) -> Self:
         """From the start of this run's data to the place in it that a checkpoint had reached."""
-        if not isinstance(saved, dict) or saved.keys() != {each.name for each in fields(self)}:
-            note("the checkpoint has no position in the data, so that is read from its start")
-            return self
-        earlier = type(self)(**saved)
         if earlier.batch and (change := self._change_since(earlier)):
-            if may_restart:
+            if may_restart or earlier.stopped_early:
                 note(f"{change}, so the data is read from its start")
                 return self
-            raise StateError(
-                f"the checkpoint is {earlier.batch:,} batches into epoch {earlier.epoch + 1}, "
-                f"and cannot go on from there, because {change}\n"
-                "help: run as before, or add --restart-data to keep the model and begin at row 1"
-            )
-        if earlier.data != self.data:
+            raise earlier.refusal(change)
+        if not self.has_data_of(earlier):
             note("this is not the checkpoint's data, so it is read from its start")
             return self
-        return replace(earlier, shuffle=self.shuffle, batch_size=self.batch_size)
+        reading = ("shuffle", "batch_size", "content", "window", "new_only")
+        return replace(earlier, stopped_early=False, **{key: vars(self)[key] for key in reading})
+
+    def refusal(self, change: str) -> StateError:
+        return StateError(
+            f"the checkpoint is {self.batch:,} batches into epoch {self.epoch + 1}, "
+            f"and cannot go on from there, because {change}\n"
+            "help: run as before, or add --restart-data to keep the model and begin at row 1"
+        )
+
+    def has_data_of(self, earlier: Self) -> bool:
+        return earlier.data == self.data and earlier.content in (None, self.content)
 
     def _change_since(self, earlier: Self) -> str | None:
-        if earlier.data != self.data:
+        if not self.has_data_of(earlier):
             return "the data has changed"
         if earlier.shuffle != self.shuffle:
             return f"the run was saved {'with' if earlier.shuffle else 'without'} --shuffle"
         if earlier.batch_size != self.batch_size:
             return f"the run was saved with batch = {earlier.batch_size}, not {self.batch_size}"
+        if earlier.window not in (None, self.window):
+            return "the inputs or their sizes have changed, and with them the order of --shuffle"
         return None
-
-
-def fingerprint(source: str | None) -> str:
-    """Of each file's size and two ends, so that it is quick, and data may be moved or copied."""
-    if source is None:
-        return "generated"
-    digest = hashlib.sha256()
-    for path in find_files(source):
-        with path.open("rb") as file:
-            digest.update(file.read(_SAMPLED_BYTES))
-            size = file.seek(0, os.SEEK_END)
-            file.seek(max(size - _SAMPLED_BYTES, 0))
-            digest.update(file.read() + str(size).encode())
-    return digest.hexdigest()[:16]

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from nestc_runtime.checkpoints.series import open_checkpoint
+from nestc_runtime.checkpoints.reading import Checkpoint
 from nestc_runtime.data.reader import FileData
 from nestc_runtime.data.shares import Batch
 from nestc_runtime.dense.graph import Output
@@ -20,7 +20,6 @@ from nestc_runtime.job.tasks import Evaluation, Inference
 def evaluate(rank: Rank, task: Evaluation) -> Report:
     spec, network = rank.spec, rank.network
     data = FileData(task.data, spec.inputs, spec.inputs_of(spec.evaluate), rank.share)
-    checkpoint, manifest = open_checkpoint(Path(task.checkpoint))
     samples = torch.zeros(1, dtype=torch.int64)
 
     def counted(batch: Batch) -> Batch:
@@ -28,26 +27,29 @@ def evaluate(rank: Rank, task: Evaluation) -> Report:
         samples.add_(len(column if isinstance(column, Tensor) else column[1]))
         return batch
 
-    with rank.trained(checkpoint, manifest) as trainer:
+    with rank.trained(task.checkpoint) as (trainer, checkpoint):
         metrics = trainer.evaluate(map(counted, data.batches()))
     network.all_reduce(samples)
-    figures = {"samples": int(samples), "steps": manifest.steps, "ranks": network.size}
-    return {"metrics": metrics} | figures
+    return {"metrics": metrics, "samples": int(samples)} | _origin(checkpoint, network)
 
 
 def predict(rank: Rank, task: Inference) -> Report:
     """Rank 0 writes every rank's outputs, in the order of the data."""
     spec, network = rank.spec, rank.network
     data = FileData(task.data, spec.inputs, spec.inputs_of(spec.predict), rank.share)
-    checkpoint, manifest = open_checkpoint(Path(task.checkpoint))
     with ExitStack() as stack:
         file = stack.enter_context(output_file(Path(task.output))) if rank.leads else None
-        with rank.trained(checkpoint, manifest) as trainer:
+        with rank.trained(task.checkpoint) as (trainer, checkpoint):
             for own in trainer.predict(data.batches()):
                 outputs = {name: _gathered(output, network) for name, output in own.items()}
                 if file:
                     file.add(outputs)
-    return {"samples": file.samples if file else 0, "steps": manifest.steps, "ranks": network.size}
+    return {"samples": file.samples if file else 0} | _origin(checkpoint, network)
+
+
+def _origin(checkpoint: Checkpoint, network: Network) -> Report:
+    steps = checkpoint.manifest.steps
+    return {"steps": steps, "ranks": network.size, "checkpoint": str(checkpoint.folder)}
 
 
 def _gathered(output: Output, network: Network) -> Output:

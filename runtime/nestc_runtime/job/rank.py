@@ -2,15 +2,18 @@
 
 import importlib.util
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from rich.console import Console
 
-from nestc_runtime.checkpoints.manifest import Manifest
+from nestc_runtime.checkpoints.loading import load_for_inference
+from nestc_runtime.checkpoints.reading import Checkpoint
 from nestc_runtime.data.shares import Share
+from nestc_runtime.distributed.agreement import run_on_rank0
 from nestc_runtime.distributed.network import Network
 from nestc_runtime.errors import printable
 from nestc_runtime.job.tasks import Job
@@ -33,6 +36,10 @@ class Rank:
     def note(self, text: str) -> None:
         self.console.out(f"note: {printable(text)}", highlight=False)
 
+    def on_rank0(self, failing: str, work: Callable[[], object]) -> Any:
+        """What `work` gives on rank 0, through JSON. If it fails, every rank raises."""
+        return run_on_rank0(self.network, failing, work)
+
     @contextmanager
     def trainer(self, seed: int) -> Iterator[Trainer]:
         """After a fault it is not closed: that would wait for ranks which know nothing of it."""
@@ -42,11 +49,10 @@ class Rank:
         trainer.close()
 
     @contextmanager
-    def trained(self, checkpoint: Path, manifest: Manifest) -> Iterator[Trainer]:
-        """A trainer that predicts as the saved one would, whatever its optimizers were."""
-        with self.trainer(manifest.seed) as trainer:
-            trainer.load(checkpoint, weights_only=True)
-            yield trainer
+    def trained(self, folder: str) -> Iterator[tuple[Trainer, Checkpoint]]:
+        """A trainer that predicts as the newest checkpoint there would, and that checkpoint."""
+        with self.trainer(seed=0) as trainer:
+            yield trainer, load_for_inference(trainer.model, Path(folder))
 
 
 def _import_package(folder: Path) -> ModuleType:

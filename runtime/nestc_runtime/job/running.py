@@ -15,7 +15,7 @@ from nestc_runtime.job.rank import Rank
 from nestc_runtime.job.studying import study
 from nestc_runtime.job.tasks import Diagnosis, Evaluation, Export, Inference, Job, Study, Training
 from nestc_runtime.job.training import train
-from nestc_runtime.job.warnings import diverting_warnings
+from nestc_runtime.job.warnings import diverting_notes, diverting_warnings
 
 
 def run_rank(folder: JobFolder, number: int) -> Report:
@@ -44,6 +44,11 @@ def run_rank(folder: JobFolder, number: int) -> Report:
 
 def run(job: Job, network: Network) -> Report:
     rank = Rank(job, network)
+    with diverting_notes(rank.note):
+        return _do(rank, job)
+
+
+def _do(rank: Rank, job: Job) -> Report:
     match job.task:
         case Training():
             return train(rank, job.task)

@@ -3,16 +3,19 @@
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from typing import Self, get_args
+from typing import Literal, Self, get_args
 
 KEEP = 3
 SAVE_SECONDS = 600.0
 
+Best = Literal["max", "min", "one"]
+"""Which values of a metric are the best: the highest, the lowest, or the nearest to 1."""
+
 
 @dataclass(frozen=True)
 class Training:
-    data: str | None = None
-    eval: str | None = None
+    data: Sequence[str] | None = None
+    eval: Sequence[str] | None = None
     epochs: int = 1
     seed: int = 0
     shuffle: bool = False
@@ -23,6 +26,16 @@ class Training:
     restart_data: bool = False
     tensorboard: str | None = None
     trace: str | None = None
+    log: str | None = None
+    eval_steps: int | None = None
+    eval_seconds: float | None = None
+    keep_best: str | None = None  # a metric's name
+    best_is: Best = "max"
+    patience: int | None = None
+    warm_start: str | None = None
+    resume_from: int | None = None
+    new_only: bool = False
+    follow: bool = False  # which implies `new_only`
 
 
 @dataclass(frozen=True)

@@ -1,111 +1,78 @@
 """`nestc train` on one rank: check the data, take up any checkpoint, train, and evaluate."""
 
 import time
+import warnings
 from contextlib import ExitStack, closing, nullcontext
-from dataclasses import replace
+from dataclasses import asdict
 from pathlib import Path
 
-from nestc_runtime.data.generated import GeneratedData
-from nestc_runtime.data.reader import FileData
-from nestc_runtime.data.shares import Data
+from nestc_runtime.checkpoints.reading import Checkpoint
+from nestc_runtime.checkpoints.source import reading_together
 from nestc_runtime.distributed.agreement import require_same
+from nestc_runtime.errors import NestWarning
+from nestc_runtime.job.course import Course, Epochs, refuse_generated_data
 from nestc_runtime.job.curves import Curves
 from nestc_runtime.job.folder import Report
-from nestc_runtime.job.position import Position, fingerprint
-from nestc_runtime.job.progress import EpochProgress
+from nestc_runtime.job.loop import Loop
+from nestc_runtime.job.new_files import NewFiles
 from nestc_runtime.job.rank import Rank
 from nestc_runtime.job.saver import Saver
 from nestc_runtime.job.tasks import Training
+from nestc_runtime.job.validation import HeldOut
 from nestc_runtime.training.trainer import Trainer
+
+_OWN_TO_A_HOST = ("data", "eval", "checkpoints", "warm_start", "trace")  # paths may differ
 
 
 def train(rank: Rank, task: Training) -> Report:
-    data, held_out = _training_data(rank, task), _held_out_data(rank, task)
-    start = Position(fingerprint(task.data), task.shuffle, rank.spec.batch)
-    _require_one_task(rank, task, start, held_out)
-    with rank.trainer(task.seed) as trainer, ExitStack() as logs:
-        with ExitStack() as saves:
-            run = _Run(rank, trainer, task, start)
-            if task.checkpoints is not None:
-                run.saver = Saver(rank, trainer, task, Path(task.checkpoints))
-                run.position = saves.enter_context(run.saver.resumed(start))
-            if task.tensorboard is not None and rank.leads:
-                curves = Curves(Path(task.tensorboard), rank.spec, trainer.steps)
-                run.curves = logs.enter_context(closing(curves))
-            resumed_at, started = trainer.steps, time.monotonic()
-            with trainer.trace(task.trace) if task.trace else nullcontext() as trace:
-                while run.position.epoch < task.epochs:
-                    run.train_epoch(data)
-                seconds = time.monotonic() - started
-        metrics = trainer.evaluate(held_out.batches()) if held_out else {}
-        if run.curves:
-            run.curves.add_metrics(metrics, trainer.steps)
-    done = {key: getattr(run.position, key) for key in ("steps", "samples", "loss")}
-    figures = {"seconds": seconds, "ranks": rank.network.size, "resumed_at": resumed_at}
-    traced = {"trace": trace.summary.to_json()} if trace else {}
-    return done | {"metrics": dict(metrics)} | figures | traced
+    course: Course = NewFiles(rank, task) if task.new_only else Epochs(rank, task)
+    held_out = HeldOut(rank, task)
+    _require_one_task(rank, task, course, held_out)
+    with rank.trainer(task.seed) as trainer, ExitStack() as stack:
+        saver = None
+        if task.checkpoints is not None:
+            saver = Saver(rank, trainer, task, Path(task.checkpoints))
+            stack.enter_context(saver.holding())
+        saved = saver.resume() if saver else None
+        report = _take_up(rank, trainer, task, saved)
+        position = course.begin(saved.manifest if saved else None)
+        loop = Loop(rank, trainer, task, held_out, saver, position)
+        if task.tensorboard is not None and rank.leads:
+            curves = Curves(Path(task.tensorboard), rank.spec, trainer.steps)
+            loop.curves = stack.enter_context(closing(curves))
+        report["resumed_at"], started = trainer.steps, time.monotonic()
+        with trainer.trace(task.trace) if task.trace else nullcontext() as trace:
+            loop.train(course)
+            report["seconds"] = time.monotonic() - started
+        report = loop.finish() | report | {"ranks": rank.network.size}
+    return report | ({"trace": trace.summary.to_json()} if trace else {})
 
 
-class _Run:
-    def __init__(self, rank: Rank, trainer: Trainer, task: Training, position: Position) -> None:
-        self._rank, self._trainer, self._task = rank, trainer, task
-        self.position = position
-        self.saver: Saver | None = None
-        self.curves: Curves | None = None
-
-    def train_epoch(self, data: Data) -> None:
-        """Or what is left of it."""
-        start = self.position
-        title = f"epoch {start.epoch + 1}/{self._task.epochs}"
-        steps = data.estimated_steps()
-        with EpochProgress(title, steps, self._rank.console, done=start.batch) as progress:
-            for step in self._trainer.train(data.batches(start.epoch, start.batch)):
-                progress.advance(step)
-                if self.curves:
-                    self.curves.add_step(step)
-                if self.saver:
-                    self.saver.after_step(lambda: _advanced(start, progress))
-        self.position = replace(_advanced(start, progress), epoch=start.epoch + 1, batch=0)
-        if self.saver:
-            self.saver.after_epoch(self.position)
+def _take_up(rank: Rank, trainer: Trainer, task: Training, saved: Checkpoint | None) -> Report:
+    """Checks a checkpoint that has been resumed, or else makes the warm start that is asked for."""
+    if saved:
+        if not task.data:
+            refuse_generated_data(saved.folder, saved.manifest, task)
+        if task.warm_start and not saved.manifest.lineage.warm_start:
+            unused = f"--warm-start is not used, because {saved.folder} is there to resume from"
+            warnings.warn(unused, NestWarning, stacklevel=1)
+        rank.note(f"resuming from {saved.folder}")
+    if saved or task.warm_start is None:
+        return {}
+    with reading_together(rank.network, Path(task.warm_start)) as start:
+        if not task.data:
+            refuse_generated_data(start.folder, start.manifest, task)
+        return {"warm_start": asdict(trainer.load(start.folder, partial=True))}
 
 
-def _advanced(start: Position, progress: EpochProgress) -> Position:
-    return replace(
-        start,
-        batch=start.batch + progress.steps,
-        steps=start.steps + progress.steps,
-        samples=start.samples + progress.samples,
-        loss=progress.loss if progress.steps else start.loss,
-    )
-
-
-def _require_one_task(rank: Rank, task: Training, start: Position, held_out: Data | None) -> None:
+def _require_one_task(rank: Rank, task: Training, course: Course, held_out: HeldOut) -> None:
     """Under torchrun each host has its own command line, and its own copy of the data."""
-    saving = [task.checkpoints is not None, task.save_steps, task.save_seconds, task.restart_data]
-    facts = {
-        "--data": f"files with the fingerprint {start.data}",
-        "--eval": f"files with the fingerprint {fingerprint(task.eval)}" if held_out else "none",
-        "--epochs": task.epochs,
-        "--shuffle": task.shuffle,
-        "--trace": task.trace is not None,
-        "checkpoint options": saving,
+    facts: dict[str, object] = {
+        "--data": f"files with the fingerprint {course.fingerprint}",
+        "--eval": f"files with the fingerprint {held_out.fingerprint or 'none'}",
     }
+    for name, value in asdict(task).items():
+        if name not in ("seed", "keep", "tensorboard", "log"):  # the trainer's, and rank 0's
+            shared = value is not None if name in _OWN_TO_A_HOST else value
+            facts.setdefault(f"--{name.replace('_', '-')}", shared)
     require_same(rank.network, facts)
-
-
-def _training_data(rank: Rank, task: Training) -> Data:
-    spec, share = rank.spec, rank.share
-    if task.data is None:
-        return GeneratedData(spec, share, task.seed)
-    seed = task.seed if task.shuffle else None
-    return FileData(task.data, spec.inputs, spec.inputs_of(spec.train), share, seed)
-
-
-def _held_out_data(rank: Rank, task: Training) -> Data | None:
-    spec, share = rank.spec, rank.share
-    if not spec.metrics:
-        return None
-    if task.eval is not None:
-        return FileData(task.eval, spec.inputs, spec.inputs_of(spec.evaluate), share)
-    return GeneratedData(spec, share, task.seed, held_out=True) if task.data is None else None

@@ -18,6 +18,7 @@ _MOST_STEPS_APART = 100
 class Verdict:
     save: bool = False
     stop: signal.Signals | None = None
+    evaluate: bool = False
 
 
 class Votes:
@@ -41,17 +42,25 @@ class Votes:
             for each, handler in before.items():
                 signal.signal(each, handler)
 
-    def after_step(self, save_is_due: bool) -> Verdict:
+    def after_step(self, save_is_due: bool, evaluation_is_due: bool = False) -> Verdict:
         """A collective. Any one rank's wish carries it."""
         self._steps_left -= 1
         if self._steps_left:
             return Verdict()
-        own = torch.tensor([save_is_due, self.signal or 0, self._proposed_steps()])
-        saves, signals, proposals = self._network.all_gather_stacked(own).T.tolist()
-        self._steps_apart = self._steps_left = min(proposals)
-        self._voted_at = self._clock()
+        verdict, self._steps_apart = self._vote(save_is_due, evaluation_is_due)
+        self._steps_left, self._voted_at = self._steps_apart, self._clock()
+        return verdict
+
+    def now(self, save_is_due: bool = False, evaluation_is_due: bool = False) -> Verdict:
+        """The same between two epochs, where it never waits for a later step."""
+        return self._vote(save_is_due, evaluation_is_due)[0]
+
+    def _vote(self, save: bool, evaluate: bool) -> tuple[Verdict, int]:
+        """Also returns after how many steps the ranks will vote again."""
+        own = torch.tensor([save, evaluate, self.signal or 0, self._proposed_steps()])
+        saves, evaluations, signals, proposals = self._network.all_gather_stacked(own).T.tolist()
         stop = signal.Signals(max(signals)) if any(signals) else None
-        return Verdict(any(saves), stop)
+        return Verdict(any(saves), stop, any(evaluations)), min(proposals)
 
     def _proposed_steps(self) -> int:
         step_seconds = max(self._clock() - self._voted_at, 1e-9) / self._steps_apart

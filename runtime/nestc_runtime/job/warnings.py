@@ -1,5 +1,6 @@
-"""Takes nestc's own warnings from Python's display, so that a command can show them its way."""
+"""Takes nestc's own warnings and notes from Python, so that a command can show them its way."""
 
+import logging
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -28,3 +29,22 @@ def diverting_warnings(hear: Callable[[str], None]) -> Iterator[None]:
         yield
     finally:
         warnings.showwarning = usual
+
+
+@contextmanager
+def diverting_notes(hear: Callable[[str], None]) -> Iterator[None]:
+    """Inside, `hear` gets what the runtime tells the logger `nestc`."""
+
+    def divert(record: logging.LogRecord) -> bool:
+        hear(record.getMessage())
+        return False
+
+    logger = logging.getLogger("nestc")
+    level = logger.level
+    logger.setLevel(logging.INFO)
+    logger.addFilter(divert)
+    try:
+        yield
+    finally:
+        logger.removeFilter(divert)
+        logger.setLevel(level)

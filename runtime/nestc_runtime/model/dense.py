@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from nestc_runtime.core.internals import foreach_add_
 from nestc_runtime.dense.graph import DenseGraph, Statistical, public_name
+from nestc_runtime.dense.state import graph_state, load_graph_state
 from nestc_runtime.devices import Device
 from nestc_runtime.spec import Spec
 
@@ -113,7 +114,11 @@ class DenseModel:
 
     def state_dict(self) -> dict[str, Tensor]:
         """The graph's own tensors, under the names that the program gives them."""
-        return {public_name(self.graph, key): x for key, x in self.graph.state_dict().items()}
+        return graph_state(self.graph)
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        """Copies in those that are given."""
+        load_graph_state(self.graph, state)
 
     def named_parameters(self) -> dict[str, nn.Parameter]:
         return {public_name(self.graph, key): x for key, x in self.graph.named_parameters()}

@@ -2,11 +2,13 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Sequence
+import sys
+import threading
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from importlib import import_module, resources
+from importlib import import_module, invalidate_caches, resources
 from types import ModuleType
-from typing import Self
+from typing import Any, Self
 
 from nestc_runtime.dense.attention_kernels import KernelsByShape
 from nestc_runtime.dense.graph import DenseGraph
@@ -19,6 +21,9 @@ from nestc_runtime.plan import Plan, parse_plan, plan_digest
 from nestc_runtime.spec import Spec
 from nestc_runtime.tables.kernels import GroupKernels
 
+_imported: dict[str, int] = {}  # by package, a hash of its code when it was last imported
+_importing = threading.Lock()
+
 
 @dataclass(frozen=True)
 class LoadedPackage:
@@ -30,10 +35,12 @@ class LoadedPackage:
     fused: FusedPass | None
     attention: KernelsByShape  # the host has none: it attends in PyTorch
     digest: str  # the same exactly for packages of one program and plan
+    record: Mapping[str, Any] | None  # its program.json, which nestc 0.1.0 did not write
     version: int  # its PACKAGE_VERSION, or 0 for a package from before there were versions
 
     @classmethod
     def named(cls, package: str, kernels: KernelSet) -> Self:
+        forget_if_recompiled(package)
         return cls(
             import_module(f"{package}.spec").SPEC,
             _proved_plan(package),
@@ -43,8 +50,33 @@ class LoadedPackage:
             _fused(package, kernels),
             getattr(_kernels(package, kernels), "ATTENTION", {}),
             _digest(package),
+            _record(package),
             _version(package),
         )
+
+
+def forget_if_recompiled(package: str) -> None:
+    """Python keeps a package's modules, even through `importlib.reload` of the package itself.
+
+    They would go with the new plan and the new record of the program, and train the old model.
+    """
+    sources = (each for each in resources.files(package).iterdir() if each.name.endswith(".py"))
+    code = hash(frozenset((each.name, each.read_bytes()) for each in sources))
+    with _importing:
+        if _imported.setdefault(package, code) != code:
+            _imported[package] = code
+            invalidate_caches()
+            for name in [name for name in list(sys.modules) if name.startswith(f"{package}.")]:
+                del sys.modules[name]
+                vars(sys.modules[package]).pop(name.removeprefix(f"{package}."), None)
+
+
+def _record(package: str) -> Mapping[str, Any] | None:
+    file = resources.files(package) / "program.json"
+    try:
+        return json.loads(file.read_bytes()) if file.is_file() else None
+    except ValueError as error:
+        raise PlanError(f"{file} is damaged ({error}); compile `{package}` again") from error
 
 
 def _version(package: str) -> int:

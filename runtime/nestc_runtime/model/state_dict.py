@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from nestc_runtime.batches.torchrec import table_weight_name
+from nestc_runtime.dense.state import is_extra_state
 from nestc_runtime.errors import StateError
 from nestc_runtime.model.sharded import ShardedModel
 from nestc_runtime.spec import Table
@@ -55,8 +56,7 @@ def load_weights(model: ShardedModel, weights: Mapping[str, Tensor], strict: boo
                 given = ids[name] if name in ids else torch.arange(len(value))
                 shard.clear(tables[name], but=given)
                 shard.restore(tables[name], given, {"weight": value})
-            elif name in dense:
-                dense[name].copy_(value)
+    model.dense.load_state_dict(weights)
 
 
 def _ids_in(weights: Mapping[str, Tensor], table: Table) -> Tensor:
@@ -85,7 +85,7 @@ def _check(
             raise StateError(f"the model has no weight `{name}`{hint}")
         if not isinstance(value, Tensor):
             raise StateError(f"`{name}` must be a tensor, not {type(value).__name__}")
-        if tuple(value.shape) != shapes[name]:
+        if tuple(value.shape) != shapes[name] and not is_extra_state(name):
             raise StateError(
                 f"`{name}` must have shape {list(shapes[name])}, not {list(value.shape)}"
             )

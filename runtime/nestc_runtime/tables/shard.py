@@ -101,6 +101,15 @@ class Shard:
             else:
                 store.write(rows[own], copies, np.arange(len(own)), self.steps)
 
+    def first_holder(self, table: Table) -> int:
+        """The rank whose `dump` gives the rows of that table that this rank holds."""
+        return self.placement.replica_ranks(self._group_of(table)[0]).start
+
+    def holds(self, table: Table, ids: Tensor) -> bool:
+        """Whether the rows of all these ids lie on this rank."""
+        keys = self.placement.keys(table.name, np.ascontiguousarray(ids, np.int64))
+        return bool((self.placement.locate(self._group_of(table)[0], keys)[0] == self.rank).all())
+
     def clear(self, table: Table, but: Tensor | None = None) -> None:
         """Forgets a dynamic table's rows, `but` for some ids. Any other table always has all."""
         if isinstance(store := self._stores[self._group_of(table)[0]], DynamicStore):

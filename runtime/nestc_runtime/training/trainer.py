@@ -1,6 +1,7 @@
 """The class that every generated package's `Trainer` extends."""
 
 import os
+import sys
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -13,6 +14,8 @@ from torch.distributed import ProcessGroup
 
 from nestc_runtime.batches.collate import Collate
 from nestc_runtime.checkpoints import loading, saving
+from nestc_runtime.checkpoints.lineage import Lineage
+from nestc_runtime.checkpoints.warm_start import load_what_fits
 from nestc_runtime.core.whole_files import write_text
 from nestc_runtime.dense.graph import Output
 from nestc_runtime.devices import Device, open_device
@@ -20,9 +23,10 @@ from nestc_runtime.distributed.agreement import require_same
 from nestc_runtime.distributed.network import Network
 from nestc_runtime.model import state_dict
 from nestc_runtime.model.metrics.evaluation import Evaluator
-from nestc_runtime.model.package import LoadedPackage
+from nestc_runtime.model.package import LoadedPackage, forget_if_recompiled
 from nestc_runtime.model.sharded import ShardedModel
 from nestc_runtime.plan.timeline import Timeline, trace_text
+from nestc_runtime.training.learning_rate import warn_if_rate_is_zero
 from nestc_runtime.training.pipeline import Pipeline
 from nestc_runtime.training.stages.predictions import in_order
 from nestc_runtime.training.tracing import Recorder, Trace
@@ -46,6 +50,10 @@ class Trainer:
     """
 
     package: ClassVar[str]
+
+    def __init_subclass__(cls) -> None:
+        if sys.modules.get(vars(cls).get("package", "")):
+            forget_if_recompiled(cls.package)
 
     def __init__(
         self,
@@ -71,6 +79,8 @@ class Trainer:
         self.collate = Collate(package.spec.inputs)
         """The `collate_fn` for a DataLoader whose samples are dicts by input name."""
         self.rank, self.world_size = network.rank, network.size
+        self.lineage = Lineage()
+        """The files that `nestc train` has trained these weights on. It goes into each save."""
 
     @property
     def model(self) -> ShardedModel:
@@ -84,7 +94,9 @@ class Trainer:
 
     def train(self, batches: Iterable[Batch]) -> Iterator[Step]:
         """Takes this rank's share of each global batch, and runs until every rank's have ended."""
+        first = self.steps + 1
         for totals in self._pipeline.results("train", batches):
+            warn_if_rate_is_zero(self.spec.lr_schedule, self.steps, first)
             yield Step(self.steps - 1, totals.loss, totals.routed.samples)
 
     def evaluate(self, batches: Iterable[Batch]) -> dict[str, float]:
@@ -119,14 +131,25 @@ class Trainer:
 
         `position` says where you are in your data: anything that fits in JSON. Rank 0's is kept.
         """
-        saving.save(self._pipeline.drain(), Path(folder).expanduser(), position)
+        saving.save(self._pipeline.drain(), Path(folder).expanduser(), position, self.lineage)
 
-    def load(self, folder: str | os.PathLike[str], *, weights_only: bool = False) -> Any:
+    def load(
+        self, folder: str | os.PathLike[str], *, weights_only: bool = False, partial: bool = False
+    ) -> Any:
         """Takes a checkpoint's weights, optimizer state, step count and seed; gives its `position`.
 
         It may come from any number of ranks and any schedule. If it is refused, nothing changes.
+        With `partial` it may be another program's: the trainer takes what fits, keeps its own step
+        count and seed, and gives a `WarmStart` that lists the weights kept, grown, new and left.
         """
-        return loading.load(self._pipeline.drain(), Path(folder).expanduser(), weights_only)
+        path = Path(folder).expanduser()
+        if partial:
+            checkpoint, taken = load_what_fits(self.model, path, weights_only)
+            self.lineage = Lineage(warm_start=str(checkpoint.folder.resolve()))
+            return taken
+        manifest = loading.load(self.model, path, weights_only).manifest
+        self.lineage = manifest.lineage
+        return manifest.position
 
     @contextmanager
     def trace(self, path: str | os.PathLike[str] | None = None) -> Iterator[Trace]:

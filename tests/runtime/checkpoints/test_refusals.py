@@ -9,7 +9,8 @@ import threading
 
 import pytest
 
-from nestc_runtime.checkpoints import files, loading
+from nestc_runtime.checkpoints import files
+from nestc_runtime.checkpoints.source import Source
 from nestc_runtime.errors import RankError, StateError, StepError
 from tests.support.ranks import build, on_ranks, outcomes_on_ranks
 from tests.support.resumable import PROGRAM, assert_same, everything, train
@@ -70,7 +71,7 @@ DAMAGE = [
     ("checkpoint.json", lambda path, _: path.unlink(), "it has no checkpoint.json"),
     ("checkpoint.json", lambda path, _: os.truncate(path, 100), "checkpoint.json is cut"),
     ("checkpoint.json", edit(steps=3), "checkpoint.json is damaged"),
-    ("checkpoint.json", edit(nestc_checkpoint=2), "has format 2, but this nestc reads format 1"),
+    ("checkpoint.json", edit(nestc_checkpoint=3), "has format 3, but this nestc reads formats"),
     ("checkpoint.json", lambda path, _: path.write_text("[]"), "was not written by nestc"),
     (".", lambda path, _: shutil.rmtree(path), "there is no such folder"),
 ]
@@ -114,6 +115,7 @@ def test_saving_over_a_checkpoint_removes_its_parts_and_nothing_else(folder):
         trainer.save(folder)
         trainer.save(folder)
     assert listing(folder) == [
+        ".lock",
         "checkpoint.json",
         "notes.txt",
         "parts-1",
@@ -128,7 +130,7 @@ def test_saving_leaves_another_tools_manifest_alone(tmp_path):
     (tmp_path / "checkpoint.json").write_text("{}")
     with build(PROGRAM).Trainer() as trainer, pytest.raises(StateError, match="not written by"):
         trainer.save(tmp_path)
-    assert listing(tmp_path) == ["checkpoint.json"]
+    assert listing(tmp_path) == [".lock", "checkpoint.json"]
 
 
 @pytest.mark.parametrize(("rank", "file"), [(1, "rank-1-0.safetensors"), (0, files.DRAFT)])
@@ -161,14 +163,14 @@ def test_ranks_that_share_no_folder_cannot_save(tmp_path):
 
     for outcome in outcomes_on_ranks(build(PROGRAM), 2, body):
         assert "rank 1: all ranks must save to one folder" in str(outcome.exception())
-    assert listing(tmp_path) == ["0"]
+    assert listing(tmp_path) == ["0", "0/.lock"]
 
 
 def test_a_read_that_fails_half_way_leaves_no_mixed_model_in_use(folder, monkeypatch):
     def unreadable(*_):
         raise OSError(errno.EIO, os.strerror(errno.EIO))
 
-    monkeypatch.setattr(loading, "saved_rows", unreadable)
+    monkeypatch.setattr(Source, "rows", unreadable)
     with build(PROGRAM).Trainer() as trainer:
         with pytest.raises(StateError, match="Input/output error"):
             trainer.load(folder)
