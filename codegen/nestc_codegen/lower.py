@@ -32,6 +32,7 @@ def lower(program: ir.Program) -> Spec:
         dense_optimizer=_call(program.train.dense),
         clip_norm=program.train.clip_norm,
         autocast=program.train.autocast,
+        tf32=program.train.tf32,
         compile=program.train.compile,
         lr_schedule=_call(schedule) if schedule else None,
         sample_group=program.sample_group,

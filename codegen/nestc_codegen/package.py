@@ -35,7 +35,7 @@ def render(program: Program, plan_text: str, proof_json: str) -> dict[str, str]:
         fillings["fused.py"] = {"fused": fused_source(program, fused)}
     return {
         **{name: TEMPLATES.get_template(f"{name}.jinja").render(f) for name, f in fillings.items()},
-        **render_kernels(spec.groups, fused.kernels, attention_of(program)),
+        **render_kernels(spec.groups, fused.kernels, attention_of(program), spec.precision),
         "schedule.plan": plan_text,
         "proof.json": proof_json,
     }

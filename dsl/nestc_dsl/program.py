@@ -158,6 +158,7 @@ class Train:
     autocast: bool = False
     compile: bool = False
     spans: Mapping[str, Span] = field(default_factory=dict, compare=False, repr=False)
+    tf32: bool = False
 
 
 @dataclass(frozen=True)

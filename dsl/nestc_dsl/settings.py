@@ -199,6 +199,7 @@ TRAIN = (
     Option("batch", whole(1, limits.BATCH), 1024),
     Option("clip_norm", or_unset(POSITIVE, "none"), None),
     Option("autocast", BOOLEAN, False),
+    Option("tf32", BOOLEAN, False),
     Option("compile", BOOLEAN, False),
 )
 TRAIN_CALLS = {

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 PACKAGE_VERSION = 1  # rises with each release that adds to `nestc_runtime.generated`
 DType = Literal["fp32", "fp16", "bf16"]
+Precision = Literal["fp32", "tf32", "bf16"]  # what a matrix product rounds its factors to
 GAP_BUCKETS = 128  # of a bias by time gap: two for each doubling of a 64-bit gap
 
 
@@ -174,6 +175,12 @@ class Spec:
     sample_group: int = 1  # runs of this many consecutive samples are never split
     copies: int = 1  # of the tables, each on its own group of ranks; see `copies_on`
     further_passes: Mapping[str, Pass] = field(default_factory=dict)
+    tf32: bool = False  # training's float32 matrix products may round their factors to TF32
+
+    @property
+    def precision(self) -> Precision:
+        """Of training's matrix products. Every other pass is in float32."""
+        return "bf16" if self.autocast else "tf32" if self.tf32 else "fp32"
 
     @property
     def passes(self) -> dict[str, Pass]:

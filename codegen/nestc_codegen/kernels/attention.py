@@ -5,6 +5,8 @@ from typing import NamedTuple, cast
 from nestc_codegen.operations import fusion_of
 from nestc_dsl.program import Program, Vector
 
+_KINDS = {"hstu": "hstu", "fuxi": "fuxi", "transformer": "softmax"}
+
 
 class Form(NamedTuple):
     """What a kernel's text depends on."""
@@ -18,12 +20,22 @@ class Form(NamedTuple):
 
     @property
     def biases(self) -> tuple[str, ...]:
-        return ("distance", "gap") if self.timed else ("distance",)
+        by_distance = () if self.normalized else ("distance",)
+        return (*by_distance, "gap") if self.timed else by_distance
+
+    @property
+    def bias_operands(self) -> list[str]:
+        return [f"by_{bias}" for bias in self.biases] + ["times"] * self.timed
+
+    @property
+    def normalized(self) -> bool:
+        """Whether a query's weights are a softmax of its scores, rather than each one's SiLU."""
+        return self.kind == "softmax"
 
     @property
     def in_scores(self) -> tuple[str, ...]:
-        """HSTU adds its biases to the scores."""
-        return self.biases if self.kind == "hstu" else ()
+        """HSTU and the transformer add their biases to the scores."""
+        return () if self.kind == "fuxi" else self.biases
 
     @property
     def in_channels(self) -> tuple[str, ...]:
@@ -47,5 +59,6 @@ def attention_of(program: Program) -> list[Attention]:
     for node in program.nodes:
         if fusion_of(node) == "attention":
             heads, width = cast(int, node.options["heads"]), cast(Vector, node.type).width
-            found.add(Attention(Form(node.op, timed=len(node.args) > 1), heads, width // heads))
+            form = Form(_KINDS[node.op], timed=len(node.args) > 1)
+            found.add(Attention(form, heads, width // heads))
     return sorted(found)

@@ -13,7 +13,7 @@ from nestc_codegen.kernels.attention import Attention
 from nestc_codegen.kernels.formulas import Formula, Pairs
 from nestc_codegen.kernels.optimizers import Rule, rule_of
 from nestc_codegen.syntax import GENERATED, Import, import_lines
-from nestc_runtime.spec import GAP_BUCKETS, DType, Group
+from nestc_runtime.spec import GAP_BUCKETS, DType, Group, Precision
 
 FILES = ("kernels_host.py", "kernels_triton.py")
 _VECTOR_FUNCTIONS = ("dot", "gate", "load", "prefetch", "sqrt", "store", "zeros")
@@ -38,8 +38,12 @@ def render_kernels(
     groups: Sequence[Group],
     fused: Mapping[Formula | Pairs, str] | None = None,
     attention: Sequence[Attention] = (),
+    precision: Precision = "fp32",
 ) -> dict[str, str]:
-    """The text of each kernel module, by file name. Their `KERNELS` follow `groups`."""
+    """The text of each kernel module, by file name. Their `KERNELS` follow `groups`.
+
+    `precision` is that of the training pass's matrix products.
+    """
     updates: list[Update] = []
     of_groups = [_shared_update(group, updates) for group in groups]
     context = {
@@ -47,6 +51,7 @@ def render_kernels(
         "updates": updates,
         "fused": fused or {},
         "attention": attention,
+        "precision": precision,
         "dims": sorted({update.dim for update in updates}),
         "layouts": sorted({(update.dim, update.rule.state_width) for update in updates}),
     }

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from nestc_runtime.spec import DType
+from nestc_runtime.spec import DType, Precision
 
 MAX_COLUMNS = 128  # what a processor's vector registers hold, and a warp loads in one instruction
 HOST_PREFETCH = 512  # floats asked for ahead of their use, to cover the latency of memory
@@ -12,7 +12,8 @@ DEVICE_MAX_ROWS = 64  # with their indices, more would not be sure to fit on Asc
 MOST_PAIRED_FLOATS = 4096  # of one sample, in a `dot_interaction`: a third of Ascend's chip or less
 ATTENTION_ROWS = 32  # a side of a square of scores, whose exact products take many registers
 ATTENTION_DEPTH = 16  # columns that one product sums over: the least that `tl.dot` takes
-ATTENTION_MAX_COLUMNS = 32
+ATTENTION_MAX_COLUMNS = {"fp32": 32, "tf32": 64, "bf16": 128}  # more would spill registers
+TENSOR_CORE_ROWS = 64  # of one product instruction on sm_90
 
 
 class DeviceTile(NamedTuple):
@@ -37,7 +38,8 @@ def pairs_tile(vectors: int, dim: int) -> DeviceTile:
     return DeviceTile(max(8, 1 << (vectors - 1).bit_length()), device_tile(dim).columns)
 
 
-def attention_tile(dim: int) -> DeviceTile:
+def attention_tile(dim: int, precision: Precision) -> DeviceTile:
     """A wider head is shared among programs, each of which computes the scores."""
-    columns = min(device_tile(dim).columns, ATTENTION_MAX_COLUMNS)
-    return DeviceTile(ATTENTION_ROWS, max(columns, ATTENTION_DEPTH))
+    columns = min(device_tile(dim).columns, ATTENTION_MAX_COLUMNS[precision])
+    rows = ATTENTION_ROWS if precision == "fp32" else TENSOR_CORE_ROWS
+    return DeviceTile(rows, max(columns, ATTENTION_DEPTH))

@@ -138,7 +138,9 @@ LOWERINGS = {
         lambda node: [width(node)] * _whole(node, "layers"),
         None,
     ),
-    "transformer": _block("Transformer", lambda w, h, _: (4 * w + 2 * h, 8 * w + h, 2), None),
+    "transformer": _block(
+        "Transformer", lambda w, h, _: (4 * w + 2 * h, 8 * w + h, 2), "attention"
+    ),
     "hstu": _block("HSTU", lambda w, *_: (5 * w, 13 * w, 2), "attention"),
     "fuxi": _block("FuXi", _fuxi_sizes, "attention"),
     "module": Lowering(_call_module, one_pass, None, _load_module),

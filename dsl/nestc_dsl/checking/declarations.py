@@ -45,6 +45,7 @@ def read_train(given: Mapping[str, Expression], constants: Constants) -> Train:
         clip_norm=cast(float | None, options["clip_norm"]),
         lr_schedule=None if calls["lr_schedule"].name == "none" else calls["lr_schedule"],
         autocast=cast(bool, options["autocast"]),
+        tf32=cast(bool, options["tf32"]),
         compile=cast(bool, options["compile"]),
         spans={key: value.span for key, value in given.items()},
     )

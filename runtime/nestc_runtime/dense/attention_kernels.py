@@ -10,16 +10,27 @@ from typing import Protocol
 
 from torch import Tensor
 
+from nestc_runtime.spec import Precision
+
 
 class AttentionKernels(Protocol):
     """`operands` are `tiles, qkv, by_distance`, then `by_gap, times` if timed, then `1 / n`.
 
+    Softmax has no `by_distance`, and `dim ** -0.5` in place of `1 / n`. After that come `log_sums`,
+    which its forward pass writes, and for its backward pass `deltas`: the dot products of `out`
+    with its gradient. Both are `[tokens, heads]`.
+
     A row of `tiles` is a list's first token, its length, and the tile's first position in it.
     `qkv` is `[tokens, 3, heads, dim]`. All tensors are contiguous, and results are overwritten.
+    At the precision `bf16`, that is the type of `qkv`, `out` and their gradients. All other floats
+    are float32.
     """
 
     @property
     def rows(self) -> int: ...
+
+    @property
+    def precision(self) -> Precision: ...
 
     def forward(self, operands: Sequence[Tensor | float], out: Tensor) -> None:
         """`out` becomes what `attend` gives."""

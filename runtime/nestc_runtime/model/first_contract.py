@@ -1,14 +1,18 @@
-"""Runs table kernels that were generated for version 1 of the contract in `tables.kernels`.
+"""Runs the kernels of a package from before there were versions under today's contracts.
 
-Those expect lists that cover their items exactly, and skip no entry. So what they must not see is
-taken out first, which waits for the device. Compiling the program again removes that cost.
+Their table kernels expect lists that cover their items exactly, and skip no entry. So what they
+must not see is taken out first, which waits for the device. Compiling the program again removes
+that cost.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from nestc_runtime.dense.attention_kernels import AttentionKernels
+from nestc_runtime.spec import Precision
 from nestc_runtime.tables.kernels import GroupKernels, Rows, Segments
 
 
@@ -47,6 +51,30 @@ class CompactingKernels:
     ) -> None:
         wanted = index >= 0
         self.kernels.update(rows, index[wanted], flat, _selected(arrivals, wanted), scale, lr, step)
+
+
+@dataclass(frozen=True)
+class Float32Attention:
+    """Attention kernels that have one precision, and do not name it."""
+
+    kernels: AttentionKernels
+    precision: Precision = "fp32"
+
+    @property
+    def rows(self) -> int:
+        return self.kernels.rows
+
+    def forward(self, operands: Sequence[Tensor | float], out: Tensor) -> None:
+        self.kernels.forward(operands, out)
+
+    def backward(
+        self,
+        operands: Sequence[Tensor | float],
+        out_gradient: Tensor,
+        qkv_gradient: Tensor,
+        sums: Sequence[Tensor],
+    ) -> None:
+        self.kernels.backward(operands, out_gradient, qkv_gradient, sums)
 
 
 def _trimmed(lists: Segments) -> Segments:

@@ -10,13 +10,15 @@ from importlib import import_module, invalidate_caches, resources
 from types import ModuleType
 from typing import Any, Self
 
+import torch
+
 from nestc_runtime.dense.attention_kernels import KernelsByShape
 from nestc_runtime.dense.graph import DenseGraph
 from nestc_runtime.devices.base import KernelSet
 from nestc_runtime.errors import DeviceError, PlanError
 from nestc_runtime.fused.backend import Backend
 from nestc_runtime.fused.fusion import FusedPass
-from nestc_runtime.model.first_contract import CompactingKernels
+from nestc_runtime.model.first_contract import CompactingKernels, Float32Attention
 from nestc_runtime.plan import Plan, parse_plan, plan_digest
 from nestc_runtime.spec import Spec
 from nestc_runtime.tables.kernels import GroupKernels
@@ -34,6 +36,7 @@ class LoadedPackage:
     kernels: Sequence[GroupKernels]  # the device's
     fused: FusedPass | None
     attention: KernelsByShape  # the host has none: it attends in PyTorch
+    training_attention: Callable[[torch.device], KernelsByShape]  # at `Spec.precision`
     digest: str  # the same exactly for packages of one program and plan
     record: Mapping[str, Any] | None  # its program.json, which nestc 0.1.0 did not write
     version: int  # its PACKAGE_VERSION, or 0 for a package from before there were versions
@@ -41,6 +44,7 @@ class LoadedPackage:
     @classmethod
     def named(cls, package: str, kernels: KernelSet) -> Self:
         forget_if_recompiled(package)
+        attention = _attention(package, kernels)
         return cls(
             import_module(f"{package}.spec").SPEC,
             _proved_plan(package),
@@ -48,7 +52,8 @@ class LoadedPackage:
             _table_kernels(package, "host"),
             _table_kernels(package, kernels),
             _fused(package, kernels),
-            getattr(_kernels(package, kernels), "ATTENTION", {}),
+            attention,
+            getattr(_kernels(package, kernels), "training_attention", lambda _: attention),
             _digest(package),
             _record(package),
             _version(package),
@@ -106,6 +111,13 @@ def _proved_plan(package: str) -> Plan:
 def _table_kernels(package: str, kernel_set: KernelSet) -> Sequence[GroupKernels]:
     kernels: Sequence[GroupKernels] = _kernels(package, kernel_set).KERNELS
     return kernels if _version(package) else [CompactingKernels(each) for each in kernels]
+
+
+def _attention(package: str, kernel_set: KernelSet) -> KernelsByShape:
+    attention: KernelsByShape = getattr(_kernels(package, kernel_set), "ATTENTION", {})
+    if _version(package):
+        return attention
+    return {shape: Float32Attention(kernels) for shape, kernels in attention.items()}
 
 
 def _fused(package: str, kernel_set: KernelSet) -> FusedPass | None:

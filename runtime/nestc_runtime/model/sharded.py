@@ -45,6 +45,7 @@ class ShardedModel:
                 warm_up(spec.groups, self.kernels, device.location)
                 warm_up_fused(package.fused, device.location)
                 warm_up_attention(package.attention, device.location)
+                warm_up_attention(package.training_attention(device.location), device.location)
         self._process = os.getpid()
         self.unusable: str | None = None
         """Why the weights can no longer be trusted, if they cannot."""

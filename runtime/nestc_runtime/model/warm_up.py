@@ -10,6 +10,7 @@ import torch
 
 from nestc_runtime.dense.attention_kernels import KernelsByShape
 from nestc_runtime.fused.fusion import FusedPass
+from nestc_runtime.sequences.kernels import operand_dtype
 from nestc_runtime.spec import GAP_BUCKETS, Group
 from nestc_runtime.tables.kernels import GroupKernels, Rows, Segments
 from nestc_runtime.tables.rows import empty_rows
@@ -26,13 +27,17 @@ def warm_up_attention(attention: KernelsByShape, device: torch.device) -> None:
     """On one list of one token. The results have room for any kind's channels."""
     integers = torch.arange(2, device=device)
     tiles, times = torch.cat([integers, integers[:1]])[None], integers[:1]
-    for (_, timed, heads, dim), kernels in attention.items():
-        sizes = (*[3 * heads * dim] * 3, GAP_BUCKETS, 2 * kernels.rows, GAP_BUCKETS)
-        qkv, out, gradient, bias, *sums = (torch.zeros(size, device=device) for size in sizes)
-        operands: list[torch.Tensor | float] = [tiles, qkv, bias]
-        operands += [bias, times, 1.0] if timed else [1.0]
-        kernels.forward(operands, out)
-        kernels.backward(operands, out, gradient, sums[: 1 + timed])
+    for (kind, timed, heads, dim), kernels in attention.items():
+        rows = torch.zeros(3, heads * dim, dtype=operand_dtype(kernels), device=device)
+        qkv, out, gradient = rows, rows.clone(), rows.clone()
+        sizes = (GAP_BUCKETS, heads, 2 * kernels.rows, GAP_BUCKETS)
+        bias, log_sums, *sums = (torch.zeros(size, device=device) for size in sizes)
+        softmax = kind == "softmax"
+        biases = [bias] * (timed + (not softmax))
+        operands: list[torch.Tensor | float] = [tiles, qkv, *biases, *[times] * timed, 1.0]
+        kernels.forward([*operands, *[log_sums] * softmax], out)
+        operands += [log_sums, log_sums] * softmax
+        kernels.backward(operands, out, gradient, sums[softmax : 1 + timed])
 
 
 def warm_up(groups: Sequence[Group], kernels: Sequence[GroupKernels], device: torch.device) -> None:

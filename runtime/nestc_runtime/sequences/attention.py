@@ -59,7 +59,9 @@ def attend(
     channels = 1 + len(biases) if kind == "fuxi" else 1
     if kernels := timeline.kernels.get((kind, by_gap is not None, heads, dim)):
         tiled, width = timeline.tiles(kernels.rows), channels * heads * dim
-        return Launch(kernels, tiled, timeline.times, timeline.longest, width)(q, k, v, *biases)
+        scale = dim**-0.5 if kind == "softmax" else 1 / timeline.longest
+        launch = Launch(kernels, tiled, timeline.times, scale, width, kind == "softmax")
+        return launch(q, k, v, *biases)
     groups = bundles(timeline.lists, lambda rows, length: heads * rows * length)
     tiles = [tile for bundle in groups for tile in bundle.tiles()]
     compute = partial(_attend_tile, kind, timeline, by_distance is not None, by_gap is not None)

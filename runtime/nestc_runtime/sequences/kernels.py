@@ -18,17 +18,23 @@ class Launch(NamedTuple):
     kernels: AttentionKernels
     tiles: Tensor
     times: Tensor | None
-    longest: int
+    scale: float
     width: int  # of the result
+    softmax: bool
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, *biases: Tensor) -> Tensor:
-        out: Tensor = _Attention.apply(self, q, k, v, *biases)  # type: ignore[no-untyped-call]
+        qkv = (each.to(operand_dtype(self.kernels)) for each in (q, k, v))
+        out: Tensor = _Attention.apply(self, *qkv, *biases)  # type: ignore[no-untyped-call]
         return out
 
     def operands(self, qkv: Sequence[Tensor], biases: Sequence[Tensor]) -> list[Tensor | float]:
         """The stack is made again for the backward pass: the layer keeps its parts anyway."""
         times = [] if self.times is None else [self.times.contiguous()]
-        return [self.tiles, torch.stack(list(qkv), 1), *biases, *times, 1 / self.longest]
+        return [self.tiles, torch.stack(list(qkv), 1), *biases, *times, self.scale]
+
+
+def operand_dtype(kernels: AttentionKernels) -> torch.dtype:
+    return torch.bfloat16 if kernels.precision == "bf16" else torch.float32
 
 
 def tiles_of(lists: Lists, rows: int) -> Tensor:
@@ -45,10 +51,12 @@ def _count(lengths: Tensor, rows: int) -> int:
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, launch: Launch, *inputs: Tensor) -> Tensor:
+        q = inputs[0]
+        out = q.new_empty(len(q), launch.width)
+        log_sums = [q.new_empty(q.shape[:2], dtype=torch.float32)] if launch.softmax else []
+        launch.kernels.forward([*launch.operands(inputs[:3], inputs[3:]), *log_sums], out)
         ctx.launch = launch
-        ctx.save_for_backward(*inputs)
-        out = inputs[0].new_empty(len(inputs[0]), launch.width)
-        launch.kernels.forward(launch.operands(inputs[:3], inputs[3:]), out)
+        ctx.save_for_backward(*inputs, *([*log_sums, out] if launch.softmax else []))
         return out
 
     @staticmethod
@@ -56,12 +64,24 @@ class _Attention(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         launch: Launch = ctx.launch
         q, k, v, *biases = ctx.saved_tensors
-        tiles, rows = launch.tiles, launch.kernels.rows
+        tiles, rows, of_softmax = launch.tiles, launch.kernels.rows, []
+        if launch.softmax:
+            *biases, log_sums, out = biases
+            of_softmax = [log_sums, (out.float() * gradient).view(q.shape).sum(2)]
+        sizes = [len(bias) for bias in biases]
+        if not launch.softmax:
+            sizes[0] = 2 * rows
+        sums = [bias.new_empty(len(tiles), n) for bias, n in zip(biases, sizes, strict=True)]
         d_qkv = q.new_empty(len(q), 3, *q.shape[1:])
-        sums = [q.new_empty(len(tiles), size) for size in (2 * rows, *map(len, biases[1:]))]
-        operands = launch.operands((q, k, v), biases)
+        operands = [*launch.operands((q, k, v), biases), *of_softmax]
         launch.kernels.backward(operands, gradient.contiguous(), d_qkv, sums)
-        # With a margin on each side, for the distances that no pair has.
-        d_distance = q.new_zeros(len(biases[0]) + 2 * rows)
-        add_rows(d_distance, tiles[:, 2:] + torch.arange(2 * rows, device=q.device), sums[0])
-        return None, *d_qkv.unbind(1), d_distance[rows:-rows], *(each.sum(0) for each in sums[1:])
+        d_distance = [] if launch.softmax else [_by_distance(sums.pop(0), tiles, len(biases[0]))]
+        return None, *d_qkv.unbind(1), *d_distance, *(each.sum(0) for each in sums)
+
+
+def _by_distance(sums: Tensor, tiles: Tensor, longest: int) -> Tensor:
+    """Adds up the tiles' shares, with a margin on each side for distances that no pair has."""
+    rows = sums.shape[1] // 2
+    total = sums.new_zeros(longest + 2 * rows)
+    add_rows(total, tiles[:, 2:] + torch.arange(2 * rows, device=sums.device), sums)
+    return total[rows:-rows]

@@ -92,7 +92,8 @@ class Pipeline:
 
     def _executor(self, pass_name: str, feed: Feed) -> Executor[Totals]:
         model, buffers, training = self.model, self._buffers, pass_name == "train"
-        package = model.package
+        package, location = model.package, model.device.location
+        attention = package.training_attention(location) if training else package.attention
         setup = Setup(
             package.spec,
             package.plan,
@@ -103,7 +104,7 @@ class Pipeline:
             first_step=model.steps,
             seed=model.seed,
             fused=package.fused,
-            attention=package.attention,
+            attention=attention,
         )
         lasting = {
             Buffer.SOURCE: feed,

@@ -36,10 +36,13 @@ def for_cuda(kernel, arguments, target):
     attributes = {(place,): [["tt.divisibility", 16]] for place in aligned}
     capability = int(target.removeprefix("sm_"))
     source = ASTSource(kernel, types, constants, attributes)
-    named = "NVIDIA_ATTENTION_OPTIONS" if "HEADS" in constants else "NVIDIA_OPTIONS"
-    options = kernel.fn.__globals__[named]
-    code = triton.compile(source, GPUTarget("cuda", capability, 32), options).asm
-    return {"ptx": code["ptx"].encode(), "cubin": code["cubin"]}
+    options = kernel.fn.__globals__["NVIDIA_OPTIONS"]
+    if "HEADS" in constants:
+        choose = kernel.fn.__globals__["attention_options"]
+        options = choose(kernel, constants["PRECISION"], constants["COLUMNS"])
+    built = triton.compile(source, GPUTarget("cuda", capability, 32), options)
+    shared = str(built.metadata.shared).encode()
+    return {"ptx": built.asm["ptx"].encode(), "cubin": built.asm["cubin"], "shared": shared}
 
 
 def for_ascend(kernel, arguments, target):

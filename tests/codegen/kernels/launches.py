@@ -17,6 +17,13 @@ from tests.codegen.kernels.samples import KERNELS, Arguments, load
 POINTERS = {torch.int64: "*i64"} | {dtype: f"*{name}" for name, dtype in DTYPES.items()}
 
 
+class Device(NamedTuple):
+    """torch knows no npu without torch_npu."""
+
+    type: str
+    index: int
+
+
 class Compiled(NamedTuple):
     name: str
     dim: int
@@ -29,8 +36,11 @@ class Compiled(NamedTuple):
         return self.folder / f"{self.name}.{stage}"
 
 
-def compile_all(groups, folder, target, python=sys.executable, fused=None, attention=()):
-    launches = record(groups, folder, fused, attention)
+def compile_all(
+    groups, folder, target, python=sys.executable, fused=None, attention=(), precision="fp32"
+):
+    device = Device("npu" if target.startswith("Ascend") else "cpu", 0)
+    launches = record(groups, folder, fused, attention, precision, device)
     (folder / "launches.json").write_text(json.dumps(launches))
     script = Path(__file__).with_name("compile_ahead.py")
     environment = {**os.environ, "TRITON_INTERPRET": "0"}
@@ -44,9 +54,9 @@ def compile_all(groups, folder, target, python=sys.executable, fused=None, atten
     ]
 
 
-def record(groups, folder, fused, attention):
+def record(groups, folder, fused, attention, precision, device):
     """Each distinct launch, by name: its kernel and arguments, a tensor standing as its type."""
-    module, launches = load("triton", groups, folder, fused, attention), {}
+    module, launches = load("triton", groups, folder, fused, attention, precision), {}
 
     def note(kernel, tile, count, *arguments):
         plain = [POINTERS[value.dtype] if torch.is_tensor(value) else value for value in arguments]
@@ -64,7 +74,8 @@ def record(groups, folder, fused, attention):
         module.warm_up_fused(torch.empty(0), torch.empty(0, dtype=torch.int64))
     if attention:
         module.launch_attention = lambda kernel, of, across, *arguments: note(
-            kernel, (of.heads, *of.tile), 1, *arguments
+            kernel, (of.precision, of.heads, *of.tile), 1, *arguments
         )
-        warm_up_attention(module.ATTENTION, torch.device("cpu"))
+        kernels = module.ATTENTION if precision == "fp32" else module.training_attention(device)
+        warm_up_attention(kernels, torch.device("cpu"))
     return launches

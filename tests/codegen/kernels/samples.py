@@ -62,6 +62,8 @@ ATTENTION = (
     Attention(Form("hstu", timed=True), heads=2, dim=32),
     Attention(Form("fuxi", timed=False), heads=1, dim=12),
     Attention(Form("fuxi", timed=True), heads=2, dim=35),
+    Attention(Form("softmax", timed=False), heads=2, dim=35),
+    Attention(Form("softmax", timed=True), heads=3, dim=8),
 )
 if os.environ.get("NESTC_TEST_EVERY_WIDTH"):
     ATTENTION += tuple(
@@ -69,10 +71,12 @@ if os.environ.get("NESTC_TEST_EVERY_WIDTH"):
     )
 
 
-def load(backend, groups, folder, fused=None, attention=()):
+def load(backend, groups, folder, fused=None, attention=(), precision="fp32"):
     """Writes and imports `kernels_host.py` or `kernels_triton.py`."""
     path = folder / f"kernels_{backend}.py"
-    path.write_text(render_kernels(groups, fused, attention)[path.name], encoding="utf-8")
+    path.write_text(
+        render_kernels(groups, fused, attention, precision)[path.name], encoding="utf-8"
+    )
     spec = importlib.util.spec_from_file_location(path.stem, path)
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)

@@ -3,21 +3,18 @@
 import math
 import os
 import re
-from collections import namedtuple
 from types import SimpleNamespace
 
 import pytest
 
 from tests.codegen.fusion.samples import FUSED
-from tests.codegen.kernels.launches import compile_all
+from tests.codegen.kernels.launches import Device, compile_all
 from tests.codegen.kernels.samples import ATTENTION, GROUPS, group, load
 
 ON_CHIP = 96 * 1024
 BYTES = {"i1": 1, "i16": 2, "f16": 2, "bf16": 2, "i32": 4, "f32": 4, "i64": 8}
 TENSOR = re.compile(r"(?:tensor|memref)<((?:\d+x)+)(\w+)>")
 VIEW = re.compile(r"tensor\.(insert|extract)|memref\.(subview|reinterpret_cast)")
-
-Device = namedtuple("Device", "type index")  # torch knows no npu without torch_npu
 
 
 @pytest.fixture(scope="module")

@@ -5,10 +5,12 @@ import os
 import re
 import subprocess
 from collections import Counter
+from itertools import product
 from pathlib import Path
 
 import pytest
 
+from nestc_codegen.kernels.attention import Attention, Form
 from nestc_codegen.kernels.formulas import Pairs
 from nestc_codegen.kernels.tiles import device_tile
 from tests.codegen.fusion.samples import FUSED
@@ -19,6 +21,7 @@ triton = pytest.importorskip("triton")
 pytestmark = pytest.mark.timeout(900)
 
 CUOBJDUMP = Path(triton.__file__).parent / "backends" / "nvidia" / "bin" / "cuobjdump"
+SHARED_MEMORY = 99 * 1024  # that a program may have on every GPU since sm_80
 THREADS = 4 * 32
 WIDTHS = {"sm_80": 12, "sm_90": 300, "sm_100": 64}  # padded, several tiles, and exact
 HALVES = {"sm_80": "fp16", "sm_90": "bf16", "sm_100": "bf16"}
@@ -47,15 +50,19 @@ def kernels(target, tmp_path_factory):
 def attention(target, tmp_path_factory):
     shapes = share_of(target, ATTENTION)
     compiled = compile_all([], tmp_path_factory.mktemp(target), target, attention=shapes)
-    assert len(compiled) == 4 * len(shapes)
+    assert len(compiled) == sum(4 if shape.form.biases else 3 for shape in shapes)
     return compiled
 
 
 @pytest.mark.slow
+def assert_no_spill(kernel):
+    usage = subprocess.check_output([CUOBJDUMP, "-res-usage", kernel.file("cubin")], text=True)
+    assert re.findall(r"\b(?:STACK|LOCAL):(\d+)", usage) == ["0", "0"], kernel.name
+
+
 def test_no_register_spills(kernels, attention):
     for kernel in (*kernels, *attention):
-        usage = subprocess.check_output([CUOBJDUMP, "-res-usage", kernel.file("cubin")], text=True)
-        assert re.findall(r"\b(?:STACK|LOCAL):(\d+)", usage) == ["0", "0"], kernel.name
+        assert_no_spill(kernel)
 
 
 @pytest.mark.slow
@@ -103,3 +110,23 @@ def test_attention_multiplies_in_fp32_and_adds_in_order(attention):
         assert "fma.rn.f32" in ptx, kernel.name
         loose = re.findall(r"mma|tf32|(?<!ex2)\.approx|div\.full|\b(?:atom|red)\.", ptx)
         assert not loose, kernel.name
+
+
+# For each precision, the forms and widths that take the most registers.
+CROWDED = [("bf16", "hstu", 128), ("bf16", "fuxi", 64), ("tf32", "fuxi", 64)]
+if os.environ.get("NESTC_TEST_EVERY_WIDTH"):
+    CROWDED = [*product(("bf16", "tf32"), ("hstu", "fuxi", "softmax"), (16, 32, 64, 128, 256))]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("precision", "kind", "dim"), CROWDED)
+def test_attention_at_a_lower_precision_runs_on_tensor_cores(precision, kind, dim, tmp_path):
+    shape = Attention(Form(kind, timed=True), heads=4, dim=dim)
+    compiled = compile_all([], tmp_path, "sm_90", attention=[shape], precision=precision)
+    assert len(compiled) == 4
+    for kernel in compiled:
+        ptx = kernel.file("ptx").read_text()
+        assert re.search(rf"wgmma\.mma_async\S*\.f32\.{precision}\.{precision}", ptx), kernel.name
+        assert not re.search(r"\b(?:atom|red)\.", ptx), kernel.name
+        assert int(kernel.file("shared").read_text()) <= SHARED_MEMORY, kernel.name
+        assert_no_spill(kernel)

@@ -32,9 +32,10 @@ def test_generated_code_passes_ruff(command, config, tmp_path):
     for program, groups in PROGRAMS.items():
         for name, text in render_kernels(groups).items():
             (tmp_path / f"{program}_{name}").write_text(text)
-    for number, shapes in enumerate((ATTENTION[:1], ATTENTION)):
-        text = render_kernels([], attention=shapes)["kernels_triton.py"]
-        (tmp_path / f"attention_{number}.py").write_text(text)
+    chosen = {"fp32": ATTENTION[:1], "tf32": ATTENTION[4:5], "bf16": ATTENTION}
+    for precision, shapes in chosen.items():
+        text = render_kernels([], attention=shapes, precision=precision)["kernels_triton.py"]
+        (tmp_path / f"attention_{precision}.py").write_text(text)
     ruff = [sys.executable, "-m", "ruff", *command, "--no-cache", config, tmp_path]
     run = subprocess.run(ruff, cwd=PROJECT.parent, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr

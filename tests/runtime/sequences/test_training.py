@@ -182,7 +182,9 @@ def test_an_accelerator_gets_the_same_results_and_never_makes_the_host_wait(
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("error::nestc_runtime.errors.DeviceWarning")
-@pytest.mark.parametrize(("kind", "timed"), [("hstu", False), ("fuxi", True)])
+@pytest.mark.parametrize(
+    ("kind", "timed"), [("hstu", False), ("fuxi", True), ("transformer", True)]
+)
 def test_the_attention_kernels_train_as_the_cpu_does_and_never_make_the_host_wait(
     kind, timed, monkeypatch
 ):
@@ -195,7 +197,7 @@ def test_the_attention_kernels_train_as_the_cpu_does_and_never_make_the_host_wai
 
     expected, device = on_ranks(package, 1, body), VirtualDevice()
     monkeypatch.delattr(attention, "_attend_tile")  # the twin
-    waits = watch_waits(monkeypatch, device, HSTU, FuXi)
+    waits = watch_waits(monkeypatch, device, HSTU, FuXi, Transformer)
     found = on_ranks(package, 1, body, device=lambda: device)
     torch.testing.assert_close(found, expected, rtol=0, atol=1e-5)
     assert set(waits) == {()}

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from nestc_runtime.core.arrays import Ints, joined
 from nestc_runtime.core.internals import without_function_modes
+from nestc_runtime.devices.virtual.interpreter_faults import correct_interpreter
 from nestc_runtime.devices.virtual.memory import is_active, require_on_device, tensors_of
 from nestc_runtime.errors import DeviceError
 
@@ -87,6 +88,7 @@ def switch_on() -> None:
 def _install() -> None:
     from triton.runtime import interpreter, jit
 
+    correct_interpreter()
     launcher, builder = interpreter.GridExecutor, interpreter.InterpreterBuilder
     launcher.__call__ = _checked_launch(launcher.__call__)
     builder.create_masked_load = _watched(builder.create_masked_load, "reads", mask_at=0)

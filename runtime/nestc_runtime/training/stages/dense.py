@@ -8,6 +8,7 @@ from torch import Tensor
 from nestc_runtime.core.tensors import map_tensors
 from nestc_runtime.dense.graph import MicroBatch, run_pass
 from nestc_runtime.dense.lists import Lengths
+from nestc_runtime.dense.precision import allowing_tf32
 from nestc_runtime.fused.fusion import Fusion
 from nestc_runtime.fused.lookups import Lookups
 from nestc_runtime.model.dense import DenseModel
@@ -38,8 +39,9 @@ def compute(
         return
     part = part.laid_out(owned.get().rows.offsets, owned.get().grads.offsets)
     lookups = Lookups(part.groups, setup.spec.groups, setup.kernels, rows.get())
+    tf32 = setup.training and setup.spec.tf32
     try:
-        with torch.set_grad_enabled(setup.training):
+        with torch.set_grad_enabled(setup.training), allowing_tf32(tf32):
             if not setup.training:
                 inputs = _micro_batch(task, part, lookups.everything(), weights, own)
                 values = map_tensors(Tensor.cpu, run_pass(weights.graph, setup.pass_name, inputs))
