@@ -1,5 +1,6 @@
 """The options that several commands share."""
 
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -21,6 +22,29 @@ ClusterFile = Annotated[
     typer.Option("--cluster", metavar="TOML", help="The machines, if not the default ones."),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Make standard output one JSON object.")]
+
+
+class _YesOrNo(StrEnum):
+    YES = "yes"
+    NO = "no"
+
+
+class _Quoting(StrEnum):
+    DOUBLE = "double"
+    NONE = "none"
+
+
+Header = Annotated[
+    _YesOrNo | None, typer.Option(help="Whether text files have a header, if that is not evident.")
+]
+Quote = Annotated[
+    _Quoting | None, typer.Option(help="`none` reads the quotes in text files as text.")
+]
+
+
+def text_options(header: Header, quote: Quote) -> tuple[bool | None, bool]:
+    """Whether text files have a header, if that is settled, and whether they quote cells."""
+    return None if header is None else header == _YesOrNo.YES, quote != _Quoting.NONE
 
 
 def overrides(settings: list[str] | None) -> dict[str, str]:

@@ -11,10 +11,10 @@ from typer import Option
 from nestc.cli.job_options import DATA_HELP, Device, Ranks, Trained
 from nestc.cli.launch import local_ranks, run_job
 from nestc.cli.options import AsJson, ProgramFile, Settings, overrides
-from nestc.cli.output import count, show, torchrun_rank
+from nestc.cli.output import count, show, show_note, torchrun_rank
 from nestc_runtime.checkpoints.reading import open_checkpoint
 from nestc_runtime.core.whole_files import whole_file
-from nestc_runtime.data.files import find_files
+from nestc_runtime.data.paths import local_files
 from nestc_runtime.errors import NestError
 from nestc_runtime.job.tasks import Evaluation, Inference
 
@@ -41,7 +41,7 @@ def evaluate(
     processes, program = local_ranks(ranks), load(file, overrides(settings))
     if not program.metrics:
         raise NestError(f"{file} has nothing to evaluate; add a line `metric NAME = auc(...)`")
-    find_files(data)  # a missing file need not wait for torch
+    local_files(data, show_note)  # a missing file need not wait for torch
     open_checkpoint(checkpoint.expanduser())  # the ranks choose for themselves: a run may go on
     from nestc.compiler import compile_program
 
@@ -67,7 +67,7 @@ def predict(
     processes, output = local_ranks(ranks), output.expanduser()
     if output.suffix.lower() not in (".parquet", ".csv") or output.is_dir():
         raise typer.BadParameter("it must be a file ending in .parquet or .csv", param_hint="'-o'")
-    if any(output.exists() and output.samefile(path) for path in find_files(data)):
+    if any(output.exists() and output.samefile(path) for path in local_files(data, show_note)):
         raise NestError(f"{output} is among the data, and would be overwritten")
     package = trained_program(file, overrides(settings), checkpoint)
     with nullcontext(output) if torchrun_rank() else whole_file(output) as draft:

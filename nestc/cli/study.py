@@ -12,7 +12,7 @@ from nestc.cli.job_options import DATA_HELP
 from nestc.cli.launch import local_ranks, run_job
 from nestc.cli.output import count, show_note
 from nestc.cluster import DEFAULT_CLUSTER, MAX_WORKERS, Cluster, read_cluster
-from nestc_runtime.data.files import find_files
+from nestc_runtime.data.paths import local_files
 from nestc_runtime.job.findings import Probe, Survey
 from nestc_runtime.job.tasks import Study
 
@@ -62,7 +62,7 @@ class Sources:
         if self.data is None and not self.calibrates:
             return Simulator(cluster)
         if self.data is not None:
-            find_files(self.data)
+            local_files(self.data)
         task = Study(self.data, -(-program.train.batch // cluster.workers), self.calibrates)
         package = compile_program(program, cluster=cluster)
         if not (report := run_job(file, package, task, local_ranks(self.ranks), self.device)):

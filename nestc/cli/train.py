@@ -12,7 +12,7 @@ from nestc.cli.output import count, show, show_note
 from nestc.cli.results import check_writable
 from nestc.cli.viz import drawn_afterwards
 from nestc_runtime.checkpoints.series import refuse_as_run
-from nestc_runtime.data.files import find_files
+from nestc_runtime.data.paths import local_files
 from nestc_runtime.errors import NestError
 from nestc_runtime.job.folder import Report
 from nestc_runtime.job.tasks import KEEP, Training
@@ -100,8 +100,8 @@ def _text(path: Path | None) -> str | None:
 
 def _check_early(task: Training) -> list[Path]:
     """These mistakes need not wait for torch. Gives the data's files."""
-    files = [*find_files(task.data, may_be_empty=task.follow)] if task.data else []
-    files += find_files(task.eval) if task.eval else ()
+    files = local_files(task.data, show_note, task.follow) if task.data else []
+    files += local_files(task.eval, show_note) if task.eval else []
     if task.checkpoints is not None:
         refuse_as_run(Path(task.checkpoints))
     if task.tensorboard is not None and not importlib.util.find_spec("tensorboard"):

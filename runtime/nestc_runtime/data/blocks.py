@@ -6,20 +6,25 @@ import gzip
 import io
 import json
 import lzma
+import re
 import zipfile
 import zlib
 from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import BinaryIO, cast
 
 import numpy as np
 import pyarrow as pa
 
+from nestc_runtime.data import limits
+from nestc_runtime.data.files import DataPath
 from nestc_runtime.errors import DataError
 
 BLOCK_CHARACTERS = 1 << 19
+_BLANK = b" \t\n,;|\x01"
 _LATIN = "nestc-latin"
+_NOT_DATA = re.compile(r"/$|^__MACOSX/|(^|/)(\.[^./]|_SUCCESS$)")  # among a zip's members
 _DAMAGE = (OSError, EOFError, UnicodeError, lzma.LZMAError, zlib.error, zipfile.BadZipFile)
 
 
@@ -39,14 +44,16 @@ class Block:
         return Block(text, self.first_line + skipped, self.count - skipped, self.progress)
 
 
-def read_blocks(path: Path) -> Generator[Block, None, None]:
-    line = 1
+def read_blocks(path: DataPath) -> Generator[Block, None, None]:
+    line, blank = 1, 0
     try:
         with path.open("rb") as raw, _decoded(_decompressed(raw)) as stream:
             size = path.stat().st_size
-            while text := stream.read(BLOCK_CHARACTERS):
-                data = _tidied(text + stream.readline()).encode()
-                _refuse_binary(path, data, line)
+            while data := _next_lines(path, stream, line):
+                blank = 0 if data.lstrip(_BLANK) else blank + len(data)
+                if blank > limits.BLANK_BYTES:
+                    limit = f"the limit of {limits.BLANK_BYTES:,} bytes"
+                    raise DataError(f"{path}:{line}: the blank lines up to here are past {limit}")
                 count = int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
                 yield Block(data, line, count, raw.tell() / size)
                 line += count
@@ -55,23 +62,62 @@ def read_blocks(path: Path) -> Generator[Block, None, None]:
         raise DataError(f"{path}: cannot be read from line {line} on: {cause}") from error
 
 
-def _tidied(text: str) -> str:
+def first_block(path: DataPath) -> Block | None:
+    """The first that is not blank."""
+    with closing(read_blocks(path)) as blocks:
+        return next((block for block in blocks if not block.text.isspace()), None)
+
+
+def first_bytes(path: DataPath, count: int) -> bytes:
+    """After any decompression; none if the file is damaged."""
+    with suppress(*_DAMAGE), path.open("rb") as raw:
+        return _decompressed(raw).read(count)
+    return b""
+
+
+def _next_lines(path: DataPath, stream: io.TextIOWrapper, first_line: int) -> bytes:
+    """About a block's worth, to the end of a line. A long line is read a piece at a time."""
+    if not (text := stream.read(BLOCK_CHARACTERS)):
+        return b""
+    pieces = [_encoded(text)]
+    _refuse_binary(path, pieces[0], first_line)
+    length = len(pieces[0]) - pieces[0].rfind(b"\n") - 1
+    while text := stream.readline(BLOCK_CHARACTERS):
+        pieces.append(_encoded(text))
+        length += len(pieces[-1]) or len(text)
+        if length > limits.LINE_BYTES or b"\0" in pieces[-1]:
+            line = first_line + pieces[0].count(b"\n")
+            _refuse_binary(path, pieces[-1], line)
+            limit = f"the limit of {limits.LINE_BYTES:,} bytes"
+            raise DataError(f"{path}:{line}: this line is longer than {limit}")
+        if text.endswith("\n"):
+            break
+    return b"".join(pieces if pieces[-1].endswith(b"\n") else [*pieces, b"\n"])
+
+
+def _encoded(text: str) -> bytes:
     # Files joined with `cat` have byte-order marks in the middle too.
-    text = text.replace("\ufeff", "")
-    return text if text.endswith("\n") else text + "\n"
+    return text.replace("\ufeff", "").encode()
 
 
-def _refuse_binary(path: Path, text: bytes, first_line: int) -> None:
+def _refuse_binary(path: DataPath, text: bytes, first_line: int) -> None:
     if (place := text.find(b"\0")) >= 0:
         line = first_line + text.count(b"\n", 0, place)
-        raise DataError(f"{path}:{line}: binary data, where Parquet or delimited text is expected")
+        raise DataError(
+            f"{path}:{line}: binary data, where Parquet, JSON Lines or delimited text is expected"
+        )
 
 
 def _only_member(raw: BinaryIO) -> object:
     archive = zipfile.ZipFile(raw)
-    names = [name for name in archive.namelist() if not name.endswith("/")]
+    names = [name for name in archive.namelist() if not _NOT_DATA.search(name)]
     if "xl/workbook.xml" in names:
         raise OSError("it is an Excel workbook; save the sheet as CSV")
+    if names and all(name.endswith(".npy") for name in names):
+        raise OSError(
+            "it is a numpy npz archive; save its arrays as the columns of a Parquet file, with "
+            "pyarrow.parquet.write_table"
+        )
     if len(names) != 1:
         raise OSError(f"it is an archive of {len(names)} files; unpack it and name the folder")
     try:

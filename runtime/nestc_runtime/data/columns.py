@@ -5,19 +5,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from nestc_runtime.data.values import CellError, read_values, refuse, simplified
+from nestc_runtime.data.lists import split_lists
+from nestc_runtime.data.values import CellError, read_values, simplified
 from nestc_runtime.spec import Input
 
 Counts = NDArray[np.int64]
-_BRACKETED = r"(?s)^(?:\[(.*)\]|\((.*)\)|\{(.*)\})$"
-_GAP = r"[,|]\s*[,|]"
 
 
 def read_column(cells: pa.Array, declared: Input) -> pa.Array:
     """An array of int64 or float32, or of large lists of them, with no nulls."""
     if declared.kind in ("id", "float"):
         return read_values(cells, declared)
-    tokens, lengths, empty = _tokens(cells)
+    tokens, lengths, empty = _tokens(cells, declared)
     if declared.missing is not None and empty.any():
         count = declared.size if declared.kind == "floats" else 1
         tokens, lengths = _with_nulls(tokens, lengths, empty, count)
@@ -28,32 +27,29 @@ def read_column(cells: pa.Array, declared: Input) -> pa.Array:
     except CellError as error:
         row = np.searchsorted(lengths.cumsum(), error.row, side="right")
         raise CellError(int(row), str(error)) from None
+    if declared.padding is not None:
+        values, lengths = _without(values, lengths, declared.padding)
     values, lengths = _last(values, lengths, declared.size)
     return pa.LargeListArray.from_arrays(np.append(0, lengths.cumsum()), values)
 
 
-def _tokens(cells: pa.Array) -> tuple[pa.Array, Counts, NDArray[np.bool_]]:
-    """All the lists' items, each list's length, and which cells hold no list at all."""
-    is_list = hasattr(cells, "value_lengths")
-    cells = cells if is_list else simplified(cells)
-    empty = cells.is_null().to_numpy(zero_copy_only=False)
-    if is_list:
-        return cells.flatten(), _lengths(cells), empty
-    if not pa.types.is_string(cells.type):
-        return cells.drop_null(), (~empty).astype(np.int64), empty
-    lists = pc.ascii_split_whitespace(simplified(_spaced(cells)))
-    return pc.ascii_trim(lists.flatten(), "'\""), _lengths(lists), empty
+def is_list(cells: pa.Array) -> bool:
+    return hasattr(cells, "value_lengths") and not pa.types.is_map(cells.type)
 
 
-def _spaced(cells: pa.StringArray) -> pa.StringArray:
-    refuse(cells, pc.match_substring_regex(cells, _GAP), "has a gap between two separators")
-    inside = pc.utf8_slice_codeunits(cells, 1, -1)
-    cells = pc.if_else(pc.match_substring_regex(cells, _BRACKETED), inside, cells)
-    return pc.replace_substring(pc.replace_substring(cells, ",", " "), "|", " ")
-
-
-def _lengths(lists: pa.Array) -> Counts:
+def list_lengths(lists: pa.Array) -> Counts:
     return np.array(pc.fill_null(lists.value_lengths(), 0), np.int64)
+
+
+def _tokens(cells: pa.Array, declared: Input) -> tuple[pa.Array, Counts, NDArray[np.bool_]]:
+    """All the lists' items, each list's length, and which cells hold no list at all."""
+    cells = cells if is_list(cells) else simplified(cells)
+    empty = cells.is_null().to_numpy(zero_copy_only=False)
+    if pa.types.is_string(cells.type):
+        cells = split_lists(cells, declared)
+    if is_list(cells):
+        return cells.flatten(), list_lengths(cells), empty
+    return cells.drop_null(), (~empty).astype(np.int64), empty
 
 
 def _with_nulls(
@@ -68,6 +64,12 @@ def _with_nulls(
 def _check_lengths(lengths: Counts, size: int) -> None:
     if len(wrong := np.flatnonzero(lengths != size)):
         raise CellError(int(wrong[0]), f"expected {size} numbers, found {lengths[wrong[0]]}")
+
+
+def _without(values: pa.Array, lengths: Counts, padding: int) -> tuple[pa.Array, Counts]:
+    kept = values.to_numpy() != padding
+    kept_before = np.append(0, kept.cumsum())
+    return values.filter(kept), np.diff(kept_before[np.append(0, lengths.cumsum())])
 
 
 def _last(values: pa.Array, lengths: Counts, most: int) -> tuple[pa.Array, Counts]:

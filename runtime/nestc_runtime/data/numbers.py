@@ -11,8 +11,13 @@ from decimal import Decimal
 _ABSENT = {"", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n"}
 _TRUTH = {"true": 1, "false": 0}
 _DECIMAL = re.compile(r"[+-]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)(e[+-]?[0-9]{1,3})?")
-_GROUPED = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
-_THOUSANDS_POINTS = re.compile(r"[+-]?[1-9][0-9]{0,2}\.[0-9]{3}((\.[0-9]{3})+|[.0-9]*,[0-9]+)")
+GROUPED = r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}"  # its one mark may be for decimals or thousands
+THOUSANDS_POINTS = r"[+-]?[1-9][0-9]{0,2}\.[0-9]{3}(?:(?:\.[0-9]{3})+|[.0-9]*,[0-9]+)"
+_GROUPED, _THOUSANDS_POINTS = re.compile(GROUPED), re.compile(THOUSANDS_POINTS)
+_THOUSANDS = re.compile(  # 1,250.75, 1.250.000, 1 250,75, 1'250.75, and India's 1,25,000
+    r"[+-]?[1-9][0-9]{0,2}(?P<mark>[,. '\u2019\u00a0\u202f\u2009])"
+    r"(?:(?:[0-9]{3}(?P=mark))*|(?:(?<=,)[0-9]{2},)+)[0-9]{3}(?:(?!(?P=mark))[.,][0-9]+)?"
+)
 _ROUNDED_FROM = 10**11  # spreadsheets show longer numbers as 1.23457E+11, and save what they show
 
 
@@ -28,7 +33,7 @@ def has_thousands_points(cell: str) -> bool:
 
 def doubtful_point(column: Sequence[str], seen_elsewhere: bool) -> str | None:
     """A cell like 1.234, if the point in this column may well mark thousands."""
-    pointed = [cell for cell in column if "." in cell]
+    pointed = [cell for cell in column if "." in cell and not has_thousands_points(cell)]
     if not pointed or not all(map(_GROUPED.fullmatch, pointed)):
         return None
     # Nothing that writes decimals gives both 7 and 1.250.
@@ -40,9 +45,23 @@ def ambiguous(mark: str) -> str:
     return f"is ambiguous: `{mark}` may mark decimals or thousands; save numbers as 1234 or 1234.5"
 
 
+def has_lost_digits(cell: str) -> bool:
+    """Whether a number such as 9.78031E+12 is too long an id for the digits that are given."""
+    number = Decimal(cell.replace(",", "."))
+    return abs(number) >= _ROUNDED_FROM and int(number.as_tuple().exponent) > 0
+
+
 def read_float(cell: str) -> float | None:
-    number = _read_decimal(cell, doubtful_marks=",")
+    number = read_exactly(cell)
     return None if number is None else float(number)
+
+
+def read_exactly(cell: str) -> Decimal | None:
+    """As `read_float`, with all the digits."""
+    if not _GROUPED.fullmatch(cell) and (found := _THOUSANDS.fullmatch(cell)):
+        cell = cell.replace(found["mark"], "")
+        return Decimal(cell.replace(",", "."))
+    return _read_decimal(cell, doubtful_marks=",")
 
 
 def read_id(cell: str) -> int | None:
@@ -54,7 +73,7 @@ def read_id(cell: str) -> int | None:
         raise ValueError("is not a whole number")
     if not -(2**63) <= number < 2**64:
         raise ValueError("does not fit in 64 bits")
-    if abs(number) >= _ROUNDED_FROM and int(number.as_tuple().exponent) > 0:
+    if has_lost_digits(str(number)):
         raise ValueError("has lost its last digits; write the id in full")
     return (int(number) + 2**63) % 2**64 - 2**63
 

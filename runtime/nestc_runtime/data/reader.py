@@ -1,27 +1,32 @@
-"""Streams a rank's share of each global batch from Parquet or delimited files.
+"""Streams a rank's share of each global batch from data files.
 
 Rows are handled a window at a time. A window is a whole number of global batches, and its size
 depends only on the program, so that a shuffle is the same for any format and number of ranks.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 
-from nestc_runtime.data.chunk import Chunk, DataFile
-from nestc_runtime.data.delimited import open_delimited
-from nestc_runtime.data.files import Sources, describe, find_files
-from nestc_runtime.data.parquet import ParquetFile, is_parquet
+from nestc_runtime.data.chunk import Chunk
+from nestc_runtime.data.converter import Converter
+from nestc_runtime.data.files import find_files
+from nestc_runtime.data.opening import open_files
+from nestc_runtime.data.paths import Sources, describe
+from nestc_runtime.data.request import Request, TextOptions
 from nestc_runtime.data.shares import Batch, Share
 from nestc_runtime.errors import NoDataError
 from nestc_runtime.spec import Input
 
 WINDOW_VALUES = 1 << 19
 SHUFFLE_VALUES = 1 << 23
+_HELD_BYTES = 24  # the most that a window holds for each of its values
+
+_Piece: TypeAlias = Chunk | pa.RecordBatch  # rows as the file holds them, or converted
 
 
 class FileData:
@@ -29,6 +34,8 @@ class FileData:
 
     `declared` is all of the program's inputs, which gives the order of a file with no header;
     `needed` is those to read. Rows come in file order unless there is a `shuffle_seed`.
+    `header` says whether text files have one, and with `quotes` off, `"` is text. With
+    `for_prediction`, a line of bare separators is a row if every needed input has `missing`.
     """
 
     def __init__(
@@ -38,14 +45,31 @@ class FileData:
         needed: Sequence[Input],
         share: Share,
         shuffle_seed: int | None = None,
+        *,
+        header: bool | None = None,
+        quotes: bool = True,
+        for_prediction: bool = False,
     ) -> None:
         self._needed = needed
         self._share = share
         self._seed = shuffle_seed
-        opened = (open_file(path, declared, needed) for path in find_files(source))
-        self._files = [file for file in opened if file]
+        self._row_values = max(sum(each.size for each in needed), 1)
+        self._converter = Converter(needed)
+        keeps_empty_rows = for_prediction and all(each.missing is not None for each in needed)
+        request = Request(declared, needed, TextOptions(header, quotes), keeps_empty_rows)
+        self._files = open_files(find_files(source), request)
         if not any(len(chunk) for file in self._files for chunk in file.chunks()):
             raise NoDataError(f"{describe(source)}: there are no rows")
+
+    @property
+    def window_rows(self) -> int:
+        """With the seed, this settles the order of a shuffled epoch."""
+        values = WINDOW_VALUES if self._seed is None else SHUFFLE_VALUES
+        return max(values // (self._share.batch * self._row_values), 1) * self._share.batch
+
+    def warn_of_changed_keys(self) -> None:
+        """For a model that nestc 0.1.0 trained, which gave a few kinds of cells other keys."""
+        self._converter.warn_of_changed_keys()
 
     def estimated_steps(self) -> int:
         return -(-sum(file.estimated_rows for file in self._files) // self._share.batch)
@@ -53,35 +77,41 @@ class FileData:
     def batches(self, epoch: int = 0, start: int = 0) -> Iterator[Batch]:
         random = None if self._seed is None else np.random.default_rng([self._seed, epoch])
         files = [self._files[place] for place in _order(len(self._files), random)]
+        size, window_rows = self._share.batch, self.window_rows
+        windows_done, start = divmod(start, window_rows // size)
+        for _ in range(windows_done if random else 0):
+            _order(window_rows, random)
         chunks = (chunk for file in files for chunk in file.chunks())
-        size = self._share.batch
-        for window in _windows(chunks, self.window_rows):
+        pieces = map(self._compact, _after(chunks, windows_done * window_rows))
+        for window in _windows(pieces, window_rows):
             order = _order(sum(map(len, window)), random)
             batches = [order[first : first + size] for first in range(0, len(order), size)]
             if wanted := batches[start:]:
                 yield from self._read(window, [self._mine(rows) for rows in wanted])
-            start = max(start - len(batches), 0)
+            start = 0
 
-    @property
-    def window_rows(self) -> int:
-        """A shuffle is the same only as long as this is."""
-        return self._window_batches() * self._share.batch
+    def _compact(self, chunk: Chunk) -> _Piece:
+        """A chunk that is much larger than its values, as with long lists, is not held as it is."""
+        if chunk.cells.nbytes <= _HELD_BYTES * self._row_values * len(chunk):
+            return chunk
+        return pa.record_batch(self._converter.read(chunk), [each.name for each in self._needed])
 
-    def _window_batches(self) -> int:
-        values = WINDOW_VALUES if self._seed is None else SHUFFLE_VALUES
-        return max(values // (self._share.batch * sum(each.size for each in self._needed)), 1)
+    def _values(self, piece: _Piece, rows: NDArray[np.bool_]) -> list[pa.Array]:
+        if isinstance(piece, Chunk):
+            return self._converter.read(piece[rows])
+        return list(piece.filter(rows).columns)
 
     def _mine(self, rows: NDArray[np.int64]) -> NDArray[np.int64]:
         places = self._share.of(len(rows))
         return rows[places.start : places.stop]
 
-    def _read(self, window: list[Chunk], shares: list[NDArray[np.int64]]) -> Iterator[Batch]:
+    def _read(self, window: list[_Piece], shares: list[NDArray[np.int64]]) -> Iterator[Batch]:
         """Converts the rows of the given shares, and no others. Empties `window`."""
         rows = np.concatenate(shares)
         ends = np.cumsum([len(chunk) for chunk in window])
         mine = np.zeros(ends[-1], np.bool_)
         mine[rows] = True
-        parts = [window.pop(0)[own].read(self._needed) for own in np.split(mine, ends[:-1])]
+        parts = [self._values(window.pop(0), own) for own in np.split(mine, ends[:-1])]
         order = None if self._seed is None else pa.array(np.cumsum(mine)[rows] - 1)
         sizes = [len(share) for share in shares]
         columns = {
@@ -93,17 +123,19 @@ class FileData:
             yield dict(zip(columns, values, strict=True))
 
 
-def open_file(path: Path, declared: Sequence[Input], needed: Sequence[Input]) -> DataFile | None:
-    if is_parquet(path):
-        return ParquetFile(path, needed)
-    return open_delimited(path, declared, needed)
-
-
 def _order(count: int, random: np.random.Generator | None) -> NDArray[np.int64]:
     return np.arange(count) if random is None else random.permutation(count)
 
 
-def _windows(chunks: Iterable[Chunk], rows: int) -> Iterator[list[Chunk]]:
+def _after(chunks: Iterable[Chunk], rows: int) -> Iterator[Chunk]:
+    """Without their first rows."""
+    for chunk in chunks:
+        if rows < len(chunk):
+            yield chunk[rows:] if rows else chunk
+        rows = max(rows - len(chunk), 0)
+
+
+def _windows(chunks: Iterable[_Piece], rows: int) -> Iterator[list[_Piece]]:
     """Cuts the chunks into runs of that many rows, and a last one that may be shorter."""
     window, room = [], rows
     for chunk in chunks:

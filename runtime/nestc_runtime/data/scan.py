@@ -13,7 +13,9 @@ from nestc_runtime.core.jit import host_kernel
 Bytes = NDArray[np.uint8]
 Offsets = NDArray[np.int32]
 
-NEWLINE, SPACE, QUOTE, MINUS, POINT, ZERO, NINE, DELETE = b'\n "-.09\x7f'
+NEWLINE, SPACE, QUOTE, PLUS, COMMA, MINUS, POINT, ZERO, NINE, BACKSLASH, DELETE = (
+    b'\n "+,-.09\\\x7f'
+)
 AS_ID, AS_KEY, AS_FLOAT, UNREAD = range(4)
 FNV_OFFSET = np.uint64(0xCBF29CE484222325)
 FNV_PRIME = np.uint64(0x100000001B3)
@@ -26,11 +28,18 @@ EXACT_DIGITS = 15  # a double holds any integer this long, and any such power of
 
 @host_kernel(allocates=False)
 def split_lines(
-    text: Bytes, separator: int, wanted: NDArray[np.bool_], least: int, cells: Bytes, ends: Offsets
+    text: Bytes,
+    separator: int,
+    quote: int,
+    wanted: NDArray[np.bool_],
+    least: int,
+    cells: Bytes,
+    ends: Offsets,
 ) -> bool:
     """Copies the wanted cells of each line to `cells`, and notes where each ends.
 
     False unless each line is a row: at least `least` cells, with some text, none beyond `wanted`.
+    `quote` is -1 where quotes are text.
     """
     place = size = count = 0
     while place < len(text):
@@ -39,7 +48,7 @@ def split_lines(
             start = size
             while text[place] == SPACE and separator != SPACE:
                 place += 1
-            if text[place] == QUOTE:
+            if text[place] == quote:
                 place, size = _copy_quoted(text, place + 1, cells, size)
                 if place < 0:
                     return False
@@ -62,9 +71,14 @@ def split_lines(
 
 @host_kernel(allocates=False)
 def _copy_quoted(text: Bytes, place: int, cells: Bytes, size: int) -> tuple[int, int]:
-    """The place after the closing quote, or -1 if the line ends first; and the new size."""
-    while text[place] != NEWLINE:
+    """The place after the closing quote, and the new size.
+
+    The place is -1 if the line ends first, or the cell holds Spark's `\\"` or the NUL for `::`.
+    """
+    while text[place] != NEWLINE and text[place] != 0:
         if text[place] == QUOTE:
+            if text[place - 1] == BACKSLASH:
+                break
             place += 1
             if text[place] != QUOTE:
                 return place, size
@@ -100,9 +114,19 @@ def read_plain(
                 ids[column, sample] = hashed if highest > NINE else _key(text, start, stop)
                 if start < stop:  # trimming and composing are left to those who know Unicode
                     plain = highest < DELETE and text[start] > SPACE and text[stop - 1] > SPACE
+                    plain = plain and not (highest > NINE and _has_exponent(text, start, stop))
             if not plain:
                 ways[column] = UNREAD
                 break
+
+
+@host_kernel(allocates=False)
+def _has_exponent(text: Bytes, start: int, stop: int) -> bool:
+    """Whether a cell may be like 9.78031E+12, which deserves a warning."""
+    if stop - start < 5:
+        return False
+    second = text[np.uintp(start + 1)]
+    return bool((COMMA <= second <= POINT and second != MINUS) or text[np.uintp(stop - 3)] == PLUS)
 
 
 @host_kernel(allocates=False)

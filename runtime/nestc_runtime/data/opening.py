@@ -1,0 +1,143 @@
+"""Opens each data file in its format, and sees that it does not change while it is in use."""
+
+import warnings
+import zlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from nestc_runtime.data import parquet
+from nestc_runtime.data.blocks import first_block
+from nestc_runtime.data.chunk import Chunk, DataFile
+from nestc_runtime.data.delimited import DelimitedFile
+from nestc_runtime.data.files import DataPath
+from nestc_runtime.data.json_lines import JsonLinesFile, is_json_lines
+from nestc_runtime.data.layout import Layout, find_layout
+from nestc_runtime.data.names import ColumnNames
+from nestc_runtime.data.other_formats import explain_format, refuse_sparse_rows
+from nestc_runtime.data.partitions import PartitionedFile, partition_values
+from nestc_runtime.data.request import Request
+from nestc_runtime.errors import DataError, NestWarning
+from nestc_runtime.spec import Input
+
+_HEAD_BYTES = 1 << 12
+
+
+def open_files(paths: Sequence[DataPath], request: Request) -> list[DataFile]:
+    """Checks each file's columns, and leaves out those that hold nothing but blank lines."""
+    opener = _Opener()
+    files = [file for path in paths if (file := opener.open(path, request))]
+    opener.check_json_keys(request)
+    return files
+
+
+class _Opener:
+    def __init__(self) -> None:
+        self._layouts: dict[tuple[str, ...], Layout] = {}  # the latest for each set of inputs
+        self._json_keys: dict[str, None] = {}
+        self._json_path: DataPath | None = None  # the first
+        self._from_paths: set[Input] = set()
+
+    def open(self, path: DataPath, request: Request) -> DataFile | None:
+        try:
+            status, head = _status(path), _head(path)
+        except OSError as error:
+            raise DataError(f"{path}: {error.strerror or error}") from error
+        try:
+            file = self._with_partitions(path, head, request)
+        except DataError as error:
+            raise (not head.startswith(parquet.MAGIC) and explain_format(path)) or error from None
+        return file and _UnchangedFile(path, file, status, zlib.crc32(head))
+
+    def check_json_keys(self, request: Request) -> None:
+        """Any row may lack a key, but one that no file starts with is probably misspelt."""
+        if self._json_path is None:
+            return
+        names = ColumnNames(str(self._json_path), list(self._json_keys), request)
+        for declared in request.without(self._from_paths).needed:
+            if names.find(declared) is None:
+                absent = names.describe_absent(declared)
+                if declared.missing is None and declared.kind != "ids":
+                    raise DataError(absent)
+                cause = f"`{declared.name}` is empty in the first rows of every file: {absent}"
+                warnings.warn(cause, NestWarning, stacklevel=1)
+
+    def _with_partitions(self, path: DataPath, head: bytes, request: Request) -> DataFile | None:
+        """A column of the file's own comes before a folder of that name."""
+        if not (values := partition_values(path, request)):
+            return self._in_its_format(path, head, request)
+        self._from_paths.update(values)
+        try:
+            file = self._in_its_format(path, head, request.without(values))
+        except DataError as error:
+            try:  # with no header, it may hold all the inputs
+                return self._in_its_format(path, head, request)
+            except DataError:
+                raise error from None
+        if file is None:
+            return None
+        names = ColumnNames(str(path), file.names or (), request)
+        absent = {each: value for each, value in values.items() if names.find(each) is None}
+        if len(absent) < len(values):
+            file = self._in_its_format(path, head, request.without(absent))
+        return file and PartitionedFile(path, file, request.needed, absent)
+
+    def _in_its_format(self, path: DataPath, head: bytes, request: Request) -> DataFile | None:
+        if head.startswith(parquet.MAGIC):
+            return parquet.ParquetFile(path, request)
+        if not (first := first_block(path)):
+            return None
+        if is_json_lines(first):
+            file = JsonLinesFile(path, request, first)
+            self._json_keys.update(dict.fromkeys(file.names))
+            self._json_path = self._json_path or path
+            return file
+        inputs = tuple(each.name for each in request.declared)
+        if not (inputs in self._layouts and self._layouts[inputs].suits(first)):
+            if request.text.header is None:
+                refuse_sparse_rows(path, first)
+            self._layouts[inputs] = find_layout(path, first, request)
+        return DelimitedFile(path, request, self._layouts[inputs], first)
+
+
+class _UnchangedFile:
+    """Its columns were found once, so a file that has changed since must not be read by them."""
+
+    def __init__(self, path: DataPath, file: DataFile, status: tuple[int, int], head: int) -> None:
+        self._path, self._file, self._status, self._head = path, file, status, head
+        self.names, self.estimated_rows = file.names, file.estimated_rows
+
+    def chunks(self) -> Iterator[Chunk]:
+        self._check(with_head=True)
+        try:
+            for chunk in self._file.chunks():
+                if isinstance(self._path, Path):  # elsewhere it would cost a request
+                    self._check()
+                yield chunk
+        except DataError:
+            self._check()
+            raise
+        self._check()
+
+    def _check(self, with_head: bool = False) -> None:
+        try:
+            same = _status(self._path) == self._status
+            same = same and not (with_head and zlib.crc32(_head(self._path)) != self._head)
+        except FileNotFoundError:
+            same = False
+        except OSError as error:
+            raise DataError(f"{self._path}: {error.strerror or error}") from error
+        if not same:
+            raise DataError(
+                f"{self._path}: the file has changed since this run first opened it; "
+                "write new rows to a new file"
+            )
+
+
+def _status(path: DataPath) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns
+
+
+def _head(path: DataPath) -> bytes:
+    with path.open("rb") if isinstance(path, Path) else path.open_native() as file:
+        return bytes(file.read(_HEAD_BYTES))

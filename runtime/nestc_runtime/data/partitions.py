@@ -1,0 +1,67 @@
+"""Columns that a file's path holds, as in `logs/day=1/part-0.parquet`."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from urllib.parse import unquote
+
+import pyarrow as pa
+
+from nestc_runtime.data.chunk import Cells, Chunk, DataFile, Rows
+from nestc_runtime.data.files import DataPath
+from nestc_runtime.data.names import ColumnNames, column_number
+from nestc_runtime.data.request import Request
+from nestc_runtime.spec import Input
+
+_NULL = "__HIVE_DEFAULT_PARTITION__"
+
+
+def partition_values(path: DataPath, request: Request) -> dict[Input, str]:
+    """For each input that a folder on the path names."""
+    folders = (part.split("=", 1) for part in path.parts[:-1] if "=" in part)
+    if not (values := {unquote(name): unquote(value) for name, value in folders}):
+        return {}
+    names, texts = ColumnNames(str(path), list(values), request), list(values.values())
+    places = {each: names.find(each) for each in request.declared if not column_number(each)}
+    return {each: texts[place] for each, place in places.items() if place is not None}
+
+
+class PartitionedFile:
+    """`file` has the needed inputs that are not among `values`."""
+
+    def __init__(
+        self, path: DataPath, file: DataFile, needed: Sequence[Input], values: Mapping[Input, str]
+    ) -> None:
+        self._path, self._file = path, file
+        self._values = {n: values[each] for n, each in enumerate(needed) if each in values}
+        self._in_file = [n for n, each in enumerate(needed) if each not in values]
+        self.names, self.estimated_rows = file.names, file.estimated_rows
+
+    def chunks(self) -> Iterator[Chunk]:
+        for chunk in self._file.chunks():
+            yield replace(chunk, cells=_Cells(self._path, chunk.cells, self._in_file, self._values))
+
+
+@dataclass(frozen=True)
+class _Cells:
+    path: DataPath
+    cells: Cells
+    in_file: list[int]  # the columns that `cells` has
+    values: dict[int, str]  # of the others
+
+    @property
+    def nbytes(self) -> int:
+        return self.cells.nbytes
+
+    def parse_fast_path(self, rows: Rows, inputs: Sequence[Input]) -> dict[int, pa.Array]:
+        done = self.cells.parse_fast_path(rows, [inputs[column] for column in self.in_file])
+        return {self.in_file[column]: values for column, values in done.items()}
+
+    def column(self, rows: Rows, column: int) -> pa.Array:
+        if column not in self.values:
+            return self.cells.column(rows, self.in_file.index(column))
+        return pa.repeat("" if self.values[column] == _NULL else self.values[column], len(rows))
+
+    def locate(self, row: int, column: int) -> str:
+        if column not in self.values:
+            return self.cells.locate(row, self.in_file.index(column))
+        return f"{self.path}: its folder's name"
