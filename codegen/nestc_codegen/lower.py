@@ -10,7 +10,19 @@ from nestc_codegen.operations import LOWERINGS
 from nestc_codegen.passes import lower_ids, slices
 from nestc_dsl import program as ir
 from nestc_dsl.operations import OPERATIONS
-from nestc_runtime.spec import Call, Cost, Group, Ids, Input, Loss, Metric, Prediction, Spec, Table
+from nestc_runtime.spec import (
+    Call,
+    Cost,
+    Group,
+    Ids,
+    Input,
+    Loss,
+    Metric,
+    Prediction,
+    Spec,
+    Table,
+    TopK,
+)
 
 
 def lower(program: ir.Program) -> Spec:
@@ -89,12 +101,15 @@ def _loss(loss: ir.Loss) -> Loss:
 def _metric(metric: ir.Metric) -> Metric:
     node = metric.node
     table, k = cast(str | None, node.options.get("table")), cast(int, node.options.get("k", 0))
-    return Metric(metric.name, node.op, table, k)
+    return Metric(metric.name, OPERATIONS[node.op].spelling, table, k, "by" in node.keywords)
 
 
 def _prediction(output: ir.Output) -> Prediction:
-    vector = output.node.type
+    vector, options = output.node.type, output.node.options
     assert isinstance(vector, ir.Vector)
+    if OPERATIONS[output.node.op].role == "output":
+        top_k = TopK(str(options["table"]), cast(int, options["dim"]), vector.width)
+        return Prediction(output.name, vector.width, top_k=top_k)
     return Prediction(output.name, vector.width, per_token=vector.tokens is not None)
 
 

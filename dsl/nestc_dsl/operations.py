@@ -20,7 +20,7 @@ from nestc_dsl.options import (
     whole,
 )
 
-Role: TypeAlias = Literal["function", "operator", "loss", "metric", "implicit"]
+Role: TypeAlias = Literal["function", "operator", "loss", "metric", "output", "implicit"]
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Operation:
     compares: bool = False  # its operands may be ids
     reads_lengths: bool = False  # of its operand, and nothing else, so that becomes an `ids` node
     passes_gradient: bool = True
-    scores_table: bool = False  # the second operand is a table, and the third its target ids
+    scores_table: bool = False  # the second operand is a table, and any third its target ids
     has_positions: bool = False  # options["longest"] is the `max` of the first operand's list
     has_parameters: bool = False  # then it takes `like = NAME`
     is_random: bool = False
@@ -94,6 +94,10 @@ _X, _AB = ("x",), ("a", "b")
 _TEMPERATURE = Option("temperature", POSITIVE, 0.05)
 _PER_TERM = (SAMPLE_WEIGHT,)
 _loss = partial(Operation, options=(_WEIGHT,), role="loss", keywords=_PER_TERM)
+_metric = partial(Operation, role="metric", keywords=(SAMPLE_WEIGHT, MASK))
+_binary_metric = partial(
+    _metric, operands=("logit", "label"), shape=shapes.binary_metric, target="binary"
+)
 COMPARISONS = {
     "<": "less",
     "<=": "less_equal",
@@ -225,21 +229,37 @@ _ALL = (
         mixes_samples=True,
     ),
     *(
-        Operation(
+        _metric(
             op,
             ("query", "table", "target"),
             sequence_shapes.ranking,
             (Option("k", whole(1, limits.ROWS), 10),),
-            "metric",
             optional=("exclude",),
             broadcasts=False,
             scores_table=True,
         )
         for op in ("hit_rate", "ndcg")
     ),
-    *(
-        Operation(op, ("logit", "label"), shapes.binary_metric, role="metric", target="binary")
-        for op in ("auc", "logloss")
+    _binary_metric("auc", keywords=(Keyword("by", "id"), SAMPLE_WEIGHT, MASK)),
+    *map(_binary_metric, ("logloss", "ne", "calibration")),
+    _metric(
+        "mse_metric",
+        ("prediction", "target"),
+        shapes.against_target,
+        written="mse",
+        fills_target=True,
+    ),
+    _metric("average_metric", _X, shapes.average, written="average"),
+    # Its node has options["table"], and that table's "dim" and "rows".
+    Operation(
+        "top_k",
+        ("query", "table"),
+        sequence_shapes.top_k,
+        (Option("k", _WIDTH),),
+        "output",
+        optional=("exclude",),
+        broadcasts=False,
+        scores_table=True,
     ),
 )
 

@@ -1,4 +1,4 @@
-"""Shape rules of the sequence blocks, sampled softmax and the ranking metrics."""
+"""Shape rules of the sequence blocks, sampled softmax, the ranking metrics and `top_k`."""
 
 from collections.abc import Sequence
 from typing import cast
@@ -40,11 +40,25 @@ def ranking(operands: Sequence[Type], options: Options) -> Type:
     return Vector(1)
 
 
-def _query(operands: Sequence[Type]) -> Vector:
-    query, rows = vector(operands), vector(operands, 2)
-    if query.width != rows.width:
-        message = f"compares this, of width {query.width}, with rows of width {rows.width}"
-        raise ShapeError(message, 0, f"project it with `linear(x, {rows.width})`")
+def top_k(operands: Sequence[Type], options: Options) -> Type:
+    """Of a query, and perhaps the ids to exclude."""
+    k, rows = cast(int, options["k"]), cast(int | None, options["rows"])
+    if _query(operands, cast(int, options["dim"])).tokens:
+        message = f"needs one query a sample, but this is {describe(operands[0])}"
+        raise ShapeError(message, 0, "take the list's `last(...)`")
+    if rows is not None and k > rows:
+        raise ShapeError(f"asks for {k:,} ids, but `{options['table']}` has {rows:,} rows", None)
+    if len(operands) > 1:
+        _list_of_ids(operands, 1, "ids to `exclude`")
+    return Vector(k)
+
+
+def _query(operands: Sequence[Type], dim: int | None = None) -> Vector:
+    """The rows that it is compared with have the width `dim`, or else that of the third operand."""
+    query, dim = vector(operands), dim or vector(operands, 2).width
+    if query.width != dim:
+        message = f"compares this, of width {query.width}, with rows of width {dim}"
+        raise ShapeError(message, 0, f"project it with `linear(x, {dim})`")
     return query
 
 

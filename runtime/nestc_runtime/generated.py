@@ -14,12 +14,13 @@ from nestc_runtime.dense.dropout import Dropout
 from nestc_runtime.dense.graph import DenseGraph, MicroBatch, Output
 from nestc_runtime.dense.lists import Lists
 from nestc_runtime.dense.modules import call_module, load_module
+from nestc_runtime.dense.scored import Scored
 from nestc_runtime.dense.seeds import seeded
 from nestc_runtime.errors import PackageError
 from nestc_runtime.fused.fusion import Fusion, Link
 from nestc_runtime.fused.kernels import Kernel
 from nestc_runtime.sequences import blocks
-from nestc_runtime.sequences.queries import Queries
+from nestc_runtime.sequences.queries import Queries, Search
 from nestc_runtime.sequences.softmax import SampledSoftmax
 from nestc_runtime.tables.kernels import GroupKernels
 from nestc_runtime.training.trainer import Trainer

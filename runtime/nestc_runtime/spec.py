@@ -146,6 +146,16 @@ class Metric:
     kind: str
     table: str | None = None  # whose rows it ranks
     k: int = 0
+    grouped: bool = False  # an `auc` with `by`
+
+
+@dataclass(frozen=True)
+class TopK:
+    """Makes an output the ids of a table's k best rows, for queries of width `dim`."""
+
+    table: str
+    dim: int
+    k: int
 
 
 @dataclass(frozen=True)
@@ -153,6 +163,7 @@ class Prediction:
     name: str
     width: int
     per_token: bool = False
+    top_k: TopK | None = None
 
 
 @dataclass(frozen=True)

@@ -179,7 +179,7 @@ def test_loss_is_an_unweighted_sum(loss):
 
 def test_a_metrics_arguments_have_one_shape():
     model = model_of("dot(h, u)", "loss mse(y, 0)\nmetric quality = auc(y, label)")
-    logits, labels = model.metrics(DATA)["quality"]
+    logits, labels, *_ = model.metrics(DATA)["quality"]
     torch.testing.assert_close(logits, torch.cat([dot(s.h, s.u) for s in samples(model)]))
     assert labels.tolist() == [[1], [1], [1], [1], [0], [1], [1]]
 

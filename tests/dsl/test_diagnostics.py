@@ -19,6 +19,17 @@ def table(*options):
 
 
 CASES = {
+    "metrics": [
+        "metric m = auc(label, label, by = label)",
+        "metric m = ne(label, label, by = user)",
+        "metric m = calibration(items[user], label)",
+        "metric m = auc(label, label, mask = dot(items[user], items[user]))",
+        "graph { y = top_k(items[user], items, 3) }",
+        "output y = top_k(items[user], items)",
+        "output y = top_k(label, items, 3)",
+        "output y = top_k(items[user], items, 1000)",
+        "output y = top_k(items[user], items, 3, exclude = user)",
+    ],
     "syntax": [
         "tabel t (rows = 1, dim = 1)",
         "y = relu(label)",

@@ -1,4 +1,4 @@
-"""The losses, each written as a sum, and the metrics, each as the arguments that it scores."""
+"""The losses, each written as a sum; the metrics and `top_k`, each as what the runtime scores."""
 
 from typing import cast
 
@@ -15,7 +15,7 @@ from nestc_codegen.operations.record import (
     unfused,
 )
 from nestc_codegen.passes import width
-from nestc_codegen.syntax import Expression, attribute, call, literal, runtime
+from nestc_codegen.syntax import Expression, attribute, call, runtime
 from nestc_dsl.program import Node
 
 
@@ -62,17 +62,31 @@ def _softmax_size(node: Node) -> NodeSize:
     return NodeSize(scores * size, scores + 2 * size, launches=10)
 
 
+def _exclude(node: Node, place: int, scope: Scope) -> dict[str, object]:
+    """The ids to exclude and their lengths, if the node has an operand at that place."""
+    if len(node.operands) <= place:
+        return {}
+    ids = node.operands[place]
+    return {"exclude": (scope.supplied(ids), attribute(scope.lists(ids.type.tokens), "lengths"))}
+
+
 def _queries(node: Node, scope: Scope) -> Expression:
     query, rows = scope.arguments(node)
-    keywords = _absent(node.args[1], scope)
-    for excluded in node.operands[3:]:
-        lengths = attribute(scope.lists(excluded.type.tokens), "lengths")
-        keywords["exclude"] = scope.supplied(excluded), lengths
+    keywords = _absent(node.args[1], scope) | _exclude(node, 3, scope)
+    keywords |= keywords_of(node, scope) | {"places": attribute(BATCH, "places")}
     return call(runtime("Queries.of"), query, (rows, scope.supplied(node.args[1])), **keywords)
 
 
+def _top_k(node: Node, scope: Scope) -> Expression:
+    return call(runtime("Search.pack"), *scope.arguments(node), **_exclude(node, 1, scope))
+
+
 def _scored(node: Node, scope: Scope) -> Expression:
-    return literal(tuple(scope.arguments(node)))
+    keywords = keywords_of(node, scope) | _absent(node.keywords.get("by"), scope)
+    if node.type.tokens:
+        keywords["lists"] = scope.lists(node.type.tokens)
+    places = attribute(BATCH, "places")
+    return call(runtime("Scored.of"), places, *scope.arguments(node), **keywords)
 
 
 LOWERINGS = {
@@ -80,6 +94,8 @@ LOWERINGS = {
     "in_batch_softmax": Lowering(_in_batch_softmax, _in_batch_size, None),
     "cross_entropy": unfused(_cross_entropy),
     "sampled_softmax": Lowering(_call_softmax, _softmax_size, None, _build_softmax),
-    **dict.fromkeys(("auc", "logloss"), unfused(_scored)),
+    **dict.fromkeys(("auc", "logloss", "ne", "calibration"), unfused(_scored)),
+    **dict.fromkeys(("mse_metric", "average_metric"), unfused(_scored)),
     **dict.fromkeys(("hit_rate", "ndcg"), unfused(_queries)),
+    "top_k": unfused(_top_k),
 }

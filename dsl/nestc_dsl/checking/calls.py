@@ -21,6 +21,7 @@ _PLACES: dict[Role, str] = {
     "function": "an operation of the graph",
     "loss": "a loss",
     "metric": "a metric",
+    "output": "an `output` of its own",
 }
 _BY_ROLE = {
     role: {each.spelling: each for each in OPERATIONS.values() if each.role == role}

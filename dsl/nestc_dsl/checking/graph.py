@@ -18,6 +18,7 @@ from nestc_dsl.shapes import describe
 from nestc_dsl.source import Span
 
 _OPERATORS = {"+": "add", "-": "sub", "*": "mul", "/": "div", **COMPARISONS}
+_OUTPUTS = {name for name, operation in OPERATIONS.items() if operation.role == "output"}
 
 
 class Graph:
@@ -49,6 +50,8 @@ class Graph:
         return self._call(written, role)
 
     def output(self, written: Expression) -> Node:
+        if isinstance(written, syntax.Call) and written.function.text in _OUTPUTS:
+            return self._call(written, "output")
         node = self._operand(written).node
         if not isinstance(node.type, Vector):
             cause = f"an output must be a vector, but this is {describe(node.type)}"
@@ -148,7 +151,9 @@ class Graph:
         )
         table = self._table(written.pop(1)) if operation.scores_table else None
         operands = [self._operand(operand) for operand in written]
-        if table:
+        if table and role == "output":
+            options = {**options, "table": table.name, "dim": table.dim, "rows": table.rows}
+        elif table:
             operands = with_target_rows(self.nodes, table, operands)
             options = {**options, "table": table.name}
             if "negatives" in options:

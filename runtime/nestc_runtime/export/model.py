@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Self
+from typing import Self, cast
 
 import torch
 from safetensors import safe_open
@@ -14,6 +14,7 @@ from nestc_runtime.dense.state import graph_state, load_graph_state
 from nestc_runtime.dense.whole_batch import looked_up
 from nestc_runtime.errors import NestError
 from nestc_runtime.export.tables import DynamicTable, FixedTable
+from nestc_runtime.sequences.queries import Search, best_rows
 from nestc_runtime.spec import Prediction, Spec, Table
 
 
@@ -47,7 +48,17 @@ class ExportedModel(nn.Module):
         columns = checked(snapshot(batch, {each.name for each in spec.inputs}), spec, spec.predict)
         if not columns.samples:
             return {output.name: _nothing(output) for output in spec.outputs}
-        return dict(self.dense.outputs(looked_up(columns, spec.predict, self._rows, self._device)))
+        outputs = self.dense.outputs(looked_up(columns, spec.predict, self._rows, self._device))
+        return {each.name: self._finished(each, outputs[each.name]) for each in spec.outputs}
+
+    def _finished(self, declared: Prediction, output: Output) -> Output:
+        """The dense graph gives only the queries of a `top_k`. They are ranked on the host."""
+        if not (top_k := declared.top_k):
+            return output
+        table = cast(FixedTable, self.tables[self._table_places[top_k.table]])
+        search = Search.unpack(output[0].cpu(), output[1].cpu(), top_k.dim)
+        ids = table.ids if isinstance(table, DynamicTable) else torch.arange(len(table.weight))
+        return best_rows(search, [(ids.cpu(), table.weight.cpu())], top_k.k).ids.to(self._device)
 
     def _rows(self, table: str, ids: Tensor) -> Tensor:
         rows: Tensor = self.tables[self._table_places[table]](ids.to(self._device))
@@ -66,5 +77,5 @@ def _table(table: Table, saved: Mapping[str, Tensor], seed: int) -> nn.Module:
 
 
 def _nothing(output: Prediction) -> Output:
-    values = torch.empty(0, output.width, dtype=torch.float32)
+    values = torch.empty(0, output.width, dtype=torch.int64 if output.top_k else torch.float32)
     return (values, torch.empty(0, dtype=torch.int64)) if output.per_token else values

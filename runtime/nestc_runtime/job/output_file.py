@@ -20,7 +20,6 @@ _BYTES_AT_ONCE = 16 << 20
 
 class OutputFile:
     def __init__(self, file: BinaryIO, as_text: bool) -> None:
-        self.samples = 0
         self._file, self._as_text = file, as_text
         self._writer: pa.csv.CSVWriter | pa.parquet.ParquetWriter | None = None
         self._waiting: list[pa.Table] = []
@@ -29,7 +28,6 @@ class OutputFile:
     def add(self, outputs: Mapping[str, Output]) -> None:
         table = pa.table({name: self._column(output) for name, output in outputs.items()})
         self._waiting.append(table)
-        self.samples += len(table)
         self._bytes += table.nbytes
         if self._bytes >= _BYTES_AT_ONCE:
             self.flush()

@@ -15,6 +15,7 @@ from nestc_runtime.job.folder import Report
 from nestc_runtime.job.output_file import output_file
 from nestc_runtime.job.rank import Rank
 from nestc_runtime.job.tasks import Evaluation, Inference
+from nestc_runtime.model.ranking import require_finite
 
 
 def evaluate(rank: Rank, task: Evaluation) -> Report:
@@ -23,8 +24,7 @@ def evaluate(rank: Rank, task: Evaluation) -> Report:
     samples = torch.zeros(1, dtype=torch.int64)
 
     def counted(batch: Batch) -> Batch:
-        column = next(iter(batch.values()))
-        samples.add_(len(column if isinstance(column, Tensor) else column[1]))
+        samples.add_(_rows_in(batch))
         return batch
 
     with rank.trained(task.checkpoint) as (trainer, checkpoint):
@@ -40,16 +40,25 @@ def predict(rank: Rank, task: Inference) -> Report:
     with ExitStack() as stack:
         file = stack.enter_context(output_file(Path(task.output))) if rank.leads else None
         with rank.trained(task.checkpoint) as (trainer, checkpoint):
+            rows = 0
             for own in trainer.predict(data.batches()):
                 outputs = {name: _gathered(output, network) for name, output in own.items()}
+                for name, output in outputs.items():
+                    require_finite(f"the output `{name}`", output, rows)
+                rows += _rows_in(outputs)
                 if file:
                     file.add(outputs)
-    return {"samples": file.samples if file else 0} | _origin(checkpoint, network)
+    return {"samples": rows} | _origin(checkpoint, network)
 
 
 def _origin(checkpoint: Checkpoint, network: Network) -> Report:
     steps = checkpoint.manifest.steps
     return {"steps": steps, "ranks": network.size, "checkpoint": str(checkpoint.folder)}
+
+
+def _rows_in(columns: Batch) -> int:
+    column = next(iter(columns.values()))
+    return len(column if isinstance(column, Tensor) else column[1])
 
 
 def _gathered(output: Output, network: Network) -> Output:

@@ -18,6 +18,7 @@ from nestc_runtime.distributed.network import Network
 from nestc_runtime.errors import StepError
 from nestc_runtime.model.dense import DenseModel
 from nestc_runtime.model.package import LoadedPackage
+from nestc_runtime.model.ranking import with_top_k
 from nestc_runtime.model.warm_up import warm_up, warm_up_attention, warm_up_fused
 from nestc_runtime.tables.memory import refuse_too_large
 from nestc_runtime.tables.placement import Placement
@@ -71,7 +72,9 @@ class ShardedModel:
             location, attention = self.device.location, self.package.attention
             inputs = looked_up(columns, needs, self.lookup, location, attention)
             results: Mapping[str, Any] = run_pass(self.dense.graph, name, inputs)
-            return map_tensors(Tensor.cpu, results)
+            results = map_tensors(Tensor.cpu, results)
+        outputs = () if name in ("train", "evaluate") else spec.outputs
+        return with_top_k(results, outputs, self.shard, self.network) if outputs else results
 
     def lookup(self, table: str, ids: Tensor) -> Tensor:
         """The float32 rows of these ids, which may lie on any rank. It is a collective."""

@@ -24,6 +24,7 @@ from nestc_runtime.distributed.network import Network
 from nestc_runtime.model import state_dict
 from nestc_runtime.model.metrics.evaluation import Evaluator
 from nestc_runtime.model.package import LoadedPackage, forget_if_recompiled
+from nestc_runtime.model.ranking import with_top_k
 from nestc_runtime.model.sharded import ShardedModel
 from nestc_runtime.plan.timeline import Timeline, trace_text
 from nestc_runtime.training.learning_rate import warn_if_rate_is_zero
@@ -108,11 +109,15 @@ class Trainer:
 
     def predict(self, batches: Iterable[Batch]) -> Iterator[dict[str, Output]]:
         """The program's outputs for each of this rank's batches. Every rank must finish it."""
+        declared, rows = self.spec.outputs, 0
         for totals in self._pipeline.results("predict", batches):
+            outputs = {output.name: in_order(totals.results, output) for output in declared}
+            if any(output.top_k for output in declared):
+                model = self._pipeline.drain()  # whose collectives must not mix with the ranking's
+                outputs = with_top_k(outputs, declared, model.shard, model.network, rows)
+            rows += totals.routed.samples
             if totals.routed.has_batch:
-                yield {
-                    output.name: in_order(totals.results, output) for output in self.spec.outputs
-                }
+                yield outputs
 
     def state_dict(self) -> dict[str, Tensor]:
         """Copies of all the weights, whole on every rank: for models that fit."""

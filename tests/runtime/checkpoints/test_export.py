@@ -30,6 +30,7 @@ loss   sampled_softmax(past, users, drop_first(seen), negatives = 4)
 metric hits = hit_rate(last(past), users, last(seen), k = 3)
 output past = past
 output pairs = pairs
+output best = top_k(last(past), users, 3, exclude = seen)
 """,
 )
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from nestc_runtime.model.metrics import evaluation as metrics
-from nestc_runtime.model.metrics import ranking
+from nestc_runtime.sequences import queries as ranking
 from tests.support.ranks import build, on_ranks
 from tests.support.reference import shares
 
@@ -80,6 +80,36 @@ def test_ranks_are_those_of_a_full_sort(package, ranks, monkeypatch):
     }
     assert list(found) == list(expected)
     assert found == pytest.approx({name: float(value) for name, value in expected.items()})
+
+
+def test_a_mask_and_weights_apply_to_a_ranking_metric():
+    text = PROGRAM.partition("metric hits")[0] + "input w : float\n"
+    text += "metric hits = hit_rate(query, items, target, k = 1, sample_weight = w, mask = w < 9)"
+    rows = torch.tensor([[1.0, 0.0]] + [[0.0, 1.0]] * 39)
+    batch = batch_of(rows[:1].expand(4, 2), [[0], [1], [0], []])
+    found = evaluate(build(text), 2, rows, [batch | {"w": torch.tensor([3.0, 1, 9, 5])}])
+    assert found == {"hits": 0.75}
+
+
+def test_a_target_with_no_row_in_a_dynamic_table_is_a_miss():
+    package = build("""pipeline unseen
+    input query : floats(2)
+    input item  : id
+    table items (rows = dynamic, dim = 2)
+    loss mse(items[item], query)
+    metric hits = hit_rate(query, items, item, k = 10)
+    metric gain = ndcg(query, items, item, k = 10)""")
+
+    def body(trainer):
+        def batch(*items):
+            return {"query": torch.ones(len(items), 2), "item": torch.tensor(items)}
+
+        untrained = trainer.evaluate([batch(10)])
+        list(trainer.train([batch(10, 11)]))
+        return untrained, trainer.evaluate([batch(999)]), trainer.evaluate([batch(10, 999)])["hits"]
+
+    missed = {"hits": 0, "gain": 0}
+    assert on_ranks(package, 2, body) == [(missed, missed, 0.5)] * 2
 
 
 def test_with_no_target_a_metric_is_undefined(package):

@@ -1,5 +1,6 @@
-"""Metrics over all ranks' samples. Each is NaN where it is undefined."""
+"""Metrics over all ranks' samples, with one record each. A metric is NaN where it is undefined."""
 
+import json
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
@@ -8,124 +9,136 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
+from nestc_runtime.dense.scored import Scored
 from nestc_runtime.distributed.network import Network
-from nestc_runtime.model.metrics.ranking import gather_queries, rows_ahead
+from nestc_runtime.model.metrics.auc import Auc
+from nestc_runtime.model.ranking import gather_queries, not_finite, target_places
 from nestc_runtime.model.sharded import ShardedModel
 from nestc_runtime.sequences.queries import Queries
 from nestc_runtime.spec import Metric
 
 QUERIES_AT_ONCE = 1 << 14  # each pass over a table ranks about this many samples
 
+Term = Callable[[Tensor, Tensor], Tensor]
+"""A number for each of the values, given them and their labels."""
+
 
 class Accumulator(Protocol):
-    def add(self, scores: Tensor, labels: Tensor) -> None: ...
+    def add(self, scored: Scored) -> None: ...
 
     def total(self, network: Network) -> float:
         """A collective, with the same result on every rank."""
 
 
-class LogLoss:
-    def __init__(self) -> None:
-        self._sum_and_count = torch.zeros(2, dtype=torch.float64)
+class Means:
+    """A metric that is a function of some terms' weighted means, over the width and the samples."""
 
-    def add(self, scores: Tensor, labels: Tensor) -> None:
-        losses = binary_cross_entropy_with_logits(scores.double(), labels.double(), reduction="sum")
-        self._sum_and_count += torch.tensor([losses.item(), scores.numel()], dtype=torch.float64)
+    def __init__(self, *terms: Term, finish: Callable[..., Tensor] = lambda mean: mean) -> None:
+        self._terms, self._finish = terms, finish
+        self._sums = torch.zeros(1 + len(terms), dtype=torch.float64)
 
-    def total(self, network: Network) -> float:
-        network.all_reduce(self._sum_and_count)
-        return float(self._sum_and_count[0] / self._sum_and_count[1])
-
-
-class Auc:
-    """Exact, ties counting half. It keeps every score: four bytes a sample, on each rank."""
-
-    def __init__(self) -> None:
-        self._positives = [torch.empty(0, dtype=torch.float32)]
-        self._negatives = [torch.empty(0, dtype=torch.float32)]
-
-    def add(self, scores: Tensor, labels: Tensor) -> None:
-        self._positives.append(scores[labels > 0.5].cpu())
-        self._negatives.append(scores[labels <= 0.5].cpu())
+    def add(self, scored: Scored) -> None:
+        values = scored.values.double()
+        labels = values if scored.labels is None else scored.labels.double()
+        ones = values.new_ones(len(values))
+        terms = torch.stack([ones, *(term(values, labels).mean(1) for term in self._terms)])
+        self._sums += terms @ (ones if scored.weights is None else scored.weights[:, 0].double())
 
     def total(self, network: Network) -> float:
-        positives = torch.cat(list(network.all_gather(torch.cat(self._positives))))
-        negatives = torch.cat(list(network.all_gather(torch.cat(self._negatives)))).sort().values
-        pairs = len(positives) * len(negatives)
-        if not pairs or positives.isnan().any() or negatives.isnan().any():
-            return math.nan
-        below = torch.searchsorted(negatives, positives).sum()
-        not_above = torch.searchsorted(negatives, positives, right=True).sum()
-        return int(below + not_above) / (2 * pairs)
+        network.all_reduce(self._sums)
+        result = float(self._finish(*self._sums[1:] / self._sums[0]))
+        return result if math.isfinite(result) else math.nan
 
 
-_ACCUMULATORS: Mapping[str, Callable[[], Accumulator]] = {"auc": Auc, "logloss": LogLoss}
+def _log_loss(logits: Tensor, labels: Tensor) -> Tensor:
+    return binary_cross_entropy_with_logits(logits, labels, reduction="none")
 
-_GAINS: Mapping[str, Callable[[Tensor], Tensor]] = {
-    "hit_rate": torch.ones_like,
-    "ndcg": lambda ahead: 1 / torch.log2(ahead + 2),
+
+def _label(_: Tensor, labels: Tensor) -> Tensor:
+    return labels
+
+
+def _over_entropy(loss: Tensor, rate: Tensor) -> Tensor:
+    """Divides by the log loss of always predicting the mean label."""
+    return loss / -(rate.xlogy(rate) + (1 - rate).xlogy(1 - rate))
+
+
+def _ranked(metric: Metric, gain: Callable[[Tensor], Tensor]) -> Means:
+    """Its values are how many rows come before each target. Only the first k gain anything."""
+    return Means(lambda ahead, _: gain(ahead) * (metric.k - ahead).clamp(0, 1))
+
+
+METRICS: Mapping[str, Callable[[Metric], Accumulator]] = {
+    "auc": lambda metric: Auc(metric.grouped),
+    "logloss": lambda _: Means(_log_loss),
+    "ne": lambda _: Means(_log_loss, _label, finish=_over_entropy),
+    "calibration": lambda _: Means(lambda logits, _: logits.sigmoid(), _label, finish=torch.div),
+    "mse": lambda _: Means(lambda values, labels: (values - labels).square()),
+    "average": lambda _: Means(lambda values, _: values),
+    "hit_rate": lambda metric: _ranked(metric, torch.ones_like),
+    "ndcg": lambda metric: _ranked(metric, lambda ahead: 1 / torch.log2(ahead + 2)),
 }
-"""What a target among the first k is worth, given how many rows are ahead of it."""
-
-
-class Rankings:
-    """`hit_rate` and `ndcg`. Samples wait here until there are enough for a pass over a table."""
-
-    def __init__(self, metrics: Sequence[Metric]) -> None:
-        self.waiting: dict[Metric, list[Sequence[Tensor]]] = {metric: [] for metric in metrics}
-        self._sums = {metric: torch.zeros(2, dtype=torch.float64) for metric in metrics}
-
-    def rank(self, model: ShardedModel) -> None:
-        """A collective."""
-        done: list[tuple[str | None, Queries, Tensor]] = []
-        for metric, waiting in self.waiting.items():
-            shard, network = model.shard, model.network
-            table = next(table for table in shard.tables if table.name == metric.table)
-            queries = gather_queries(waiting, shard.columns(table)["weight"].shape[1], network)
-            waiting.clear()
-            known = (x for name, other, x in done if name == table.name and queries.same_as(other))
-            if (ahead := next(known, None)) is None:
-                pieces = ((ids, columns["weight"]) for ids, columns in shard.dump(table))
-                network.all_reduce(ahead := rows_ahead(queries, pieces))
-                done.append((table.name, queries, ahead))
-            gains = _GAINS[metric.kind](ahead) * (metric.k - ahead).clamp(0, 1)
-            self._sums[metric] += gains.new_tensor([gains.sum(), len(gains)])
-
-    def totals(self) -> dict[str, float]:
-        return {metric.name: float(sums[0] / sums[1]) for metric, sums in self._sums.items()}
 
 
 class Evaluator:
-    """All of a program's metrics, over one run. Every rank tells it of every batch."""
+    """Computes all of a program's metrics over one run. Every rank tells it of every batch."""
 
     def __init__(self, model: ShardedModel, drain: Callable[[], object] = lambda: None) -> None:
         """`drain` stops a pipeline in flight, whose collectives must not mix with the ranking's."""
-        metrics = self._metrics = model.spec.metrics
         self._model, self._drain = model, drain
-        self._accumulators = {m.name: _ACCUMULATORS[m.kind]() for m in metrics if not m.table}
-        self._rankings = Rankings([metric for metric in metrics if metric.table])
-        self._unranked = 0  # of all ranks' samples, so that all decide alike
+        self._accumulators = {m: METRICS[m.kind](m) for m in model.spec.metrics}
+        self._waiting: dict[Metric, list[Queries]] = {m: [] for m in self._accumulators if m.table}
+        self._rows = self._ranked_rows = 0  # of all ranks, so that all decide alike
+        self._faults: list[tuple[int, str, float]] = []  # at most one: a row, a metric and a value
 
     def add(self, results: Sequence[Mapping[str, Any]], samples: int) -> None:
-        """Takes what `evaluate` gave for each micro-batch, and the global batch's size."""
+        """Takes what the dense graph gave for each micro-batch, and the global batch's size."""
         for result in results:
-            for name, accumulator in self._accumulators.items():
-                accumulator.add(*result[name])
-            for metric, waiting in self._rankings.waiting.items():
-                waiting.append(tuple(result[metric.name]))
-        self._unranked += samples
-        if self._unranked >= QUERIES_AT_ONCE:
+            for metric, accumulator in self._accumulators.items():
+                if metric.table:
+                    self._waiting[metric].append(queries := Queries(*result[metric.name]))
+                    self._note_faults(metric, queries.places, queries.vectors, queries.weights)
+                else:
+                    accumulator.add(scored := Scored(*result[metric.name]))
+                    self._note_faults(metric, scored.places, *scored[:3])
+        self._rows += samples
+        if self._rows - self._ranked_rows >= QUERIES_AT_ONCE:
             self._rank()
 
     def results(self) -> dict[str, float]:
-        self._rank()
+        """A collective. It raises `BatchError` if any rank gave a metric what is not finite."""
         network = self._model.network
-        found = {name: each.total(network) for name, each in self._accumulators.items()}
-        found |= self._rankings.totals()
-        return {metric.name: found[metric.name] for metric in self._metrics}
+        faults = (json.loads(text) for text in network.all_gather_text(json.dumps(self._faults)))
+        for row, name, value in sorted(fault for found in faults for fault in found)[:1]:
+            raise not_finite(f"an argument of the metric `{name}`", value, row)
+        self._rank()
+        return {metric.name: each.total(network) for metric, each in self._accumulators.items()}
+
+    def _note_faults(self, metric: Metric, places: Tensor | None, *columns: Tensor | None) -> None:
+        for column in columns:
+            if places is not None and column is not None:
+                wrong = (~column.isfinite() & (places[:, None] >= 0)).nonzero()
+                if len(wrong):
+                    item, part = wrong[places[wrong[:, 0]].argmin()]
+                    fault = self._rows + int(places[item]), metric.name, float(column[item, part])
+                    self._faults = [min([fault, *self._faults], key=lambda fault: fault[0])]
 
     def _rank(self) -> None:
-        if self._unranked and self._rankings.waiting:
-            self._drain()
-            self._rankings.rank(self._model)
-        self._unranked = 0
+        """Ranks the waiting targets of all ranks. Metrics with the same queries share one pass."""
+        if self._rows == self._ranked_rows or not self._waiting:
+            return
+        self._drain()
+        self._ranked_rows, shard, network = self._rows, self._model.shard, self._model.network
+        done: list[tuple[str | None, Queries, Tensor]] = []
+        for metric, waiting in self._waiting.items():
+            table = next(table for table in shard.tables if table.name == metric.table)
+            queries = gather_queries(waiting, shard.columns(table)["weight"].shape[1], network)
+            waiting.clear()
+            known = (
+                x for name, other, x in done if name == table.name and queries.rank_like(other)
+            )
+            if (ahead := next(known, None)) is None:
+                ahead = target_places(queries, table.name, shard, network)
+                done.append((table.name, queries, ahead))
+            if network.rank == 0:  # every rank has all of them
+                self._accumulators[metric].add(Scored(ahead[:, None], weights=queries.weights))

@@ -13,6 +13,8 @@ from nestc_runtime.training.stages.values import PartResult
 
 
 def in_order(results: Sequence[PartResult], output: Prediction) -> Output:
+    if output.top_k:  # still its queries, as `Search.pack` gives them
+        output = Prediction(output.name, 1, per_token=True)
     no_values = torch.empty(0, output.width, dtype=torch.float32)
     no_integers = torch.empty(0, dtype=torch.int64)
     order = _joined([result.samples for result in results], no_integers).argsort()

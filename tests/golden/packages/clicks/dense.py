@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 # isort: split
-from nestc_runtime.generated import DenseGraph, MicroBatch, Output, loss, seeded
+from nestc_runtime.generated import DenseGraph, MicroBatch, Output, Scored, loss, seeded
 
 
 class Dense(DenseGraph):
@@ -39,7 +39,7 @@ class Dense(DenseGraph):
         )
         hidden = torch.relu_(self.hidden(x))
         logit = self.logit(hidden)
-        return {"auc": (logit, is_click)}
+        return {"auc": Scored.of(batch.places, logit, is_click)}
 
     def outputs(self, batch: MicroBatch) -> dict[str, Output]:
         users_user_id, videos_video_id, tabs_tab = batch.lookups

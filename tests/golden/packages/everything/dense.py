@@ -12,6 +12,7 @@ from nestc_runtime.generated import (
     Lists,
     MicroBatch,
     Output,
+    Scored,
     call_module,
     layers,
     load_module,
@@ -123,8 +124,13 @@ class Dense(DenseGraph):
         tower = call_module(self.tower, "tower", [me, (seen, history.lengths)], out=4)
         logit = self.logit(crossed) + products.dot(torch.tanh(tower), me)
         return {
-            "auc": (logit, label),
-            "logloss": (products.dot(seen, seen_part), history.spread(label)),
+            "auc": Scored.of(batch.places, logit, label),
+            "logloss": Scored.of(
+                batch.places,
+                products.dot(seen, seen_part),
+                history.spread(label),
+                lists=history,
+            ),
         }
 
     def outputs(self, batch: MicroBatch) -> dict[str, Output]:
