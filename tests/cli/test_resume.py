@@ -11,10 +11,10 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from nestc_runtime.checkpoints import series
-from nestc_runtime.checkpoints.manifest import read_manifest
 from nestc_runtime.distributed.network import Network
 from nestc_runtime.job import votes
 from nestc_runtime.job.progress import EpochProgress
+from tests.support.runs import checksums, saved
 
 RUN = "train tiny.nest --data data.csv --shuffle --seed 3 --set batch=8 --json --checkpoint"
 
@@ -28,14 +28,6 @@ def data(program):
 def write_data(name, rows):
     lines = (f"{row % 20},{row % 3} {row % 7},{row % 2}\n" for row in range(rows))
     Path(name).write_text("user,seen,click\n" + "".join(lines))
-
-
-def saved(folder="run"):
-    return [int(path.name[5:]) for path in sorted(Path(folder).glob("step-*"))]
-
-
-def checksums(folder):
-    return [part.sha256 for part in read_manifest(Path(folder)).parts]
 
 
 @pytest.fixture
@@ -79,11 +71,13 @@ def test_a_finished_run_repeats_its_report_goes_on_or_takes_new_data(nestc_here)
 
 def test_a_run_that_cannot_go_on_mid_epoch_is_refused_unless_told_to_restart(nestc_here, stopped):
     write_data("other.csv", 36)
+    Path("shorter.nest").write_text(Path("tiny.nest").read_text().replace("max = 3", "max = 2"))
     changes = {
         ("--seed 3", "--seed 4"): "was saved with --seed 3, not 4",
         ("--shuffle", ""): "2 batches into epoch 2, and cannot go on from there, because the run",
         ("batch=8", "batch=4"): "saved with batch = 8, not 4",
         ("data.csv", "other.csv"): "the data has changed",
+        ("tiny.nest", "shorter.nest"): "and with them the order of --shuffle",
     }
     for change, message in changes.items():
         assert message in nestc_here(f"{RUN.replace(*change)} run").json["error"]

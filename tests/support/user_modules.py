@@ -50,3 +50,22 @@ class Counting(nn.Module):
     def forward(self, x):
         self.seen += len(x)
         return x
+
+
+class Calibrated(nn.Module):
+    """Its extra state is whatever a test has put in `Calibrated.state`."""
+
+    state = None
+
+    def __init__(self):
+        super().__init__()
+        self.own = Calibrated.state
+
+    def forward(self, x):
+        return x * self.own["scale"] if isinstance(self.own, dict) else x
+
+    def get_extra_state(self):
+        return self.own
+
+    def set_extra_state(self, state):
+        self.own = state

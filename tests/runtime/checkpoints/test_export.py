@@ -5,11 +5,14 @@ import importlib
 import sys
 
 import pytest
+import torch
 
 from nestc.cli import app
+from nestc_runtime.errors import StateError
 from tests.support.commands import run_ranks_here
 from tests.support.ranks import build
 from tests.support.resumable import PROGRAM, assert_same, batches, train
+from tests.support.user_modules import Calibrated
 
 EVERY_OPERATION = PROGRAM.replace("input price", "input times : ids(max = 3)\ninput price").replace(
     "  logit  = linear(hidden, 1)\n}\n",
@@ -78,3 +81,50 @@ def libraries_of(file):
             yield from (alias.name.partition(".")[0] for alias in statement.names)
         elif isinstance(statement, ast.ImportFrom) and not statement.level:
             yield statement.module.partition(".")[0]
+
+
+WITH_EXTRA_STATE = """\
+pipeline extra
+input x : float
+graph {
+  y = module("tests.support.user_modules:Calibrated", x, out = 1)
+  z = linear(y, 1)
+}
+loss mse(z, 0)
+output y = y
+"""
+
+
+@pytest.mark.parametrize(
+    "state", [{"scale": 3.0, 7: (torch.arange(3), [None, "é"], {2})}, torch.arange(5.0)]
+)
+def test_a_modules_extra_state_is_saved_loaded_and_exported(export, tmp_path, monkeypatch, state):
+    package = build(WITH_EXTRA_STATE)
+    monkeypatch.setattr(Calibrated, "state", state)
+    with package.Trainer() as trainer:
+        trainer.save(tmp_path / "saved")
+        weights = trainer.state_dict()
+    monkeypatch.setattr(Calibrated, "state", {"scale": 1.0})
+    graphs = [export(WITH_EXTRA_STATE, tmp_path / "saved").dense]
+    for load, source in (("load", tmp_path / "saved"), ("load_state_dict", weights)):
+        with package.Trainer() as trainer:
+            getattr(trainer, load)(source)
+            graphs.append(trainer.model.dense.graph)
+    assert [repr(graph.state_dict()["y._extra_state"]) for graph in graphs] == [repr(state)] * 3
+
+
+def test_extra_state_that_would_need_pickle_is_refused_by_name(tmp_path, monkeypatch):
+    monkeypatch.setattr(Calibrated, "state", [range(3)])
+    refusal = pytest.raises(StateError, match=r"`y._extra_state` cannot be saved.* class `range`")
+    with build(WITH_EXTRA_STATE).Trainer() as trainer, refusal:
+        trainer.save(tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_tracing_an_export_is_refused_since_it_would_freeze_the_batch(export, tmp_path):
+    with build(PROGRAM).Trainer() as trainer:
+        trainer.save(tmp_path / "saved")
+        (batch,) = batches(trainer, 0, 1)
+    batch = {name: x for name, x in batch.items() if name != "seen"}
+    with pytest.raises(Exception, match=r"torch.jit.trace would keep this batch's ids"):
+        torch.jit.trace(export(PROGRAM, tmp_path / "saved"), (batch,), strict=False)
