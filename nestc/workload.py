@@ -230,15 +230,16 @@ def dense_size(program: Program, workload: Workload) -> DenseSize:
     training = slices(program)[0]
     computed = (node for node in training.nodes if node not in training.supplied)
     sizes = [
-        _for_a_sample(node, workload.length(node.type.tokens))
+        _for_a_sample(node, workload)
         for node in computed
         if isinstance(node.type, Vector) and node.op != "input"
     ]
     return DenseSize(*map(sum, zip(*map(astuple, sizes), strict=True)))
 
 
-def _for_a_sample(node: Node, tokens: float) -> DenseSize:
-    size = LOWERINGS[node.op].size(node)
-    products = tokens * (size.products + tokens * size.attention)
+def _for_a_sample(node: Node, workload: Workload) -> DenseSize:
+    size, tokens = LOWERINGS[node.op].size(node), workload.length(node.type.tokens)
+    met = workload.length(size.against) if size.against else tokens
+    products = tokens * (size.products + met * size.attention)
     parameters = 0 if node.like else size.parameters
     return DenseSize(products, tokens * size.floats, parameters, size.launches)

@@ -8,9 +8,11 @@ from typing import cast
 from nestc_codegen.kernels import state_of
 from nestc_codegen.operations import LOWERINGS
 from nestc_codegen.passes import lower_ids, slices
+from nestc_codegen.prefixes import CachedPasses, cached_passes
 from nestc_dsl import program as ir
 from nestc_dsl.operations import OPERATIONS
 from nestc_runtime.spec import (
+    RANK,
     Call,
     Cost,
     Group,
@@ -18,6 +20,7 @@ from nestc_runtime.spec import (
     Input,
     Loss,
     Metric,
+    Pass,
     Prediction,
     Spec,
     Table,
@@ -29,7 +32,7 @@ def lower(program: ir.Program) -> Spec:
     train, evaluate, predict = (
         replace(each.needs, costs=_costs(program.needed_by(each.roots))) for each in slices(program)
     )
-    schedule = program.train.lr_schedule
+    schedule, cached = program.train.lr_schedule, cached_passes(program)
     return Spec(
         name=program.name,
         inputs=_inputs(program),
@@ -49,20 +52,36 @@ def lower(program: ir.Program) -> Spec:
         lr_schedule=_call(schedule) if schedule else None,
         sample_group=program.sample_group,
         copies=program.schedule.groups,
+        further_passes=_cached_needs(cached) if cached else {},
+        prefixes=tuple(cached.extensions) if cached else (),
     )
+
+
+def _cached_needs(cached: CachedPasses) -> dict[str, Pass]:
+    ranked = (node for node in cached.rank.nodes if node not in cached.blocks)
+    extensions = {
+        prefix.extend: replace(part.needs, costs=_costs(part.nodes))
+        for prefix, part in cached.extensions.items()
+    }
+    return extensions | {RANK: replace(cached.rank.needs, costs=_costs(ranked))}
 
 
 def _costs(nodes: Iterable[ir.Node]) -> tuple[Cost, ...]:
     """Multiply-adds and floats written, by list. Nothing if all samples cost the same."""
     each: Counter[Ids | None] = Counter()
     squared: Counter[Ids | None] = Counter()
+    crossed = []
     for node in nodes:
         if isinstance(node.type, ir.Vector):
             size = LOWERINGS[node.op].size(node)
             tokens = lower_ids(node.type.tokens) if node.type.tokens else None
             each[tokens] += size.products + size.floats
-            squared[tokens] += size.attention
-    return tuple(Cost(tokens, each[tokens], squared[tokens]) for tokens in each if any(each))
+            if size.against:
+                crossed.append(Cost(tokens, 0, size.attention, lower_ids(size.against)))
+            else:
+                squared[tokens] += size.attention
+    own = (Cost(tokens, each[tokens], squared[tokens]) for tokens in each if any(each))
+    return (*own, *crossed)
 
 
 def _inputs(program: ir.Program) -> tuple[Input, ...]:
@@ -110,7 +129,8 @@ def _prediction(output: ir.Output) -> Prediction:
     if OPERATIONS[output.node.op].role == "output":
         top_k = TopK(str(options["table"]), cast(int, options["dim"]), vector.width)
         return Prediction(output.name, vector.width, top_k=top_k)
-    return Prediction(output.name, vector.width, per_token=vector.tokens is not None)
+    follows = vector.tokens.input if vector.tokens else None
+    return Prediction(output.name, vector.width, per_token=bool(follows), follows=follows)
 
 
 def _groups(tables: Iterable[ir.Table]) -> tuple[Group, ...]:

@@ -1,6 +1,6 @@
 """What each of training, evaluation and prediction computes, and what it is given."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import cast
 
@@ -27,9 +27,9 @@ class Slice:
 def slices(program: Program) -> tuple[Slice, Slice, Slice]:
     """Training's, evaluation's and prediction's."""
     return (
-        _slice(program, (loss.node for loss in program.losses)),
-        _slice(program, (metric.node for metric in program.metrics)),
-        _slice(program, (output.node for output in program.outputs)),
+        slice_of(program, (loss.node for loss in program.losses)),
+        slice_of(program, (metric.node for metric in program.metrics)),
+        slice_of(program, (output.node for output in program.outputs)),
     )
 
 
@@ -41,18 +41,20 @@ def width(node: Node) -> int:
     return cast(ir.Vector, node.type).width
 
 
-def _slice(program: Program, found: Iterable[Node]) -> Slice:
+def slice_of(program: Program, found: Iterable[Node], given: Collection[Node] = ()) -> Slice:
+    """The `given` nodes' values are at hand, so what only they read is left out."""
     roots = tuple(found)
-    reached = program.needed_by(roots)
+    reached = program.needed_by(roots, given)
     computed = set(roots)
     for node in reversed(reached):
-        if node in computed and not _lookup(node):
+        if node in computed and not _lookup(node) and node not in given:
             computed.update(argument for argument in node.args if argument.op != "ids")
     nodes = tuple(node for node in reached if node in computed)
     lookups = {node: lookup for node in nodes if (lookup := _lookup(node))}
-    targets = {key: target for node in nodes for key, target in _targets(node)}
-    inputs = {_input(node) for node in reached}
-    pairs = ((lower_ids(a), lower_ids(b)) for node in reached for a, b in node.aligned)
+    reading = [node for node in nodes if node not in given]
+    targets = {key: target for node in reading for key, target in _targets(node)}
+    inputs = {input_of(node) for node in reached}
+    pairs = ((lower_ids(a), lower_ids(b)) for node in reading for a, b in node.aligned)
     needs = Pass(
         inputs=tuple(declared.name for declared in program.inputs if declared.name in inputs),
         lookups=tuple(dict.fromkeys(lookups.values())),
@@ -69,7 +71,8 @@ def _ids(node: Node) -> Ids:
     return lower_ids(cast(ir.Index, node.type).ids)
 
 
-def _input(node: Node) -> str | None:
+def input_of(node: Node) -> str | None:
+    """The input that the node is, or is a part of."""
     if node.op == "input":
         return str(node.options["name"])
     return _ids(node).input if node.op == "ids" else None

@@ -22,13 +22,14 @@ class ProgramError(Exception):
     def __str__(self) -> str:
         lines = [f"error: {self.cause}"]
         if self.span:
-            lines += _excerpt(self.span)
+            lines += excerpt(self.span)
         if self.help:
             lines.append(f"help: {self.help}")
         return "\n".join(map(_printable, lines))
 
 
-def _excerpt(span: Span) -> list[str]:
+def excerpt(span: Span) -> list[str]:
+    """Where it is, its line, and carets under it."""
     line, offset = span.line_text, span.column - 1
     if len(line) > _LINE_WIDTH:
         start = max(0, offset - _LINE_WIDTH // 2)
@@ -39,8 +40,8 @@ def _excerpt(span: Span) -> list[str]:
     carets = "^" * max(1, min(span.end - span.start, len(line) - offset))
     margin = " " * len(str(span.line))
     return [
-        f"{margin}--> {span}",
-        f"{span.line} | {line}".rstrip(),
+        _printable(f"{margin}--> {span}"),
+        f"{span.line} | {_printable(line)}".rstrip(),
         f"{margin} | {' ' * offset}{carets}",
     ]
 

@@ -62,6 +62,7 @@ class Operation:
     has_positions: bool = False  # options["longest"] is the `max` of the first operand's list
     has_parameters: bool = False  # then it takes `like = NAME`
     is_random: bool = False
+    mixes_tokens: bool = False  # a token's result may depend on others, unless `over = width`
     mixes_samples: bool = False  # then it has the option `group`
 
     @property
@@ -135,7 +136,7 @@ _ALL = (
     Operation("max", _X, shapes.pool),
     Operation("length", ("list",), shapes.length, reads_lengths=True),
     Operation("last", _X, shapes.last),
-    Operation("drop_first", _X, shapes.drop(1, 0)),
+    Operation("drop_first", _X, shapes.drop(1, 0), mixes_tokens=True),
     Operation("drop_last", _X, shapes.drop(0, 1)),
     Operation("concat", ("a",), shapes.concat, variadic=True),
     Operation("slice", _X, shapes.columns, (Option("start", _COLUMN), Option("stop", _COLUMN))),
@@ -148,7 +149,13 @@ _ALL = (
     Operation(
         "clamp", _X, shapes.clamp, (Option("min", _BOUND, None), Option("max", _BOUND, None))
     ),
-    Operation("softmax", _X, shapes.softmax, (Option("over", choice("width", "tokens"), "width"),)),
+    Operation(
+        "softmax",
+        _X,
+        shapes.softmax,
+        (Option("over", choice("width", "tokens"), "width"),),
+        mixes_tokens=True,
+    ),
     Operation("dropout", _X, options=(Option("p", BELOW_ONE, 0.5),), is_random=True),
     Operation("layer_norm", _X, options=(_EPS,), has_parameters=True),
     Operation(
@@ -175,12 +182,24 @@ _ALL = (
             _X,
             sequence_shapes.block,
             _BLOCK if op == "hstu" else (*_BLOCK, _HIDDEN),
-            optional=("times",),
+            optional=("times", "candidates", "now"),
+            mixes_tokens=True,
             has_positions=True,
             has_parameters=True,
             is_random=True,
         )
         for op in ("transformer", "hstu", "fuxi")
+    ),
+    # A block that is given candidates has options["candidates"], and its value is the history's
+    # keys and values. This node then ranks the candidates against those, perhaps at a time.
+    Operation(
+        "rank",
+        ("candidates", "block"),
+        sequence_shapes.rank,
+        role="implicit",
+        optional=("now",),
+        broadcasts=False,
+        mixes_tokens=True,
     ),
     # Operands arrive as they are. With `per = token` the result follows the first list among them.
     Operation(
@@ -192,6 +211,7 @@ _ALL = (
         variadic=True,
         broadcasts=False,
         open_keywords=True,
+        mixes_tokens=True,
         has_parameters=True,
     ),
     # A loss has one value for each sample or token; where it is wider, that is its mean.

@@ -4,7 +4,7 @@ Every name is an ASCII identifier, though perhaps one of Python's keywords.
 """
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
@@ -206,14 +206,16 @@ class Program:
         paths = (str(node.options["path"]) for node in self.nodes if "path" in node.options)
         return tuple(dict.fromkeys(paths))
 
-    def needed_by(self, roots: Iterable[Node]) -> tuple[Node, ...]:
-        """The roots and all that they are computed from, each after its arguments."""
-        return needed_by(roots, self.nodes)
+    def needed_by(self, roots: Iterable[Node], given: Collection[Node] = ()) -> tuple[Node, ...]:
+        """The roots and what they are computed from, in order, going no further than `given`."""
+        return needed_by(roots, self.nodes, given)
 
 
-def needed_by(roots: Iterable[Node], nodes: Sequence[Node]) -> tuple[Node, ...]:
+def needed_by(
+    roots: Iterable[Node], nodes: Sequence[Node], given: Collection[Node] = ()
+) -> tuple[Node, ...]:
     needed = set(roots)
     for node in reversed(nodes):
-        if node in needed:
+        if node in needed and node not in given:
             needed.update(node.args)
     return tuple(node for node in nodes if node in needed)

@@ -19,6 +19,21 @@ def block(operands: Sequence[Type], options: Options) -> Type:
     return tokens
 
 
+def rank(operands: Sequence[Type], options: Options) -> Type:
+    """Of the candidates, the block over the history, and perhaps the candidates' time."""
+    candidates, history = vector(operands), vector(operands, 1)
+    if candidates.tokens is None:
+        help = "declare them as `ids(max = n)`, even if n is 1"
+        raise ShapeError(f"needs a list of candidates, but this is {describe(candidates)}", 0, help)
+    if candidates.width != history.width:
+        message = f"has tokens of width {history.width}, but candidates of width {candidates.width}"
+        raise ShapeError(message, 0, f"project them with `linear(x, {history.width})`")
+    if len(operands) > 2 and (not isinstance(operands[2], Index) or operands[2].tokens):
+        message = f"needs one timestamp a sample, but this is {describe(operands[2])}"
+        raise ShapeError(message, 2, "declare `input NAME : id`")
+    return candidates
+
+
 def sampled_softmax(operands: Sequence[Type], options: Options) -> Type:
     """Of a state, the targets' ids, their rows, and the rows drawn."""
     state = _query(operands)

@@ -15,6 +15,7 @@ from nestc.cli.inspect import inspect
 from nestc.cli.output import show_error, showing_warnings
 from nestc.cli.predict import evaluate, predict
 from nestc.cli.prove import prove
+from nestc.cli.serve import serve
 from nestc.cli.signals import Signalled, stopping_on
 from nestc.cli.simulate import simulate
 from nestc.cli.train import train
@@ -31,6 +32,7 @@ app.command("prove")(prove)
 app.command("train")(train)
 app.command("eval")(evaluate)
 app.command("predict")(predict)
+app.command("serve")(serve)
 app.command("export")(export)
 app.command("inspect")(inspect)
 app.command("histories")(histories)

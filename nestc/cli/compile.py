@@ -1,11 +1,14 @@
 from collections import defaultdict
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from nestc.cli.options import AsJson, ClusterFile, PlanFile, ProgramFile, Settings, overrides
 from nestc.cli.output import show
+
+if TYPE_CHECKING:
+    from nestc_codegen.prefixes import Analysis
 
 MAX_LINES = 12
 
@@ -28,6 +31,7 @@ def compile_(
 
     program = load(file, overrides(settings))
     from nestc.compiler import compile_program  # a wrong program need not wait for the prover
+    from nestc_codegen.prefixes import analyse
 
     package = compile_program(program, plan, read_cluster(cluster))
     folder = package.write(output)
@@ -35,7 +39,26 @@ def compile_(
     tables = {name: c.way._asdict() | {"reason": c.reason} for name, c in package.sharding.items()}
     lines = [f"proved and wrote {folder}", figures, *_sharding_lines(tables)]
     fields = {"name": package.name, "package": str(folder), "proved": True, **package.summary}
+    if analyses := analyse(program):
+        lines += [line for analysis in analyses for line in _prefix_lines(analysis)]
+        fields["prefixes"] = {analysis.name: _prefix_fields(analysis) for analysis in analyses}
     show("\n  ".join(lines), fields | {"tables": tables}, as_json)
+
+
+def _prefix_lines(analysis: "Analysis") -> list[str]:
+    from nestc_dsl.errors import excerpt
+
+    if (obstacle := analysis.obstacle) is None:
+        inputs = ", ".join(analysis.inputs)
+        return [f"{analysis.name}: its prefix depends on {inputs}, and a server can cache it"]
+    head = f"{analysis.name}: its prefix cannot be cached, so a server infers it in full"
+    return [f"{head}: {obstacle.cause}", *excerpt(obstacle.span)]
+
+
+def _prefix_fields(analysis: "Analysis") -> dict[str, object]:
+    obstacle = analysis.obstacle
+    why = {} if obstacle is None else {"reason": obstacle.cause, "line": obstacle.span.line}
+    return {"inputs": analysis.inputs, "cached": obstacle is None, **why}
 
 
 def _sharding_lines(tables: dict[str, dict[str, str]]) -> list[str]:

@@ -20,6 +20,7 @@ from nestc_runtime.errors import PackageError
 from nestc_runtime.fused.fusion import Fusion, Link
 from nestc_runtime.fused.kernels import Kernel
 from nestc_runtime.sequences import blocks
+from nestc_runtime.sequences.past import Past
 from nestc_runtime.sequences.queries import Queries, Search
 from nestc_runtime.sequences.softmax import SampledSoftmax
 from nestc_runtime.tables.kernels import GroupKernels

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 PACKAGE_VERSION = 1  # rises with each release that adds to `nestc_runtime.generated`
 DType = Literal["fp32", "fp16", "bf16"]
+RANK = "rank"  # the pass that gives the outputs from cached prefixes
 Precision = Literal["fp32", "tf32", "bf16"]  # what a matrix product rounds its factors to
 GAP_BUCKETS = 128  # of a bias by time gap: two for each doubling of a 64-bit gap
 
@@ -34,6 +35,10 @@ class Input:
     separator: str | None = None  # what alone splits a list's cell
     padding: int | None = None  # dropped from a list, before `size` and `hash` apply
     positive: tuple[str, ...] | None = None  # the texts that read as 1; any other reads as 0
+
+    @property
+    def is_list(self) -> bool:
+        return self.kind == "ids"
 
 
 @dataclass(frozen=True)
@@ -117,6 +122,7 @@ class Cost:
     tokens: Ids | None
     each: int
     squared: int = 0
+    against: Ids | None = None  # candidates meet the m tokens of this history: n·m, in place of n²
 
 
 @dataclass(frozen=True)
@@ -164,6 +170,25 @@ class Prediction:
     width: int
     per_token: bool = False
     top_k: TopK | None = None
+    follows: str | None = None  # the list whose tokens those are
+
+
+@dataclass(frozen=True)
+class Prefix:
+    """A block's keys and values of a history, which nothing of a ranking request reaches."""
+
+    block: str  # the statement's name
+    tokens: Ids
+    lists: tuple[str, ...]  # the inputs that it reads token by token; it reads any others whole
+    extend: str  # the pass that adds the tokens of those lists to a past
+    layers: int
+    heads: int
+    dim: int  # of one head
+    timed: bool = False
+
+    @property
+    def token_bytes(self) -> int:
+        return self.layers * 2 * self.heads * self.dim * 4 + 8 * self.timed
 
 
 @dataclass(frozen=True)
@@ -186,6 +211,7 @@ class Spec:
     sample_group: int = 1  # runs of this many consecutive samples are never split
     copies: int = 1  # of the tables, each on its own group of ranks; see `copies_on`
     further_passes: Mapping[str, Pass] = field(default_factory=dict)
+    prefixes: tuple[Prefix, ...] = ()  # with any, there is a pass `RANK`
     tf32: bool = False  # training's float32 matrix products may round their factors to TF32
 
     @property

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from nestc.cli.output import show
+from tests.support import rankers
 
 
 def test_version(nestc):
@@ -113,3 +114,17 @@ def test_json_holds_no_nan(capsys):
     show("", {"loss": float("inf"), "metrics": {"auc": float("nan"), "hr": 0.5}}, as_json=True)
     wanted = '{"loss": null, "metrics": {"auc": null, "hr": 0.5}, "warnings": []}\n'
     assert capsys.readouterr().out == wanted
+
+
+def test_compile_says_what_a_prefix_depends_on_or_which_line_prevents_it(nestc, tmp_path):
+    (tmp_path / "r.nest").write_text(rankers.program())
+    assert "state: its prefix depends on history, actions," in nestc("compile r.nest -o out").out
+    (tmp_path / "r.nest").write_text(
+        rankers.program(tokens="items[history] + last(kinds[actions])")
+    )
+    found = nestc("compile r.nest -o out --json").json["prefixes"]
+    assert found == {"state": {"inputs": ["history", "actions"], "cached": True}}
+    (tmp_path / "r.nest").write_text(rankers.program(tokens="drop_first(items[history])"))
+    shown = nestc("compile r.nest -o out").out
+    assert "cannot be cached" in shown
+    assert "tokens = drop_first(items[history])" in shown

@@ -19,7 +19,7 @@ def pad(values, lengths):
     return padded, torch.arange(padded.shape[1]) < lengths[:, None]
 
 
-def states(kind, weights, x, heads, times=None):
+def states(kind, weights, x, heads, times=None, longest=None):
     """From `[samples, length, width]` to the same."""
     positions, length = weights["state.positions"], x.shape[1]
     x = x * math.sqrt(x.shape[2]) + positions[:length]
@@ -32,7 +32,7 @@ def states(kind, weights, x, heads, times=None):
         w = {name.removeprefix(prefix): value for name, value in weights.items()}
         biases = [w["by_distance"][distances.clamp(min=0)][None]] if "by_distance" in w else []
         biases += [] if times is None else [w["by_gap"][buckets]]
-        x = LAYERS[kind](w, x, heads, biases, distances >= 0, len(positions))
+        x = LAYERS[kind](w, x, heads, biases, distances >= 0, longest or len(positions))
     return x
 
 

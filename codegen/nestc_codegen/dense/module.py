@@ -1,17 +1,20 @@
-"""The class `Dense` as a whole: its imports, its layers and its three methods."""
+"""The class `Dense` as a whole: its imports, its layers and a method for each pass."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
+from nestc_codegen.dense.cached import PAST, PASTS, ExtendMethod, RankMethod
 from nestc_codegen.dense.method import BODY, Method, Names
 from nestc_codegen.names import MODULE_ATTRIBUTES, Namespace
 from nestc_codegen.operations import LOWERINGS
 from nestc_codegen.operations.record import SEED, value_of
 from nestc_codegen.passes import slices
+from nestc_codegen.prefixes import cached_passes
 from nestc_codegen.syntax import GENERATED, INDENT, Import, call, import_lines, literal, runtime
 from nestc_dsl.operations import OPERATIONS
 from nestc_dsl.program import Node, Program
+from nestc_runtime.spec import RANK
 
 _TEMPLATE_IMPORTS = frozenset(
     {
@@ -32,6 +35,8 @@ class DenseSource:
     losses: list[str]
     metrics: list[str]
     outputs: list[str]
+    extensions: Mapping[str, list[str]]  # by the name of the pass
+    rank: list[str]  # empty if no prefix is cached
 
     def imports_from(self, package: str) -> list[str]:
         return import_lines(i for i in self.imports if i.module.partition(".")[0] == package)
@@ -49,11 +54,17 @@ def _write(program: Program, hidden: Iterable[str]) -> DenseSource:
     train, evaluate, predict = (Method(part, names) for part in slices(program))
     losses = train.returning([train.value(loss.node) for loss in program.losses])
     metrics = evaluate.returning({m.name: evaluate.value(m.node) for m in program.metrics})
-    outputs = predict.returning(
-        {o.name: value_of(o.node, predict.value(o.node), predict) for o in program.outputs}
-    )
+    outputs = _outputs(program, predict)
     constructors, imports = _constructors(layers, names)
     imports |= _TEMPLATE_IMPORTS | train.imports | evaluate.imports | predict.imports
+    extensions, rank = {}, []
+    if cached := cached_passes(program):
+        extending = {x.extend: ExtendMethod(part, names) for x, part in cached.extensions.items()}
+        ranking = RankMethod(cached.rank, names, cached.blocks)
+        extensions = {name: method.lines for name, method in extending.items()}
+        rank = _outputs(program, ranking)
+        imports |= runtime("Past").imports | ranking.imports
+        imports = imports.union(*(method.imports for method in extending.values()))
     respelled = {
         attribute: layers[node]
         for node, attribute in names.layers.items()
@@ -61,7 +72,14 @@ def _write(program: Program, hidden: Iterable[str]) -> DenseSource:
     }
     head = "layer_names: ClassVar[dict[str, str]] = "
     declaration = list(literal(respelled).lines(INDENT, head)) if respelled else []
-    return DenseSource(frozenset(imports), declaration, constructors, losses, metrics, outputs)
+    methods = losses, metrics, outputs, extensions, rank
+    return DenseSource(frozenset(imports), declaration, constructors, *methods)
+
+
+def _outputs(program: Program, method: Method) -> list[str]:
+    return method.returning(
+        {o.name: value_of(o.node, method.value(o.node), method) for o in program.outputs}
+    )
 
 
 def _has_parameters(node: Node) -> bool:
@@ -85,12 +103,15 @@ def _layer_names(program: Program) -> dict[Node, str]:
 
 
 def names_for(program: Program, hidden: Iterable[str]) -> Names:
-    namespace, layers = Namespace([*_TEMPLATE_NAMES, *hidden]), _layer_names(program)
+    cached, layers = cached_passes(program), _layer_names(program)
+    arguments = [PAST.flat, PASTS.flat] if cached else []
+    methods = [RANK, *(prefix.extend for prefix in cached.extensions)] if cached else []
+    namespace = Namespace([*_TEMPLATE_NAMES, *arguments, *hidden])
     lists = [declared.name for declared in program.inputs if declared.kind == "ids"]
     values = {node: name for name, node in reversed(list(program.values.items()))}
     values |= {node: str(node.options["name"]) for node in program.nodes if node.op == "input"}
     spelling = namespace.claim_all([*(i.name for i in program.inputs), *program.values])
-    attributes = Namespace(MODULE_ATTRIBUTES)
+    attributes = Namespace([*MODULE_ATTRIBUTES, *methods])
     owned = attributes.claim_all(name for node, name in layers.items() if _has_parameters(node))
     return Names(
         namespace,

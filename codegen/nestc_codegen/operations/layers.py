@@ -1,6 +1,7 @@
 """The operations that are an `nn.Module` of the generated graph."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import pairwise
 from typing import cast
 
@@ -90,13 +91,15 @@ def _block(
     """
 
     def constructor(node: Node, name: str) -> Expression:
-        options = given(node, "longest", "layers", "heads", "dropout", "hidden")
+        options = given(node, "longest", "layers", "heads", "dropout", "hidden", "candidates")
         timed = {"timed": True} if len(node.args) > 1 else {}
         return call(runtime(f"blocks.{kind}"), width(node), SEED, name, **options, **timed)
 
     def write(node: Node, scope: Scope) -> Expression:
         lists, times = scope.lists(node.type.tokens), map(scope.supplied, node.args[1:])
-        return call(scope.layer(node), *scope.arguments(node), BATCH, lists, *times)
+        layer = scope.layer(node)
+        method = attribute(layer, "prefix") if "candidates" in node.options else layer
+        return call(method, *scope.arguments(node), BATCH, lists, *times)
 
     def size(node: Node) -> NodeSize:
         columns, layers = width(node), _whole(node, "layers")
@@ -104,10 +107,25 @@ def _block(
         weights, outputs, attended = sizes(columns, hidden, channels)
         products = layers * columns * weights
         parameters = products + columns * _whole(node, "longest")
-        attention = layers * columns * attended // 2  # it is causal: a token meets half its list
+        attending = layers - ("candidates" in node.options)  # a prefix ends at the last keys
+        attention = attending * columns * attended // 2  # it is causal: a token meets half its list
         return NodeSize(products, layers * outputs, parameters, 12 * layers, attention)
 
     return Lowering(write, size, fusion, constructor, seeded=True)
+
+
+def _rank(node: Node, scope: Scope) -> Expression:
+    candidates, prefix = scope.arguments(node)[:2]
+    lists, now = scope.lists(node.type.tokens), map(scope.supplied, node.args[2:])
+    return call(attribute(prefix, "rank"), candidates, BATCH, lists, *now)
+
+
+def _rank_size(node: Node) -> NodeSize:
+    """A candidate goes through all of the block's layers, and meets the whole history."""
+    block = node.args[1]
+    plain = {name: value for name, value in block.options.items() if name != "candidates"}
+    size = LOWERINGS[block.op].size(replace(block, options=plain))
+    return replace(size, parameters=0, attention=2 * size.attention, against=block.type.tokens)
 
 
 def _fuxi_sizes(width: int, hidden: int, channels: int) -> tuple[int, int, int]:
@@ -119,7 +137,7 @@ def _whole(node: Node, option: str) -> int:
     return cast(int, node.options.get(option) or 0)
 
 
-LOWERINGS = {
+LOWERINGS: dict[str, Lowering] = {
     "dropout": Lowering(_call_placed, one_pass, None, _dropout),
     "layer_norm": Lowering(
         _call_layer, one_pass, None, _built(attribute(NN, "LayerNorm"), "eps"), fresh=True
@@ -143,5 +161,6 @@ LOWERINGS = {
     ),
     "hstu": _block("HSTU", lambda w, *_: (5 * w, 13 * w, 2), "attention"),
     "fuxi": _block("FuXi", _fuxi_sizes, "attention"),
+    "rank": Lowering(_rank, _rank_size, None),
     "module": Lowering(_call_module, one_pass, None, _load_module),
 }

@@ -45,6 +45,7 @@ class NodeSize:
     parameters: int = 0
     launches: int = 1
     attention: int = 0  # more products, for each token of the vector's list
+    against: Ids | None = None  # or rather, for each token of this list
 
 
 class Elementwise(NamedTuple):

@@ -33,6 +33,7 @@ class Arguments(NamedTuple):
     operands: list[Expression]
     keywords: Mapping[str, Expression]  # those of `Operation.keywords` that are given
     options: Options
+    optional: tuple[str, ...] = ()  # the names of the optional operands, which come last
 
 
 def find_operation(name: Name, role: Role) -> Operation:
@@ -62,6 +63,7 @@ def bind(operation: Operation, call: Call, constants: Constants, defaults: Optio
         [given[name] for name in (*operation.operands, *operation.optional) if name in given],
         {name: given[name] for name in keywords if name in given},
         read_options(operation.options, given, constants, call.function),
+        tuple(name for name in operation.optional if name in given),
     )
 
 

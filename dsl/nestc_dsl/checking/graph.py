@@ -7,7 +7,7 @@ from nestc_dsl.checking.calls import bind, find_operation
 from nestc_dsl.checking.constants import Constants
 from nestc_dsl.checking.nodes import Nodes, Operand
 from nestc_dsl.checking.ranges import nothing_to_repeat
-from nestc_dsl.checking.sequences import drawn_rows, with_longest, with_target_rows
+from nestc_dsl.checking.sequences import drawn_rows, for_block, ranking, with_target_rows
 from nestc_dsl.checking.sharing import check_alike, find_owner, take_like
 from nestc_dsl.errors import ProgramError, nearest, quote
 from nestc_dsl.operations import COMPARISONS, OPERATIONS, Role
@@ -146,7 +146,7 @@ class Graph:
         operation = find_operation(call.function, role)
         call, like = take_like(operation, call, self._constants)
         owner = find_owner(like, operation, self._layers) if like else None
-        written, named, options = bind(
+        written, named, options, optional = bind(
             operation, call, self._constants, owner.options if owner else {}
         )
         table = self._table(written.pop(1)) if operation.scores_table else None
@@ -158,10 +158,12 @@ class Graph:
             options = {**options, "table": table.name}
             if "negatives" in options:
                 operands.append(drawn_rows(self.nodes, table, options, call.span))
-        if operation.has_positions:
-            options = with_longest(operands, options, self._inputs)
         if operation.has_parameters and not owner:
             self._claim_parameters(call.function)
+        ranked: list[Operand] = []
+        if operation.has_positions:
+            by_name = dict(zip(["x", *optional], operands, strict=True))
+            operands, ranked, options = for_block(operation.name, by_name, options, self._inputs)
         if owner and options.get("keywords") == ():
             options = {**options, "keywords": owner.options["keywords"]}
         keywords = {name: self._operand(value) for name, value in named.items()}
@@ -172,7 +174,7 @@ class Graph:
             check_alike(node, owner, like)
         if operation.has_parameters and (statement := self.nodes.statement):
             self._layers[statement] = self._layers.get(statement, owner) if owner else node
-        return node
+        return ranking(self.nodes, node, ranked) if ranked else node
 
     def _claim_parameters(self, function: Name) -> None:
         """Parameters are named after their statement, so each set needs one to itself."""

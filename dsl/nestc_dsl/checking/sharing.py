@@ -47,7 +47,10 @@ def check_alike(node: Node, owner: Node, like: Expression) -> None:
         if found != wanted:
             cause = f"`like` needs the same shape, but this has {found} and {quote(like.span)} has"
             raise ProgramError(f"{cause} {wanted}", like.span, _defined(owner))
-    longest, positions = (cast(int, each.options.get("longest", 0)) for each in (node, owner))
+    longest, positions = (  # a candidate takes the position after the longest history
+        cast(int, each.options.get("longest", 0)) + ("candidates" in each.options)
+        for each in (node, owner)
+    )
     if longest > positions:
         cause = f"this list has up to {longest} tokens, but {quote(like.span)} has positions for"
         raise ProgramError(f"{cause} {positions}", like.span, _defined(owner))

@@ -67,6 +67,6 @@ def public_name(graph: DenseGraph, key: str) -> str:
     return graph.layer_names.get(layer, layer) + dot + rest
 
 
-def run_pass(graph: DenseGraph, name: str, batch: MicroBatch) -> Any:
+def run_pass(graph: DenseGraph, name: str, batch: MicroBatch, *more: object) -> Any:
     """Computes one of `Spec.passes`. A further pass is the method of its own name."""
-    return getattr(graph, _METHODS.get(name, name))(batch)
+    return getattr(graph, _METHODS.get(name, name))(batch, *more)

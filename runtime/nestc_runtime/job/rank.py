@@ -5,7 +5,6 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from rich.console import Console
@@ -17,6 +16,7 @@ from nestc_runtime.distributed.agreement import run_on_rank0
 from nestc_runtime.distributed.network import Network
 from nestc_runtime.errors import printable
 from nestc_runtime.job.tasks import Job
+from nestc_runtime.model.package import import_package
 from nestc_runtime.spec import Spec
 from nestc_runtime.training.trainer import Trainer
 
@@ -28,7 +28,7 @@ class Rank:
         self.leads = network.rank == 0
         self.console = Console(stderr=True, quiet=not self.leads)
         self._job = job
-        self._package = _import_package(Path(job.package))
+        self._package = import_package(Path(job.package))
         self.trainer_class: type[Trainer] = self._package.Trainer
         self.spec: Spec = importlib.import_module(".spec", self._package.__name__).SPEC
         self.share = Share(self.spec.batch, network.rank, network.size, self.spec.sample_group)
@@ -53,15 +53,3 @@ class Rank:
         """A trainer that predicts as the newest checkpoint there would, and that checkpoint."""
         with self.trainer(seed=0) as trainer:
             yield trainer, load_for_inference(trainer.model, Path(folder))
-
-
-def _import_package(folder: Path) -> ModuleType:
-    """Under a name of its own, since a user's module may well share the pipeline's."""
-    name = f"_nestc_{folder.name}"
-    for earlier in [module for module in sys.modules if module.partition(".")[0] == name]:
-        del sys.modules[earlier]
-    found = importlib.util.spec_from_file_location(name, folder / "__init__.py")
-    assert found and found.loader
-    sys.modules[name] = package = importlib.util.module_from_spec(found)
-    found.loader.exec_module(package)
-    return package

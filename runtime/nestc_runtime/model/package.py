@@ -1,12 +1,14 @@
 """Loads a generated package, and refuses one whose plan is not the one that was proved."""
 
 import hashlib
+import importlib.util
 import json
 import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import import_module, invalidate_caches, resources
+from pathlib import Path
 from types import ModuleType
 from typing import Any, Self
 
@@ -86,6 +88,18 @@ def _record(package: str) -> Mapping[str, Any] | None:
 
 def _version(package: str) -> int:
     return getattr(import_module(package), "PACKAGE_VERSION", 0)
+
+
+def import_package(folder: Path) -> ModuleType:
+    """Under a name of its own, since a user's module may well share the pipeline's."""
+    name = f"_nestc_{folder.name}"
+    for earlier in [module for module in sys.modules if module.partition(".")[0] == name]:
+        del sys.modules[earlier]
+    found = importlib.util.spec_from_file_location(name, folder / "__init__.py")
+    assert found and found.loader
+    sys.modules[name] = package = importlib.util.module_from_spec(found)
+    found.loader.exec_module(package)
+    return package
 
 
 def _digest(package: str) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nestc_runtime.batches.columns import checked, snapshot
+from nestc_runtime.batches.columns import Columns, checked, snapshot
 from nestc_runtime.core.tensors import map_tensors
 from nestc_runtime.dense.graph import run_pass
 from nestc_runtime.dense.whole_batch import looked_up
@@ -67,13 +67,20 @@ class ShardedModel:
         """
         spec, needs = self.spec, self.spec.passes[name]
         columns = checked(snapshot(batch, {each.name for each in spec.inputs}), spec, needs)
-        self.dense.graph.eval()
+        return self.compute(name, columns)
+
+    def compute(self, name: str, columns: Columns, *more: object) -> Mapping[str, Any]:
+        """The same for a checked batch. `more` are the pass's further arguments, such as pasts."""
+        self.require_usable()
+        needs = self.spec.passes[name]
+        if self.dense.graph.training:
+            self.dense.graph.eval()
         with self.device.blocking(), torch.no_grad():
             location, attention = self.device.location, self.package.attention
             inputs = looked_up(columns, needs, self.lookup, location, attention)
-            results: Mapping[str, Any] = run_pass(self.dense.graph, name, inputs)
+            results: Mapping[str, Any] = run_pass(self.dense.graph, name, inputs, *more)
             results = map_tensors(Tensor.cpu, results)
-        outputs = () if name in ("train", "evaluate") else spec.outputs
+        outputs = () if name in ("train", "evaluate") else self.spec.outputs
         return with_top_k(results, outputs, self.shard, self.network) if outputs else results
 
     def lookup(self, table: str, ids: Tensor) -> Tensor:
@@ -81,6 +88,8 @@ class ShardedModel:
         placement, network = self.shard.placement, self.network
         group = placement.group_of[table]
         owners, rows = placement.locate(group, placement.keys(table, ids.numpy()))
+        if network.size == 1:
+            return self.shard.weights_of(group, rows).float()
         order = torch.from_numpy(owners).argsort(stable=True)
         asking = torch.from_numpy(owners).bincount(minlength=network.size).numpy()
         asked = network.exchanged(asking, *[asking * 0 + 1] * 2)

@@ -1,9 +1,9 @@
 """Causal attention with relative biases, on jagged lists, in PyTorch or a package's kernels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,7 +16,29 @@ from nestc_runtime.sequences.tiles import Tile, Tiling, bundles, rows_at
 
 Kind = Literal["hstu", "fuxi", "softmax"]
 
-_HIDDEN = -1e30  # a score whose SiLU, softmax weight and gradients are all exactly zero
+HIDDEN = -1e30  # a score whose SiLU, softmax weight and gradients are all exactly zero
+
+
+class Attention(NamedTuple):
+    """One layer's form of attention, and its biases. `attend` has the formulas."""
+
+    kind: Kind
+    longest: int
+    by_distance: Tensor | None
+    by_gap: Tensor | None
+
+    @property
+    def biases(self) -> list[Tensor]:
+        return [bias for bias in (self.by_distance, self.by_gap) if bias is not None]
+
+    @property
+    def channels(self) -> int:
+        return 1 + len(self.biases) if self.kind == "fuxi" else 1
+
+    def with_biases(self, biases: Sequence[Tensor]) -> "Attention":
+        by_distance = None if self.by_distance is None else biases[0]
+        by_gap = None if self.by_gap is None else biases[-1]
+        return Attention(self.kind, self.longest, by_distance, by_gap)
 
 
 @dataclass(frozen=True)
@@ -77,6 +99,44 @@ def gap_buckets(gaps: Tensor) -> Tensor:
     return bits.bitwise_right_shift_(22).sub_(2 * 127)
 
 
+def gap_biases(by_gap: Tensor, now: Tensor, then: Tensor) -> Tensor:
+    """`[lists, a, b]`, from the times `[lists, a]` of queries and `[lists, b]` of keys."""
+    return rows_at(by_gap, gap_buckets(now.unsqueeze(2) - then.unsqueeze(1)))
+
+
+def attend_last(
+    kind: Kind,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    by_distance: Tensor | None,
+    gap_bias: Tensor | None,
+    longest: int,
+) -> Tensor:
+    """`attend` on `[lists, tokens, heads, dim]`, where the queries are the last of the keys."""
+    rows, columns = q.shape[1], k.shape[1]
+    nothing, gaps = q.new_zeros(columns), [] if gap_bias is None else [gap_bias]
+    distances = nothing if by_distance is None else by_distance
+    if kind == "softmax":
+        q = q * q.shape[-1] ** -0.5
+    scores = q.transpose(1, 2) @ k.permute(0, 2, 3, 1)
+    if kind == "fuxi":
+        scores += _by_distance(nothing, rows, columns, HIDDEN)
+        matrices = [] if by_distance is None else [_by_distance(distances, rows, columns, 0)]
+        matrices += [matrix.tril(columns - rows) for matrix in gaps]
+        others = [matrix @ v.flatten(2) for matrix in matrices]
+        return torch.cat([_mix(silu(scores), v) / longest, *others], dim=2)
+    scores += sum(gaps, _by_distance(distances, rows, columns, HIDDEN)).unsqueeze(-3)
+    if kind == "softmax":
+        return _mix(scores.softmax(-1), v)
+    return _mix(silu(scores), v) / longest
+
+
+def silu(scores: Tensor) -> Tensor:
+    """In place, unless a gradient will need the scores."""
+    return functional.silu(scores, inplace=not scores.requires_grad)
+
+
 def _attend_tile(
     kind: Kind,
     timeline: Timeline,
@@ -88,24 +148,10 @@ def _attend_tile(
     v: Tensor,
     *biases: Tensor,
 ) -> Tensor:
-    """The tile's queries are the last of its keys."""
-    rows, columns = q.shape[1], k.shape[1]
-    nothing = q.new_zeros(columns)
-    by_distance = biases[0] if has_distance else nothing
-    gaps = [_by_gap(biases[-1], timeline, tile)] if has_gap else []
-    if kind == "softmax":
-        q = q * q.shape[-1] ** -0.5
-    scores = q.transpose(1, 2) @ k.permute(0, 2, 3, 1)
-    if kind == "fuxi":
-        scores += _by_distance(nothing, rows, columns, _HIDDEN)
-        matrices = [_by_distance(by_distance, rows, columns, 0)] if has_distance else []
-        matrices += [matrix.tril(columns - rows) for matrix in gaps]
-        others = [matrix @ v.flatten(2) for matrix in matrices]
-        return torch.cat([_mix(functional.silu(scores), v) / timeline.longest, *others], dim=2)
-    scores += sum(gaps, _by_distance(by_distance, rows, columns, _HIDDEN)).unsqueeze(-3)
-    if kind == "softmax":
-        return _mix(scores.softmax(-1), v)
-    return _mix(functional.silu(scores), v) / timeline.longest
+    gaps, times = None, timeline.times
+    if has_gap and times is not None:
+        gaps = gap_biases(biases[-1], rows_at(times, tile.queries), rows_at(times, tile.keys))
+    return attend_last(kind, q, k, v, biases[0] if has_distance else None, gaps, timeline.longest)
 
 
 def _mix(weights: Tensor, v: Tensor) -> Tensor:
@@ -116,10 +162,3 @@ def _by_distance(bias: Tensor, rows: int, columns: int, future: float) -> Tensor
     """`[rows, columns]`. Each row is a window on one vector, so no index is needed."""
     line = functional.pad(bias[:columns].flip(0), (0, rows - 1), value=future)
     return line.unfold(0, columns, 1).flip(0)
-
-
-def _by_gap(bias: Tensor, timeline: Timeline, tile: Tile) -> Tensor:
-    """`[lists, rows, columns]`."""
-    assert timeline.times is not None
-    now, then = rows_at(timeline.times, tile.queries), rows_at(timeline.times, tile.keys)
-    return rows_at(bias, gap_buckets(now.unsqueeze(2) - then.unsqueeze(1)))

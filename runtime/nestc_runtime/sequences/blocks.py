@@ -1,102 +1,40 @@
-"""Stacks of causal layers over a list's tokens, which lie end to end with no padding."""
+"""Stacks of causal layers over a list's tokens, which lie end to end with no padding.
 
+A block with candidates runs in two steps. The history gives each layer's keys and values, which
+are the prefix, and the candidates are then ranked against that. Training does both on each batch.
+A server keeps a user's prefix in a `Past`, extends it by new events, and ranks against it.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from functools import cached_property
+from typing import ClassVar, cast
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from nestc_runtime.dense.dropout import Dropout
 from nestc_runtime.dense.graph import MicroBatch
-from nestc_runtime.dense.lists import Lists
+from nestc_runtime.dense.lists import Lengths, Lists
 from nestc_runtime.sequences.attention import Timeline, attend
-from nestc_runtime.spec import GAP_BUCKETS
-
-_EPS = 1e-6
-_BIAS_STD = 0.02
-
-
-@dataclass(frozen=True)
-class _Shape:
-    width: int
-    heads: int
-    hidden: int
-    longest: int
-    timed: bool
+from nestc_runtime.sequences.candidates import attend_candidates
+from nestc_runtime.sequences.layers import (
+    FuXiLayer,
+    HSTULayer,
+    Layer,
+    Projected,
+    Shape,
+    TransformerLayer,
+    normal,
+)
+from nestc_runtime.sequences.past import Past, attend_new, attend_pasts
 
 
-class _Layer(nn.Module):
-    def __init__(self, shape: _Shape, dropouts: tuple[Dropout, Dropout], relative: bool) -> None:
-        super().__init__()
-        self.heads = shape.heads
-        self.dropout, self.feed_dropout = dropouts
-        self.by_distance = _normal(shape.longest, std=_BIAS_STD) if relative else None
-        self.by_gap = _normal(GAP_BUCKETS, std=_BIAS_STD) if shape.timed else None
-
-    def by_head(self, x: Tensor, count: int) -> tuple[Tensor, ...]:
-        """Splits `[tokens, count * width]` into that many of `[tokens, heads, dim]`."""
-        return torch.unflatten(x, 1, (count, self.heads, -1)).unbind(1)
-
-
-class _HSTULayer(_Layer):
-    def __init__(self, shape: _Shape, dropouts: tuple[Dropout, Dropout]) -> None:
-        super().__init__(shape, dropouts, relative=True)
-        self.uvqk = nn.Linear(shape.width, 4 * shape.width)
-        self.out = nn.Linear(shape.width, shape.width)
-
-    def forward(self, x: Tensor, batch: MicroBatch, timeline: Timeline) -> Tensor:
-        u, v, q, k = self.by_head(functional.silu(self.uvqk(_layer_norm(x))), 4)
-        mixed = attend("hstu", q, k, v, timeline, self.by_distance, self.by_gap)
-        gated = _layer_norm(mixed) * u.flatten(1)
-        return x.add(self.out(self.dropout(gated, batch, timeline.lists)))
-
-
-class _FuXiLayer(_Layer):
-    def __init__(self, shape: _Shape, dropouts: tuple[Dropout, Dropout]) -> None:
-        super().__init__(shape, dropouts, relative=True)
-        width, self.channels = shape.width, 3 if shape.timed else 2
-        self.uvqk = nn.Linear(width, (self.channels + 3) * width)
-        self.out = nn.Linear(self.channels * width, width)
-        self.gate = nn.Linear(width, shape.hidden, bias=False)
-        self.up = nn.Linear(width, shape.hidden, bias=False)
-        self.down = nn.Linear(shape.hidden, width, bias=False)
-
-    def forward(self, x: Tensor, batch: MicroBatch, timeline: Timeline) -> Tensor:
-        width = x.shape[1]
-        u, vqk = functional.silu(self.uvqk(_rms_norm(x))).split(
-            [self.channels * width, 3 * width], dim=1
-        )
-        v, q, k = self.by_head(vqk, 3)
-        mixed = attend("fuxi", q, k, v, timeline, self.by_distance, self.by_gap)
-        x = x.add(self.out(self.dropout(_rms_norm(mixed) * u, batch, timeline.lists)))
-        normed = _rms_norm(x)
-        fed = functional.silu(self.gate(normed)) * self.up(normed)
-        return x.add(self.down(self.feed_dropout(fed, batch, timeline.lists)))
-
-
-class _TransformerLayer(_Layer):
-    def __init__(self, shape: _Shape, dropouts: tuple[Dropout, Dropout]) -> None:
-        super().__init__(shape, dropouts, relative=False)
-        width = shape.width
-        self.norm, self.feed_norm = nn.LayerNorm(width, _EPS), nn.LayerNorm(width, _EPS)
-        # A bias on the keys would change no softmax, and its gradient would be rounding alone.
-        self.qkv = nn.Linear(width, 3 * width, bias=False)
-        self.out = nn.Linear(width, width)
-        self.up, self.down = nn.Linear(width, shape.hidden), nn.Linear(shape.hidden, width)
-
-    def forward(self, x: Tensor, batch: MicroBatch, timeline: Timeline) -> Tensor:
-        q, k, v = self.by_head(self.qkv(self.norm(x)), 3)
-        mixed = attend("softmax", q, k, v, timeline, self.by_distance, self.by_gap)
-        x = x.add(self.dropout(self.out(mixed), batch, timeline.lists))
-        fed = self.down(self.up(self.feed_norm(x)).relu_())
-        return x.add(self.feed_dropout(fed, batch, timeline.lists))
-
-
-class _Stack(nn.Module):
+class Block(nn.Module):
     """Layers over the input times the root of its width, plus a learnt position."""
 
-    layer: ClassVar[type[_HSTULayer | _FuXiLayer | _TransformerLayer]]
+    layer: ClassVar[type[HSTULayer | FuXiLayer | TransformerLayer]]
 
     def __init__(
         self,
@@ -110,52 +48,149 @@ class _Stack(nn.Module):
         dropout: float,
         hidden: int | None = None,
         timed: bool = False,
+        candidates: bool = False,
     ) -> None:
         super().__init__()
-        shape = _Shape(width, heads, hidden or width, longest, timed)
+        shape = Shape(width, heads, hidden or width, longest, longest + candidates, timed)
 
         def dropouts(number: int) -> tuple[Dropout, Dropout]:
             stem = f"{name}.layers.{number}"
             return Dropout(dropout, seed, stem), Dropout(dropout, seed, f"{stem}.feed")
 
-        self.positions = _normal(longest, width, std=width**-0.5)
+        self.longest = longest
+        self.positions = normal(shape.positions, width, std=width**-0.5)
         self.layers = nn.ModuleList(self.layer(shape, dropouts(n)) for n in range(layers))
+
+    @property
+    def stack(self) -> Sequence[Layer]:
+        return cast(list[Layer], list(self.layers))
 
     def forward(
         self, x: Tensor, batch: MicroBatch, lists: Lists, times: Tensor | None = None
     ) -> Tensor:
-        timeline = Timeline(lists, len(self.positions), times, batch.attention)
-        x = functional.embedding(lists.positions, self.positions).add(x, alpha=x.shape[1] ** 0.5)
-        for layer in self.layers:
-            x = layer(x, batch, timeline)
+        timeline = Timeline(lists, self.longest, times, batch.attention)
+        x = self.placed(x, lists.positions)
+        for layer in self.stack:
+            x = _causal(layer, x, layer.project(x), batch, timeline)
+        return x
+
+    def prefix(
+        self, x: Tensor, batch: MicroBatch, lists: Lists, times: Tensor | None = None
+    ) -> "Prefixes":
+        """The batch's histories. No candidate reads the last layer's results, so none is made."""
+        timeline = Timeline(lists, self.longest, times, batch.attention)
+        x, keys_values = self.placed(x, lists.positions), []
+        for number, layer in enumerate(self.stack, 1):
+            projected = layer.project(x)
+            keys_values.append((projected.k, projected.v))
+            if number < len(self.layers):
+                x = _causal(layer, x, projected, batch, timeline)
+        return _Computed(self, timeline, keys_values)
+
+    def extend(self, x: Tensor, batch: MicroBatch, past: Past, times: Tensor | None = None) -> None:
+        """Adds one sample's next tokens to its past, which must have room for them."""
+        new = slice(past.length, past.length + len(x))
+        if past.times is not None and times is not None:
+            past.times[new] = times
+        x = self.positions[new].add(x, alpha=x.shape[1] ** 0.5)
+        for number, layer in enumerate(self.stack):
+            q, k, v, gate = layer.project(x)
+            past.write(number, k, v)
+            if number + 1 < len(self.layers):
+                mixed = attend_new(layer.attention, q, past, number)
+                x = layer.finish(x, gate, mixed, batch, None)
+        past.length = new.stop
+
+    def cached(self, pasts: Sequence[Past]) -> "Prefixes":
+        """What `prefix` would give for a batch whose samples have these pasts."""
+        return _Cached(self, pasts)
+
+    def placed(self, x: Tensor, positions: Tensor) -> Tensor:
+        return functional.embedding(positions, self.positions).add(x, alpha=x.shape[1] ** 0.5)
+
+
+class HSTU(Block):
+    """Zhai et al., 2024: pointwise attention, gated, with no feed-forward network."""
+
+    layer = HSTULayer
+
+
+class FuXi(Block):
+    """FuXi-alpha (Ye et al., 2025): content, position and time each attend in a channel."""
+
+    layer = FuXiLayer
+
+
+class Transformer(Block):
+    """SASRec (Kang and McAuley, 2018): softmax attention, with a norm before each sublayer."""
+
+    layer = TransformerLayer
+
+
+class Prefixes(ABC):
+    """A block's keys and values of each sample's history."""
+
+    @abstractmethod
+    def rank(
+        self, x: Tensor, batch: MicroBatch, candidates: Lists, now: Tensor | None = None
+    ) -> Tensor:
+        """What the block gives for each candidate as the one token after its history."""
+
+
+@dataclass(frozen=True)
+class _Computed(Prefixes):
+    block: Block
+    timeline: Timeline
+    keys_values: Sequence[Sequence[Tensor]]  # by layer
+
+    def rank(
+        self, x: Tensor, batch: MicroBatch, candidates: Lists, now: Tensor | None = None
+    ) -> Tensor:
+        history, times = self.timeline.lists, self.timeline.times
+        following = _Following(candidates, history)
+        x = self.block.placed(x, following.positions)
+        for layer, kept in zip(self.block.stack, self.keys_values, strict=True):
+            *qkv, gate = layer.project(x)
+            mixed = attend_candidates(layer.attention, qkv, following, now, kept, history, times)
+            x = layer.finish(x, gate, mixed, batch, following)
         return x
 
 
-class HSTU(_Stack):
-    """Zhai et al., 2024: pointwise attention, gated, with no feed-forward network."""
+@dataclass(frozen=True)
+class _Cached(Prefixes):
+    block: Block
+    pasts: Sequence[Past]
 
-    layer = _HSTULayer
-
-
-class FuXi(_Stack):
-    """FuXi-alpha (Ye et al., 2025): content, position and time each attend in a channel."""
-
-    layer = _FuXiLayer
-
-
-class Transformer(_Stack):
-    """SASRec (Kang and McAuley, 2018): softmax attention, with a norm before each sublayer."""
-
-    layer = _TransformerLayer
-
-
-def _normal(*shape: int, std: float) -> nn.Parameter:
-    return nn.Parameter(torch.randn(shape) * std)
+    def rank(
+        self, x: Tensor, batch: MicroBatch, candidates: Lists, now: Tensor | None = None
+    ) -> Tensor:
+        counts, positions = candidates.host_lengths.tolist(), self.block.positions
+        x = x * x.shape[1] ** 0.5
+        for own, past in zip(x.split(counts), self.pasts, strict=True):
+            own += positions[past.length]
+        for number, layer in enumerate(self.block.stack):
+            *qkv, gate = layer.project(x)
+            mixed = attend_pasts(layer.attention, qkv, counts, now, self.pasts, number)
+            x = layer.finish(x, gate, mixed, batch, None)
+        return x
 
 
-def _layer_norm(x: Tensor) -> Tensor:
-    return functional.layer_norm(x, x.shape[1:], eps=_EPS)
+class _Following(Lists):
+    """Candidates, each at the position after its history. Dropout too treats them as that token."""
+
+    def __init__(self, candidates: Lists, history: Lists) -> None:
+        lengths = Lengths(candidates.lengths, candidates.host_lengths)
+        super().__init__(lengths, tokens=candidates.tokens)
+        self._history = history
+
+    @cached_property
+    def positions(self) -> Tensor:
+        return self._history.lengths[self.owners]
 
 
-def _rms_norm(x: Tensor) -> Tensor:
-    return functional.rms_norm(x, [x.shape[1]], eps=_EPS)
+def _causal(
+    layer: Layer, x: Tensor, projected: Projected, batch: MicroBatch, timeline: Timeline
+) -> Tensor:
+    q, k, v, gate = projected
+    mixed = attend(layer.kind, q, k, v, timeline, layer.by_distance, layer.by_gap)
+    return layer.finish(x, gate, mixed, batch, timeline.lists)

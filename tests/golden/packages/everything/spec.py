@@ -125,7 +125,10 @@ SPEC = spec.Spec(
         spec.Loss(),
     ),
     metrics=(spec.Metric("auc", kind="auc"), spec.Metric("logloss", kind="logloss")),
-    outputs=(spec.Prediction("click", width=1), spec.Prediction("tokens", width=4, per_token=True)),
+    outputs=(
+        spec.Prediction("click", width=1),
+        spec.Prediction("tokens", width=4, per_token=True, follows="history"),
+    ),
     batch=8,
     dense_optimizer=spec.Call(
         "adamw",
