@@ -76,28 +76,32 @@ class DlrmBatch(Pipelineable):
         return cls(batch["counts"], ids, batch["label"])
 
     def to(self, device: torch.device, non_blocking: bool) -> "DlrmBatch":
-        return self
+        if device == CPU:
+            return self
+        return DlrmBatch(*(x.to(device, non_blocking=non_blocking) for x in vars(self).values()))
 
     def record_stream(self, stream: torch.Stream) -> None:
-        """A CPU has no streams."""
+        for value in vars(self).values():
+            value.record_stream(stream)
 
 
 class Dlrm(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, rows: int = 100_000) -> None:
         super().__init__()
-        tables = [torchrec.EmbeddingBagConfig(100_000, 64, f, feature_names=[f]) for f in FIELDS]
+        tables = [torchrec.EmbeddingBagConfig(rows, 64, f, feature_names=[f]) for f in FIELDS]
         self.tables = torchrec.EmbeddingBagCollection(tables, device=META)
         self.bottom, self.logit = mlp(13, 512, 256, 64), mlp(64 + 27 * 26 // 2, 512, 256, 1)
         first, second = torch.triu_indices(27, 27, 1)
         self.pairs = first * 27 + second
 
-    def forward(self, batch: DlrmBatch) -> tuple[Tensor, None]:
+    def forward(self, batch: DlrmBatch) -> tuple[Tensor, Tensor]:
         pooled = self.tables(batch.ids)
         bottom = self.bottom(batch.counts).relu_()
         vectors = torch.cat([bottom, pooled.values()], dim=1).view(-1, 27, 64)
         pairs = (vectors @ vectors.mT).flatten(1).index_select(1, self.pairs)
         logit = self.logit(torch.cat([bottom, pairs], dim=1))[:, 0]
-        return binary_cross_entropy_with_logits(logit, batch.label), None
+        loss = binary_cross_entropy_with_logits(logit, batch.label)
+        return loss, loss.detach()
 
 
 def sharded(model: Sequence | Dlrm) -> DistributedModelParallel:

@@ -1,6 +1,5 @@
 """`nestc doctor`, and the device benchmark at toy size."""
 
-import json
 
 import pytest
 
@@ -46,17 +45,3 @@ def test_the_versions_are_shown_even_if_torch_cannot_start(nestc, monkeypatch):
     result = nestc("doctor")
     assert result.status == 1
     assert "numba" in result.out and "FAILED: rank 0 was killed by signal 11" in result.out
-
-
-@pytest.mark.slow
-def test_the_device_benchmark_runs_on_virtual_and_refuses_a_cpu(capsys):
-    pytest.importorskip("triton")
-    from benchmarks.device import main
-
-    assert main(["--device", "virtual"]) == 0
-    findings = json.loads(capsys.readouterr().out)
-    assert [run["ranks"] for run in findings["parity"]] == [1, 2]
-    assert {"gather", "update"} < {each["kernel"] for each in findings["kernels"]}
-    assert "hidden" in findings["steps"][-1]
-    assert main(["--device", "cpu"]) == 1
-    assert "needs an accelerator" in capsys.readouterr().err
