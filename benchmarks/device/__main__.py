@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from benchmarks import device
@@ -45,6 +46,7 @@ def run_round(
                 [sys.executable, "-m", "benchmarks.device.part", *map(str, given)],
                 env=os.environ | {"PYTHONPATH": path, "TMPDIR": str(folder)},
                 stdout=sys.stderr,
+                start_new_session=True,  # so that what it starts ends with it
             )
         for part, process in started.items():
             try:
@@ -57,7 +59,8 @@ def run_round(
                 report(folder / part, {"ok": False, "error": cause})
     finally:
         for process in started.values():
-            process.kill()
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
     return {part: read_findings(folder / part) for part in parts}
 
 

@@ -1,4 +1,4 @@
-"""One part, in its own process: `python -m benchmarks.device.part PART DEVICE FILE SECONDS DATA`."""
+"""Runs one part: `python -m benchmarks.device.part PART DEVICE FILE SECONDS DATA`."""
 
 import faulthandler
 import os

@@ -1,6 +1,5 @@
 """`nestc doctor`, and the device benchmark at toy size."""
 
-
 import pytest
 
 from nestc.cli import launch

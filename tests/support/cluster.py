@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d
 from torch.testing._internal.distributed import fake_pg  # noqa: F401  (registers the backend)
 
+from nestc_runtime.core import internals
 from nestc_runtime.distributed import groups
 from nestc_runtime.distributed.network import Network
 
@@ -87,7 +88,7 @@ def one_rank_among(ranks, monkeypatch, rank=5):
             for module in (dist, distributed_c10d):
                 patch.setattr(module, "new_group", cluster.new_group)
             patch.setattr(dist, "destroy_process_group", cluster.destroyed.append)
-            patch.setattr(distributed_c10d, "_abort_process_group", cluster.aborted.append)
+            patch.setattr(internals, "abort_process_group", cluster.aborted.append)
             patch.setattr(groups, "any_two_alike", lambda *_: False)
             patch.setattr(Network, "test", lambda *_: None)  # an echo rightly fails it
             patch.setattr("nestc_runtime.tables.memory._free_on_host", lambda: 2**62)  # one host

@@ -8,12 +8,16 @@ import pkgutil
 from typing import Any
 
 NAMES = {
+    "AllgatherOptions": "torch:_C._distributed_c10d.AllgatherOptions",
     "BatchNormBase": "torch.nn.modules.batchnorm:_BatchNorm",
     "DropoutBase": "torch.nn.modules.dropout:_DropoutNd",
+    "abort_process_group": "torch.distributed.distributed_c10d:_abort_process_group",
+    "default_store": "torch.distributed.distributed_c10d:_get_default_store",
     "foreach_add_": "torch:_foreach_add_",
     "function_modes": "torch.overrides:_get_current_function_mode_stack",
     "is_any_autocast_enabled": "torch:_C._is_any_autocast_enabled",
     "onednn_linear": "torch:ops.mkldnn._linear_pointwise.default",  # only some builds have it
+    "set_group_timeout": "torch.distributed.distributed_c10d:_set_pg_timeout",
     "without_function_modes": "torch:_C.DisableTorchFunction",
     "without_innermost_mode": "torch.overrides:_pop_mode_temporarily",
     "BaseContext": "numba.core.base:BaseContext",
@@ -31,6 +35,11 @@ def __getattr__(name: str) -> Any:
     if name not in NAMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return globals().setdefault(name, pkgutil.resolve_name(NAMES[name]))
+
+
+def all_gather_into(group: Any, whole: object, own: object, options: object) -> Any:
+    """What `dist.all_gather_into_tensor` launches, but also on a group that torch did not make."""
+    return group._allgather_base(whole, own, options)
 
 
 def reference_counting(enabled: bool) -> dict[str, bool]:

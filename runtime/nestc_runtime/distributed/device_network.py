@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import AllgatherOptions
 
+from nestc_runtime.core.internals import AllgatherOptions, all_gather_into
 from nestc_runtime.devices import Accelerator
 from nestc_runtime.distributed import groups
 from nestc_runtime.distributed.lost_ranks import Watchdog, explain_loss, hang_up
@@ -117,7 +117,7 @@ class DeviceNetwork(Network):
         options = AllgatherOptions()
         options.timeout = self._timeout
         with self._talking_to(None):
-            self._finish(self._group._allgather_base(whole, own, options))
+            self._finish(all_gather_into(self._group, whole, own, options))
 
     def _all_to_all(
         self,

@@ -12,8 +12,8 @@ from datetime import timedelta
 from functools import partial
 
 import torch.distributed as dist
-from torch.distributed import distributed_c10d
 
+from nestc_runtime.core import internals
 from nestc_runtime.core.slurm import adopt_srun_variables
 from nestc_runtime.devices import Accelerator, Device
 from nestc_runtime.devices.vendors import identity_of
@@ -60,7 +60,7 @@ def new_subgroup(parts: Sequence[range], backend: str, timeout: timedelta) -> di
 def delay_torch_watchdog(group: dist.ProcessGroup, timeout: timedelta) -> None:
     """For a group of the user's. NCCL ignores an operation's timeout, and goes by its group's."""
     if isinstance(group, dist.ProcessGroup):
-        distributed_c10d._set_pg_timeout(timeout + WATCHDOG_MARGIN, group)
+        internals.set_group_timeout(timeout + WATCHDOG_MARGIN, group)
 
 
 def abort(groups: Sequence[dist.ProcessGroup]) -> None:
@@ -93,7 +93,7 @@ def never_free(inherited: object) -> None:
 
 def _abort(group: dist.ProcessGroup) -> None:
     with suppress(AssertionError, RuntimeError, ValueError):  # it has failed or ended already
-        distributed_c10d._abort_process_group(group)
+        internals.abort_process_group(group)
 
 
 def _backend_of(device: Device | None) -> str:
@@ -106,7 +106,7 @@ def _group_timeout(backend: str, timeout: timedelta) -> timedelta:
 
 def _use_gloo_if_shared(device: Accelerator, timeout: timedelta) -> None:
     """NCCL refuses two ranks on one GPU. gloo takes tensors on a GPU too, by way of the host."""
-    store, rank = distributed_c10d._get_default_store(), dist.get_rank()
+    store, rank = internals.default_store(), dist.get_rank()
     if any_two_alike(store, rank, dist.get_world_size(), identity_of(device.location), timeout):
         device.backend = "gloo"
         warnings.warn(

@@ -110,7 +110,7 @@ def test_a_collective_that_never_completes_names_the_stalled_rank(package, clust
 def test_torchs_watchdog_is_put_off_in_a_group_of_the_users(package, cluster, monkeypatch):
     timeouts = []
     monkeypatch.setattr(dist, "ProcessGroup", Echo)
-    monkeypatch.setattr(groups.distributed_c10d, "_set_pg_timeout", lambda t, _: timeouts.append(t))
+    monkeypatch.setattr(groups.internals, "set_group_timeout", lambda t, _: timeouts.append(t))
     package.Trainer(device=Threaded(), group=cluster.new_group(), timeout=3600).close()
     assert timeouts == [timedelta(seconds=3600) + groups.WATCHDOG_MARGIN]
     assert cluster.destroyed == cluster.aborted == []
