@@ -4,20 +4,39 @@ from pathlib import Path
 
 import pytest
 
-# Triton fixes its mode when it is imported, and torch may import it at any time.
-os.environ["TRITON_INTERPRET"] = "1"
-# So `auto` must mean the CPU, even on a machine with a GPU.
-os.environ["CUDA_VISIBLE_DEVICES"] = ""
 # Tests run several ranks, and several tests, at once on few cores.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
 
+ON_A_DEVICE = {"test_triton_parity.py", "test_on_device.py"}
 GOLDEN = Path(__file__).parent / "golden"
 PUBLIC_DATA = Path(__file__).parents[2] / "shared" / "data"
 
 
 def pytest_addoption(parser):
     parser.addoption("--update-golden", action="store_true", help="rewrite tests/golden/")
+    parser.addoption("--device", help="run only the parity and kernel tests, on cuda or npu")
+
+
+def pytest_configure(config):
+    if config.getoption("--device") in (None, "virtual"):
+        # Triton fixes its mode when it is imported, and torch may import it at any time.
+        os.environ["TRITON_INTERPRET"] = "1"
+        # So `auto` must mean the CPU, even on a machine with a GPU.
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Importing another test might switch on Triton's interpreter for the whole process."""
+    if config.getoption("--device") and collection_path.is_file():
+        return collection_path.name not in ON_A_DEVICE or None
+    return None
+
+
+@pytest.fixture(scope="session")
+def accelerator(request):
+    """The name of the device that `--device` asks for."""
+    return request.config.getoption("--device") or "virtual"
 
 
 @pytest.fixture

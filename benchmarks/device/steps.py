@@ -24,6 +24,7 @@ from benchmarks.device.findings import Finding, attempt
 from benchmarks.device.machine import matmul_flops, open_accelerator, peak_flops
 from benchmarks.device.models import DISTINCT_BATCHES, model_named
 from nestc_runtime.core.tensors import map_tensors
+from nestc_runtime.dense.precision import allowing_tf32
 from tests.support.ranks import build
 
 TIMED_SECONDS, PROFILED_SECONDS = 3.0, 0.3
@@ -131,14 +132,9 @@ class Bench:
     def _pinned(self, batches: list) -> list:
         return batches if self._toy else map_tensors(Tensor.pin_memory, batches)
 
-    @contextmanager
-    def _precision(self) -> Iterator[None]:
+    def _precision(self) -> AbstractContextManager[None]:
         """For the other systems. nestc has its own setting."""
-        torch.set_float32_matmul_precision("high" if self.model.precision == "tf32" else "highest")
-        try:
-            yield
-        finally:
-            torch.set_float32_matmul_precision("highest")
+        return allowing_tf32(self.model.precision == "tf32")
 
 
 def activity_of(events: list[Finding], steps: int, step_ms: float) -> Finding:

@@ -151,4 +151,7 @@ def _kernels(package: str, kernel_set: KernelSet) -> ModuleType:
     except ModuleNotFoundError as error:
         if error.name != "triton":
             raise
-        raise DeviceError("this device runs the Triton kernels, but Triton is absent") from error
+        raise DeviceError(
+            "this device runs the Triton kernels, but Triton is not installed\n"
+            "help: a CUDA build of torch brings it; an NPU needs triton-ascend"
+        ) from error

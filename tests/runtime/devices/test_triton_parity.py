@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from nestc_runtime.devices import open_device
 from nestc_runtime.tables.rows import DTYPES
 from tests.support import reference
 from tests.support.ranks import build, on_ranks
@@ -11,7 +12,7 @@ from tests.support.reference import ROWS, Reference, assert_same_state, state_of
 pytest.importorskip("triton")
 
 
-def trained(package, batches, ranks, seed):
+def trained(package, batches, ranks, seed, accelerator):
     """The first weights, and every rank's losses and last state."""
     shares = reference.shares(batches, ranks, seed)
 
@@ -20,7 +21,12 @@ def trained(package, batches, ranks, seed):
         losses = [float(step.loss) for step in trainer.train(shares[trainer.rank])]
         return first, losses, state_of(trainer)
 
-    results = on_ranks(package, ranks, train, seed, lambda: "virtual")
+    def device():
+        opened = open_device(accelerator, seed)
+        opened.backend = "gloo"  # ranks that are threads share one device
+        return opened
+
+    results = on_ranks(package, ranks, train, seed, device)
     return results[0][0], [result[1:] for result in results]
 
 
@@ -36,12 +42,14 @@ def trained(package, batches, ranks, seed):
         (2, 5, "adam", None, 1, "memory"),
     ],
 )
-def test_virtual_equals_the_plain_loop(ranks, seed, sparse, clip_norm, lookahead, store):
+def test_training_equals_the_plain_loop(
+    ranks, seed, sparse, clip_norm, lookahead, store, accelerator
+):
     text = reference.program(sparse, "adam", clip_norm)
     text = text.replace("dim = 6,", f"dim = 6, store = {store},")
     package = build(text, lookahead=lookahead, micro_batches=2)
     batches = reference.global_batches(4, seed=seed)
-    first, results = trained(package, batches, ranks, seed)
+    first, results = trained(package, batches, ranks, seed, accelerator)
     plain = Reference(first, sparse, "adam", clip_norm)
     expected = plain.train(batches)
     for losses, state in results:
@@ -50,10 +58,10 @@ def test_virtual_equals_the_plain_loop(ranks, seed, sparse, clip_norm, lookahead
 
 
 @pytest.mark.parametrize(("dtype", "ranks"), [("fp16", 1), ("bf16", 2)])
-def test_a_16_bit_table_is_rounded_once_in_each_update(dtype, ranks):
+def test_a_16_bit_table_is_rounded_once_in_each_update(dtype, ranks, accelerator):
     text = reference.program("sgd").replace(", init =", f", dtype = {dtype}, init =")
     batches = reference.global_batches(4)
-    first, results = trained(build(text, micro_batches=2), batches, ranks, seed=1)
+    first, results = trained(build(text, micro_batches=2), batches, ranks, 1, accelerator)
     plain = Reference(first, "sgd")
     for batch in batches:
         plain.train([batch])
