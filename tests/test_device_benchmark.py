@@ -119,11 +119,13 @@ def test_kernels_that_overlap_count_once_and_uploads_not_at_all():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["multihot", "hstu"])
-def test_the_baseline_trains_the_same_model(name):
+def test_the_baseline_trains_the_same_model(name, monkeypatch):
+    monkeypatch.setattr(plain, "RATE", 0.05)
     torch.manual_seed(0)
     model = model_named(name, toy=True)
     baseline = model.plain()
-    with build(model.program).Trainer(device="cpu") as trainer:
+    exact = model.settings | {"autocast": "false"}
+    with build(model.program, **exact).Trainer(device="cpu") as trainer:
         trainer.load_state_dict(baseline.state_dict())
         ours = [float(step.loss) for step in trainer.train(model.batches)]
         draws = trainer.spec.train.draws

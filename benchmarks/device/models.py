@@ -22,7 +22,6 @@ input history : ids(max = {longest})
 table items (rows = {rows}, dim = {dim})
 graph {{ state = hstu(items[drop_last(history)], layers = {layers}, heads = {heads}) }}
 loss sampled_softmax(state, items, drop_first(history), {negatives}, {temperature})
-train {{ sparse = rowwise_adagrad(lr = {rate}), dense = sgd(lr = {rate}) }}
 """
 FULL_HSTU = plain.HstuShape(500_000, dim=1024, layers=8, heads=8, longest=2048, negatives=1024)
 TOY_HSTU = plain.HstuShape(20, dim=8, layers=1, heads=2, longest=6, negatives=4)
@@ -65,6 +64,11 @@ def model_named(name: str, toy: bool) -> Model:
     return _dlrm(name, bag, *((20, 2) if toy else (100_000, 8192)))
 
 
+def _settings(samples: int) -> dict[str, object]:
+    rate = f"lr = {plain.RATE}"
+    return {"batch": samples, "sparse": f"rowwise_adagrad({rate})", "dense": f"sgd({rate})"}
+
+
 def _dlrm(name: str, bag: int, rows: int, samples: int) -> Model:
     random, lists = np.random.default_rng(0), len(plain.FIELDS) * samples
     batches = [
@@ -78,7 +82,7 @@ def _dlrm(name: str, bag: int, rows: int, samples: int) -> Model:
     program = re.sub(r"rows = [\d_]+", f"rows = {rows}", (PROGRAMS / f"{name}.nest").read_text())
     weights = sum(a * b for widths in (plain.BOTTOM, plain.TOP) for a, b in pairwise(widths))
     flops = 6 * samples * (weights + plain.PAIRS * plain.DIM)
-    settings = {"batch": samples, "tf32": "true"}
+    settings = _settings(samples) | {"tf32": "true"}
     return Model(program, settings, "tf32", rows, batches, flops, lambda: plain.Dlrm(rows))
 
 
@@ -91,7 +95,7 @@ def _hstu(shape: plain.HstuShape, samples: int) -> Model:
     tokens, dim = (lengths - 1).double(), shape.dim
     layer = 5 * dim * dim * tokens + dim * tokens * (tokens + 1)  # a token attends to those before
     products = shape.layers * layer + (shape.negatives + 1) * dim * tokens
-    program = HSTU.format(**shape._asdict(), temperature=plain.TEMPERATURE, rate=plain.RATE)
+    program = HSTU.format(**shape._asdict(), temperature=plain.TEMPERATURE)
     flops = 6 * float(products.sum()) / DISTINCT_BATCHES
-    settings = {"batch": samples, "autocast": "true"}
+    settings = _settings(samples) | {"autocast": "true"}
     return Model(program, settings, "bf16", shape.rows, batches, flops, lambda: plain.Hstu(shape))

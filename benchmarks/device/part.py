@@ -38,6 +38,7 @@ def main(part: str, device: str, file: str, seconds: str, data: str) -> None:
     faulthandler.dump_traceback_later(max(float(seconds), 0.001), exit=True)
     if device == "virtual":  # Triton fixes its mode when torch imports it
         os.environ["TRITON_INTERPRET"] = "1"
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     for finding in attempt({}, findings_of(part, device, data)):

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
-RATE, TEMPERATURE, EPS = 0.05, 0.1, 1e-8
+RATE = 0.001  # low, so that thousands of steps on a few batches cannot diverge
+TEMPERATURE, EPS = 0.1, 1e-8
 FIELDS = [f"c{field}" for field in range(1, 27)]
 DIM, PAIRS = 64, 27 * 26 // 2
 BOTTOM, TOP = (13, 512, 256, DIM), (DIM + PAIRS, 512, 256, 1)

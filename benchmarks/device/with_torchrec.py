@@ -11,14 +11,16 @@ from torchrec.distributed import DistributedModelParallel, TrainPipelineSparseDi
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.types import ShardingPlan
 
-from benchmarks.torchrec_rank import FIELDS, FUSED, LR, Dlrm, DlrmBatch
+from benchmarks.device.plain import RATE
+from benchmarks.torchrec_rank import FIELDS, FUSED, Dlrm, DlrmBatch
 
 
 class Loop:
     def __init__(self, rows: int, device: torch.device, backend: str) -> None:
         if not dist.is_initialized():
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-        model, sharder = Dlrm(rows), EmbeddingBagCollectionSharder(fused_params=FUSED)
+        model = Dlrm(rows)
+        sharder = EmbeddingBagCollectionSharder(fused_params=FUSED | {"learning_rate": RATE})
         tables = {name: sharding_plan.table_wise(0, compute_kernel="fused") for name in FIELDS}
         plan = sharding_plan.construct_module_sharding_plan(
             model.tables, tables, sharder, local_size=1, world_size=1, device_type=device.type
@@ -30,7 +32,7 @@ class Loop:
             model, device=device, plan=ShardingPlan({"tables": plan}), sharders=[sharder]
         )
         dense = [value for name, value in sharded.named_parameters() if "tables" not in name]
-        self._pipeline = TrainPipelineSparseDist(sharded, torch.optim.SGD(dense, LR), device)
+        self._pipeline = TrainPipelineSparseDist(sharded, torch.optim.SGD(dense, RATE), device)
 
     @staticmethod
     def prepared(batch: dict[str, Any]) -> DlrmBatch:
