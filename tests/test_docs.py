@@ -67,8 +67,33 @@ def test_a_plan_is_proved_unless_it_says_that_it_is_wrong(plan, capfd):
 
 @pytest.mark.parametrize("page", slow_after(1, PAGES), ids=relative)
 def test_a_page_s_blocks_run(page, workplace):
+    run_blocks(BLOCK.findall(page.read_text(encoding="utf-8")))
+
+
+def guide_on_kuairand(name, public_data, seed=0):
+    """Runs a guide on the real files, in place of those that its first block makes up."""
+    for file in ("clicks-train.csv", "clicks-test.parquet", "videos.csv"):
+        shutil.copy(public_data / "kuairand" / file, file)
+    text = (ROOT / "docs" / name).read_text(encoding="utf-8")
+    return run_blocks(BLOCK.findall(text.replace("--seed 0", f"--seed {seed}"))[1:])
+
+
+@pytest.mark.slow
+def test_the_guide_s_ranker_learns_on_kuairand(public_data, workplace, capfd):
+    guide_on_kuairand("ranker.md", public_data)
+    print(shown := capfd.readouterr().out)
+    assert float(re.search(r" auc +(\S+)", shown)[1]) > 0.718  # as with no side features
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+def test_the_guide_s_towers_beat_the_most_popular_videos_on_kuairand(seed, public_data, workplace):
+    assert guide_on_kuairand("retrieval.md", public_data, seed)["hit_rate"] > 0.238
+
+
+def run_blocks(blocks):
     namespace = {"__name__": "__main__"}
-    for language, text in BLOCK.findall(page.read_text(encoding="utf-8")):
+    for language, text in blocks:
         if named := re.match(r"# ([\w-]+\.\w+)\n", text):
             Path(named[1]).write_text(text, encoding="utf-8")
         elif language == "nest" and (named := re.search(r"^pipeline (\w+)", text, re.MULTILINE)):
@@ -78,7 +103,8 @@ def test_a_page_s_blocks_run(page, workplace):
             for line in text.replace("\\\n", " ").splitlines():
                 run_line(shlex.split(line, comments=True))
         elif language == "python":
-            exec(compile(text, f"a block of {page.name}", "exec"), namespace)
+            exec(compile(text, "a block of the page", "exec"), namespace)
+    return namespace
 
 
 def run_line(words):

@@ -1,7 +1,8 @@
 """`nestc eval` and `nestc predict`: the commands that run a trained program on some data."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -21,9 +22,16 @@ from nestc_runtime.job.tasks import Evaluation, Inference
 if TYPE_CHECKING:
     from nestc.compiler import Package
 
-Data = Annotated[str, Option(metavar="PATH", help=DATA_HELP)]
 Sources = Annotated[list[str], Option("--data", metavar="PATH", help=f"{DATA_HELP} Repeatable.")]
 Output = Annotated[Path, Option("-o", "--output", metavar="OUT", help="A .parquet or .csv file.")]
+Keep = Annotated[
+    list[str] | None,
+    Option(metavar="COLUMN", help="Copy this column of the data beside the outputs. Repeatable."),
+]
+Only = Annotated[
+    list[str] | None,
+    Option(metavar="OUTPUT", help="Just this output, from the inputs that it reads. Repeatable."),
+]
 
 
 def evaluate(
@@ -56,8 +64,10 @@ def evaluate(
 def predict(
     file: ProgramFile,
     checkpoint: Trained,
-    data: Data,
+    data: Sources,
     output: Output,
+    keep: Keep = None,
+    only: Only = None,
     ranks: Ranks = None,
     device: Device = "auto",
     settings: Settings = None,
@@ -69,29 +79,40 @@ def predict(
         raise typer.BadParameter("it must be a file ending in .parquet or .csv", param_hint="'-o'")
     if any(output.exists() and output.samefile(path) for path in local_files(data, show_note)):
         raise NestError(f"{output} is among the data, and would be overwritten")
-    package = trained_program(file, overrides(settings), checkpoint)
+    kept = list(dict.fromkeys(keep or ()))
+    package = trained_program(file, overrides(settings), checkpoint, only, kept)
     with nullcontext(output) if torchrun_rank() else whole_file(output) as draft:
-        report = run_job(
-            file,
-            package,
-            Inference(str(checkpoint.expanduser()), data, str(draft)),
-            processes,
-            device,
-        )
+        task = Inference(str(checkpoint.expanduser()), data, str(draft), kept)
+        report = run_job(file, package, task, processes, device)
     if report:
         rows = count(report["samples"], "row")
         text = f"wrote {output}: {rows}, predicted with {report['checkpoint']}"
         show(text, report | {"output": str(output)}, as_json)
 
 
-def trained_program(file: Path, settings: Mapping[str, str], checkpoint: Path) -> "Package":
-    """A program that has outputs, compiled, once that folder is seen to hold a checkpoint."""
+def trained_program(
+    file: Path,
+    settings: Mapping[str, str],
+    checkpoint: Path,
+    only: Sequence[str] | None = None,
+    kept: Sequence[str] = (),
+) -> "Package":
+    """Compiles a program with `only` some outputs, once the folder is seen to hold a checkpoint."""
     from nestc_dsl import load
+    from nestc_dsl.errors import nearest
 
     program = load(file, settings)
     if not program.outputs:
         raise NestError(f"{file} has nothing to predict; add a line `output NAME = EXPRESSION`")
+    names = [output.name for output in program.outputs]
+    for name in (name for name in only or () if name not in names):
+        problem = f"there is no output `{name}`; {nearest(name, names) or 'see the program'}"
+        raise typer.BadParameter(problem, param_hint="'--only'")
+    for name in (name for name in kept if name in (only or names)):
+        problem = f"an output is named `{name}` too; rename it, which no checkpoint minds"
+        raise typer.BadParameter(problem, param_hint="'--keep'")
+    outputs = tuple(output for output in program.outputs if output.name in (only or names))
     open_checkpoint(checkpoint.expanduser())  # the ranks choose for themselves: a run may go on
     from nestc.compiler import compile_program
 
-    return compile_program(program)
+    return compile_program(replace(program, outputs=outputs))

@@ -9,6 +9,7 @@ import pyarrow.csv
 import pyarrow.parquet
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from nestc_runtime.job.output_file import output_file
 from tests.support.ranks import build
@@ -82,6 +83,71 @@ def test_mistakes_are_named_before_any_rank_starts(nestc, program):
     program.write_text(program.read_text().replace("output", "#").replace("metric", "#"))
     assert "nothing to evaluate" in nestc("eval tiny.nest --checkpoint run --data rows.csv").err
     assert "nothing to predict" in nestc("export tiny.nest --checkpoint run -o out").err
+
+
+TOWERS = """
+input item : id
+table items (rows = 9, dim = DIM)
+output item_vector = items[item]
+output best = top_k(users[user], items, 2)
+"""
+
+
+@pytest.mark.slow
+def test_kept_columns_stay_beside_their_rows_in_every_file(nestc_here, wanted):
+    names = [f'00{row} "x", y' for row in range(70)]
+    table = pyarrow.table({"name": names, "user": [n % 20 for n in range(70)], "seen": SEEN})
+    pyarrow.parquet.write_table(table[:31], "first.parquet", row_group_size=7)
+    pyarrow.parquet.write_table(table[31:], "second.parquet")
+    command = "predict tiny.nest --checkpoint run --data first.parquet --data second.parquet"
+    command += " --keep name --keep seen --keep user --set batch=16"
+    assert nestc_here(f"{command} -o out.parquet").status == 0
+    columns = table.to_pydict() | {"click": wanted}
+    assert pyarrow.parquet.read_table("out.parquet").to_pydict() == columns
+    assert nestc_here(f"{command} -o out.csv").status == 0
+    assert pyarrow.csv.read_csv("out.csv").to_pydict() == columns | {"seen": list(map(str, SEEN))}
+
+
+def test_kept_text_stays_text_and_what_cannot_be_kept_is_named(nestc_here, wanted):
+    Path("rows.csv").write_text("code,user,seen\n007,1,2\n\n,3,4\n")
+    nestc_here(f"{PREDICT} --keep code --keep 2 -o out.parquet")
+    kept = pyarrow.parquet.read_table("out.parquet", columns=["code", "2"])
+    assert kept.to_pydict() == {"code": ["007", ""], "2": ["1", "3"]}
+    assert "there is no column `coda`" in nestc_here(f"{PREDICT} --keep coda -o out.csv").err
+    assert "an output is named `click` too" in nestc_here(f"{PREDICT} --keep click -o out.csv").err
+    Path("rows.csv").write_text("1,2,0\n3,4,1\n")
+    assert "the data has no header" in nestc_here(f"{PREDICT} --keep code -o out.csv").err
+    nestc_here(f"{PREDICT} --keep seen -o out.csv")
+    assert pyarrow.csv.read_csv("out.csv")["seen"].to_pylist() == [2, 4]
+    nested = pyarrow.table({"user": [1], "seen": [[2]], "more": [{"a": 1}]})
+    pyarrow.parquet.write_table(nested, "rows.csv")
+    assert "CSV cannot hold the column `more`" in nestc_here(f"{PREDICT} --keep more -o o.csv").err
+
+
+@pytest.mark.slow
+def test_only_one_tower_needs_only_its_own_columns_and_tables(nestc_here, program):
+    program.write_text(program.read_text() + TOWERS)
+    nestc_here("train tiny.nest --checkpoint run")
+    Path("rows.csv").write_text("item\n3\n5\n")
+    assert nestc_here(f"{PREDICT} --only item_vector -o out.parquet").err == ""
+    vectors = pyarrow.parquet.read_table("out.parquet").to_pydict()
+    assert "did you mean `best`?" in nestc_here(f"{PREDICT} --only bets -o out.csv").err
+    nestc_here("export tiny.nest --checkpoint run --only item_vector -o served")
+    weights = load_file("served/tiny/model.safetensors")
+    assert vectors == {"item_vector": weights["items.weight"][[3, 5]].tolist()}
+    assert "users.weight" not in weights
+    Path("rows.csv").write_text("user\n3\n")
+    nestc_here(f"{PREDICT} --only best -o out.parquet")
+    assert pyarrow.parquet.read_schema("out.parquet").field("best").type.value_type == "int64"
+
+
+def test_an_output_that_is_not_finite_names_its_row_and_writes_nothing(nestc_here, program):
+    program.write_text(program.read_text() + "input n : float\noutput logged = log1p(n)")
+    nestc_here("train tiny.nest --checkpoint run")
+    Path("rows.csv").write_text("n\n" + "1\n" * 99 + "-3\n")
+    refused = nestc_here(f"{PREDICT} --only logged -o out.csv")
+    assert "the output `logged` is nan for row 100 of the data" in refused.err
+    assert refused.status == 1 and not Path("out.csv").exists()
 
 
 def test_vectors_and_tokens_become_lists(tmp_path):

@@ -56,8 +56,10 @@ class FileData:
         self._row_values = max(sum(each.size for each in needed), 1)
         self._converter = Converter(needed)
         keeps_empty_rows = for_prediction and all(each.missing is not None for each in needed)
-        request = Request(declared, needed, TextOptions(header, quotes), keeps_empty_rows)
-        self._files = open_files(find_files(source), request)
+        self.request = Request(declared, needed, TextOptions(header, quotes), keeps_empty_rows)
+        self.paths = find_files(source)
+        self._files = open_files(self.paths, self.request)
+        self.has_headers = all(file.names is not None for file in self._files)
         if not any(len(chunk) for file in self._files for chunk in file.chunks()):
             raise NoDataError(f"{describe(source)}: there are no rows")
 

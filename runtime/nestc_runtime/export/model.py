@@ -27,6 +27,7 @@ class ExportedModel(nn.Module):
             seed = int(file.metadata()["seed"])
             saved = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         tables = [table for group in spec.groups for table in group.tables]
+        tables = [table for table in tables if f"{table.name}.weight" in saved]  # with --only, some
         self.spec = spec
         self.tables = nn.ModuleList(_table(table, saved, seed) for table in tables)
         self.dense = dense(seed).requires_grad_(False)

@@ -14,6 +14,12 @@ from nestc_runtime.job.tasks import Export
 def export(rank: Rank, task: Export) -> Report:
     with rank.trained(task.checkpoint) as (trainer, checkpoint):
         weights = {name: value.contiguous() for name, value in trainer.state_dict().items()}
+    if not task.all_tables:
+        spec = rank.spec
+        unread = {table.name for group in spec.groups for table in group.tables}
+        unread -= {lookup.table for lookup in spec.predict.lookups}
+        unread -= {output.top_k.table for output in spec.outputs if output.top_k}
+        weights = {name: x for name, x in weights.items() if name.partition(".")[0] not in unread}
     manifest = checkpoint.manifest
     facts = {"format": "pt", "seed": str(manifest.seed), "steps": str(manifest.steps)}
     (output := Path(task.output)).touch()

@@ -9,9 +9,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet
+from pyarrow.types import is_primitive
 from torch import Tensor
 
 from nestc_runtime.core.arrays import starts_of
+from nestc_runtime.data.columns import is_list
 from nestc_runtime.dense.graph import Output
 from nestc_runtime.errors import NestError
 
@@ -25,8 +27,10 @@ class OutputFile:
         self._waiting: list[pa.Table] = []
         self._bytes = 0
 
-    def add(self, outputs: Mapping[str, Output]) -> None:
-        table = pa.table({name: self._column(output) for name, output in outputs.items()})
+    def add(self, outputs: Mapping[str, Output], kept: pa.Table | None = None) -> None:
+        """The columns that are `kept` from the data come first."""
+        columns = {name: self._kept(name, kept[name]) for name in kept.column_names} if kept else {}
+        table = pa.table(columns | {name: self._column(each) for name, each in outputs.items()})
         self._waiting.append(table)
         self._bytes += table.nbytes
         if self._bytes >= _BYTES_AT_ONCE:
@@ -43,6 +47,19 @@ class OutputFile:
     def close(self) -> None:
         if self._writer:
             self._writer.close()
+
+    def _kept(self, name: str, cells: pa.ChunkedArray) -> pa.Array:
+        column = cells.combine_chunks()
+        try:
+            column = self._lists(column) if is_list(column) else column
+            return (
+                column.cast(pa.string())
+                if self._as_text and not is_primitive(column.type)
+                else column
+            )
+        except pa.ArrowException as error:
+            cause = f"CSV cannot hold the column `{name}`, which is {cells.type}"
+            raise NestError(f"{cause}; write a .parquet file") from error
 
     def _column(self, output: Output) -> pa.Array:
         if isinstance(output, Tensor):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from nestc_runtime.checkpoints.reading import Checkpoint
+from nestc_runtime.data.kept import KeptColumns
 from nestc_runtime.data.reader import FileData
 from nestc_runtime.data.shares import Batch
 from nestc_runtime.dense.graph import Output
@@ -37,6 +38,7 @@ def predict(rank: Rank, task: Inference) -> Report:
     """Rank 0 writes every rank's outputs, in the order of the data."""
     spec, network = rank.spec, rank.network
     data = FileData(task.data, spec.inputs, spec.inputs_of(spec.predict), rank.share)
+    kept = KeptColumns(data, task.keep) if task.keep and rank.leads else None
     with ExitStack() as stack:
         file = stack.enter_context(output_file(Path(task.output))) if rank.leads else None
         with rank.trained(task.checkpoint) as (trainer, checkpoint):
@@ -47,7 +49,7 @@ def predict(rank: Rank, task: Inference) -> Report:
                     require_finite(f"the output `{name}`", output, rows)
                 rows += _rows_in(outputs)
                 if file:
-                    file.add(outputs)
+                    file.add(outputs, kept and kept.take(_rows_in(outputs)))
     return {"samples": rows} | _origin(checkpoint, network)
 
 

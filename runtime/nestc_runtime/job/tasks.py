@@ -47,14 +47,16 @@ class Evaluation:
 @dataclass(frozen=True)
 class Inference:
     checkpoint: str
-    data: str
+    data: Sequence[str]
     output: str
+    keep: Sequence[str] = ()  # columns of the data to copy
 
 
 @dataclass(frozen=True)
 class Export:
     checkpoint: str
     output: str  # the file of weights
+    all_tables: bool = True  # or else those that the outputs read
 
 
 @dataclass(frozen=True)
