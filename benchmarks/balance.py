@@ -20,8 +20,8 @@ from benchmarks.jagged import PROGRAM, ROWS, SAMPLES, log_normal_lengths
 from nestc_codegen.lower import lower
 from nestc_dsl import parse
 from nestc_runtime.batches.columns import Columns
-from nestc_runtime.core.jagged import Lists
-from nestc_runtime.routing.balancing import Costs, costs_of, deal
+from nestc_runtime.core.jagged import Jagged
+from nestc_runtime.routing.balancing import Costs, assign_by_cost, costs_of
 
 TEXT = PROGRAM.replace("BLOCK", "hstu")
 TERMS = lower(parse(TEXT)).train.costs
@@ -32,22 +32,22 @@ def lengths_of(shares: int) -> torch.Tensor:
 
 
 def global_costs(ranks: int) -> Costs:
-    lengths = lengths_of(ranks).numpy()
-    history = Lists(np.zeros(lengths.sum(), np.int64), lengths)
+    lengths = lengths_of(ranks)
+    history = Jagged.from_lengths(torch.zeros(int(lengths.sum()), dtype=torch.int64), lengths)
     return costs_of(Columns(len(lengths), {}, {"history": history}), TERMS)
 
 
 def evenness(ranks: int, batches: int) -> None:
     excess: dict[str, list[float]] = {"as given": [], "dealt": []}
     for costs in (global_costs(ranks) for _ in range(batches)):
-        ways = np.arange(len(costs)) // SAMPLES, deal(costs, 1, ranks)
+        ways = np.arange(len(costs)) // SAMPLES, assign_by_cost(costs, 1, ranks)
         for found, hands in zip(excess.values(), ways, strict=True):
             found.append(np.bincount(hands, costs).max() * ranks / costs.sum() - 1)
     print(f"the costliest of {ranks:,} ranks, above the mean, over {batches:,} batches:")
     for name, found in excess.items():
         print(f"  {name:9} {np.mean(found):7.2%} on average, {max(found):7.2%} at worst")
-    seconds = min(timeit.repeat(lambda: deal(costs, 1, ranks), number=1))
-    print(f"  a deal takes {1000 * seconds:.2f} ms")
+    seconds = min(timeit.repeat(lambda: assign_by_cost(costs, 1, ranks), number=1))
+    print(f"  an assignment takes {1000 * seconds:.2f} ms")
 
 
 def step_times(ranks: int, steps: int, repeats: int) -> None:

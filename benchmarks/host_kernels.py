@@ -36,9 +36,10 @@ def fbgemm_step(dim: int) -> Step:
 
 
 def nestc_step(dim: int) -> Step:
-    from nestc_runtime.core.keys import counting_sort, deduplicate
+    from nestc_runtime.core.indexing.host import HOST
+    from nestc_runtime.core.jagged import Jagged
     from nestc_runtime.model.package import LoadedPackage
-    from nestc_runtime.tables.kernels import Rows, Segments
+    from nestc_runtime.tables.kernels import Rows
     from tests.support.ranks import build
 
     package = build(f"""pipeline kernels
@@ -54,12 +55,12 @@ def nestc_step(dim: int) -> Step:
     def step(ids: Tensor, starts: Tensor, gradients: Tensor) -> None:
         offsets = torch.arange(len(gradients)) * dim
         kernels.gather_sums(
-            rows.weights, Segments(ids, starts), torch.empty(gradients.numel()), offsets
+            rows.weights, Jagged(ids, starts), torch.empty(gradients.numel()), offsets
         )
-        distinct, places = deduplicate(ids.numpy())
-        uses = np.repeat(offsets.numpy(), starts.diff().numpy())
-        arrivals = Segments(*map(torch.from_numpy, counting_sort(places, uses, len(distinct.keys))))
-        index = torch.from_numpy(distinct.keys)
+        distinct = HOST.distinct(ids)
+        order, first_uses = distinct.occurrences()
+        arrivals = Jagged(HOST.segment_ids(starts, len(ids)).mul_(dim)[order], first_uses)
+        index = distinct.keys
         kernels.update(rows, index, gradients.view(-1), arrivals, torch.ones(1), LR, 1)
 
     return step

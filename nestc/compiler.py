@@ -11,7 +11,8 @@ from nestc.prover import Proof, prove
 from nestc.prover.separability import with_separability
 from nestc.record import record_text
 from nestc.scheduler import Settings, dependency_graph, schedule, settings_for
-from nestc.scheduler.sharding import Choice, with_sharding
+from nestc.scheduler.sharding import Choice
+from nestc.scheduler.storage import Storage, tables_for, under_plan
 from nestc_codegen import render
 from nestc_dsl import load
 from nestc_dsl.program import Program
@@ -37,6 +38,7 @@ class Package:
     proof: Proof
     files: Mapping[str, str]
     sharding: Mapping[str, Choice]
+    storage: Mapping[str, Storage]
 
     @property
     def name(self) -> str:
@@ -81,9 +83,10 @@ def compile_program(
     plan, proof = proved_plan(program, settings, plan_path)
     text = format_plan(plan)
     certificate = json.dumps(proof.to_json() | {"plan_sha256": plan_digest(text)}, indent=2)
-    files = render(with_sharding(program, settings.sharding), text, certificate + "\n")
+    files = render(settings.placed(program, plan), text, certificate + "\n")
     files["program.json"] = record_text(program)
-    return Package(plan, proof, files, settings.sharding)
+    storage = under_plan(settings.storage, program, plan.tables)
+    return Package(plan, proof, files, settings.sharding, storage)
 
 
 def proved_plan(
@@ -132,10 +135,11 @@ def _plan_from(path: Path, program: Program, settings: Settings) -> Plan:
             "help: add `balance[t] on STREAM` between `read` and `prefetch`, "
             "or set `balance = none`"
         )
-    if program.tables and plan.tables not in (needed := settings.tables, Tables.BOTH):
+    needed = tables_for(under_plan(settings.storage, program, plan.tables))
+    if program.tables and plan.tables not in (needed, Tables.BOTH):
         raise PlanError(
             f"{path} has `tables {plan.tables}`, but the program needs `tables {needed}`\n"
-            "help: a table with `store = device` is resident, and any other is cached"
+            "help: `store = device` makes a table resident, and `memory` or `disk` cached"
         )
     # Only the program can give up exactness, so the plan is held to the program's bound.
     return replace(plan, name=program.name, staleness=program.schedule.staleness)

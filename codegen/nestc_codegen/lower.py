@@ -139,10 +139,15 @@ def _groups(tables: Iterable[ir.Table]) -> tuple[Group, ...]:
     for table in tables:
         optimizer = table.optimizer.name, frozenset(table.optimizer.options.items())
         alone = table.name if table.rows is None else None  # its ids leave no room for others'
-        storage = table.dtype, table.store, table.shard or "rows", table.send or "rows"
+        storage = table.dtype, _store(table), table.shard or "rows", table.send or "rows"
         key = table.dim, None if table.frozen else optimizer, storage, alone
         alike.setdefault(key, []).append(table)
     return tuple(map(_group, alike.values()))
+
+
+def _store(table: ir.Table) -> ir.Store:
+    """A dynamic table's index is the host's."""
+    return "memory" if table.store == "auto" and table.rows is None else table.store
 
 
 def _group(tables: list[ir.Table]) -> Group:
@@ -150,5 +155,5 @@ def _group(tables: list[ir.Table]) -> Group:
     optimizer = Call("sgd", {"lr": 0.0}) if first.frozen else _call(first.optimizer)
     members = tuple(Table(t.name, t.rows, _call(t.init), t.evict_after) for t in tables)
     state = state_of(optimizer, first.dim)
-    storage = first.dtype, first.store, first.frozen, first.shard or "rows", first.send or "rows"
+    storage = first.dtype, _store(first), first.frozen, first.shard or "rows", first.send or "rows"
     return Group(first.dim, optimizer, state, members, *storage)

@@ -15,7 +15,6 @@ from nestc_codegen.syntax import GENERATED
 WEIGHTS = "model.safetensors"
 COPIES = "_runtime"
 _RUNTIME = "nestc_runtime"
-_TWINS = {"core/slices.py": "export/slices.py"}  # in place of those that need numba
 _IMPORT = re.compile(rf"^(\s*from ){_RUNTIME}\b", re.MULTILINE)
 
 
@@ -26,7 +25,7 @@ def standalone(package: Mapping[str, str]) -> dict[str, str]:
     unread = list(files.values())
     while unread:
         for path in _imported(unread.pop()):
-            source = resources.files(_RUNTIME).joinpath(_TWINS.get(path, path))
+            source = resources.files(_RUNTIME).joinpath(path)
             if (copy := f"{COPIES}/{path}") not in files and source.is_file():
                 files[copy] = source.read_text(encoding="utf-8")
                 unread.append(files[copy])

@@ -14,7 +14,7 @@ Constant: TypeAlias = "int | float | bool | str | tuple[Constant, ...] | None"
 Options: TypeAlias = Mapping[str, Constant]
 InputKind: TypeAlias = Literal["id", "ids", "float", "floats"]
 DType: TypeAlias = Literal["fp32", "fp16", "bf16"]
-Store: TypeAlias = Literal["memory", "device", "disk"]
+Store: TypeAlias = Literal["auto", "memory", "device", "disk"]
 Shard: TypeAlias = Literal["rows", "table", "replicated"]
 Send: TypeAlias = Literal["rows", "sums"]
 
@@ -50,7 +50,7 @@ class Table:
     init: Call
     optimizer: Call  # its own, or else `train.sparse`
     dtype: DType
-    store: Store
+    store: Store  # its own, or else the schedule's
     shard: Shard | None  # its own, or else the schedule's; None leaves the choice to the compiler
     send: Send | None
     frozen: bool
@@ -172,6 +172,7 @@ class Schedule:
     early_rows: bool | None = None
     balance: Literal["tokens", "none"] = "none"
     groups: int = 1
+    store: Store = "auto"
     shard: Shard | None = None
     send: Send | None = None
     fuse: bool | None = None

@@ -180,6 +180,7 @@ LR_SCHEDULES = Family(
 )
 
 _PLACEMENT = (
+    Option("store", choice("auto", "memory", "device", "disk"), "auto"),
     Option("shard", or_unset(choice("rows", "table", "replicated"), "auto"), None),
     Option("send", or_unset(choice("rows", "sums"), "auto"), None),
 )
@@ -189,7 +190,6 @@ TABLE = (
     Option("frozen", BOOLEAN, False),
     Option("evict_after", or_unset(whole(1, limits.INTEGER), "none"), None),
     Option("dtype", choice("fp32", "fp16", "bf16"), "fp32"),
-    Option("store", choice("memory", "device", "disk"), "memory"),
     *_PLACEMENT,
 )
 TABLE_POSITIONS = ("rows", "dim", "init", "optimizer")

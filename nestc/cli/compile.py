@@ -37,6 +37,8 @@ def compile_(
     folder = package.write(output)
     figures = ", ".join(f"{key} = {str(value).lower()}" for key, value in package.summary.items())
     tables = {name: c.way._asdict() | {"reason": c.reason} for name, c in package.sharding.items()}
+    for name, (store, reason) in package.storage.items():
+        tables[name] |= {"store": "device" if store == "auto" else store, "store_reason": reason}
     lines = [f"proved and wrote {folder}", figures, *_sharding_lines(tables)]
     fields = {"name": package.name, "package": str(folder), "proved": True, **package.summary}
     if analyses := analyse(program):
@@ -66,6 +68,7 @@ def _sharding_lines(tables: dict[str, dict[str, str]]) -> list[str]:
     alike = defaultdict(list)
     for name, choice in tables.items():
         alike["shard = {shard}, send = {send} ({reason})".format(**choice)].append(name)
+        alike["store = {store} ({store_reason})".format(**choice)].append(name)
     lines = []
     for way, names in list(alike.items())[:MAX_LINES]:
         some = ", ".join(names) if len(names) <= 3 else f"{names[0]} and {len(names) - 1} more"

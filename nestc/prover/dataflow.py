@@ -11,16 +11,6 @@ from nestc.prover.order import IssueOrder
 from nestc_runtime.plan import Buffer, Keys, Kind, Operation, Plan, batch_name
 
 _GRADIENT_BUFFERS = (Buffer.GRADS, Buffer.INBOX, Buffer.MERGED, Buffer.PARTIALS, Buffer.TOTALS)
-_WINDOW_KINDS = (
-    Kind.DENSE,
-    Kind.GRADIENTS,
-    Kind.LATE,
-    Kind.MERGE,
-    Kind.NORM,
-    Kind.ALLREDUCE,
-    Kind.UPDATE,
-    Kind.STEP,
-)
 
 
 def miscounted_work(plan: Plan) -> Iterator[Counterexample]:
@@ -31,14 +21,14 @@ def miscounted_work(plan: Plan) -> Iterator[Counterexample]:
         if kind is Kind.UPDATE and any(update.condition.batches for update in in_turn):
             yield from _misshared_keys(in_turn)
             continue
-        obligation = Obligation.FROZEN_WINDOW if kind in _WINDOW_KINDS else Obligation.ORDER
+        obligation = Obligation.FROZEN_WINDOW if kind.record.in_window else Obligation.ORDER
         for number in range(plan.micro_batches) if kind.per_micro_batch else (None,):
             wanted = Operation(kind, number)
             found = [operation for operation in in_turn if operation.number == number]
             if len(found) > 1:
                 events = (Event(found[0], 0, "runs"), Event(found[1], 0, "does the same again"))
                 yield Counterexample(obligation, f"{wanted} runs twice", events, "remove one")
-            elif not found and not kind.is_optional:
+            elif not found and not kind.record.optional:
                 mend = f"add the line `{wanted} on STREAM`"
                 yield Counterexample(obligation, f"{wanted} never runs", (), mend)
 

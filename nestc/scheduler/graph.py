@@ -50,6 +50,9 @@ def _dependences(
     for stream in plain.streams:
         alike = (stage for operation, stage in stage_of.items() if operation.stream == stream)
         yield from ((first, second, 0) for first, second in pairwise(alike))
+    (result,) = (o for o in operations if o.kind is Kind.YIELD)
+    # The user must not see the next step's changes.
+    yield from ((result, o, 1) for o in operations if o.kind in (Kind.STEP, Kind.UPDATE))
     for conflict in conflicts(plain):
         if conflict.reuses_slot or conflict.buffer is Buffer.NETWORK:
             continue  # these constrain whichever order is chosen, not the choice

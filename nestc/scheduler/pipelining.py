@@ -9,7 +9,7 @@ from nestc.prover.conflicts import conflicts
 from nestc.prover.order import IssueOrder, RunOrder
 from nestc.scheduler.graph import Graph
 from nestc.scheduler.settings import Settings
-from nestc_runtime.plan import Buffer, Kind, Operation, Plan, Wait
+from nestc_runtime.plan import Buffer, Kind, Operation, Plan, Wait, Work
 
 
 def schedule(graph: Graph, settings: Settings) -> Plan:
@@ -63,12 +63,12 @@ def _issue_order(graph: Graph) -> tuple[Operation, ...]:
     last_dense = max(rank[stage] for stage in stages if stage.kind is Kind.DENSE)
     rank |= {stage: last_dense - 0.5 for stage in stages if stage.kind in (Kind.TRIAGE, Kind.EARLY)}
     # The user's code may be slow, and nothing is issued while it runs: issue all else first.
-    rank |= {stage: len(stages) + rank[stage] for stage in stages if _runs_user_code(stage)}
+    user_code = [stage for stage in stages if stage.kind.record.work is Work.USER]
+    rank |= {stage: len(stages) + rank[stage] for stage in user_code}
+    # But the last step's yield must come before this one's changes, which must not be put off.
+    first_change = next(rank[stage] for stage in stages if stage.kind is Kind.STEP)
+    rank |= {stage: first_change - 0.5 for stage in user_code if stage.lead < 0}
     return tuple(nx.lexicographical_topological_sort(iteration, key=rank.__getitem__))
-
-
-def _runs_user_code(stage: Operation) -> bool:
-    return stage.kind in (Kind.READ, Kind.YIELD)
 
 
 def _slots(graph: Graph, plan: Plan) -> dict[Buffer, int]:
@@ -87,4 +87,6 @@ def _slots(graph: Graph, plan: Plan) -> dict[Buffer, int]:
             if isinstance(stage, Operation)
         ]
         slots[buffer] = (max(times) - min(times)) // len(plan.operations) + 1
+    if plan.of_kind(Kind.COUNT):  # `read` then reuses a slot that a verdict has shown to be free
+        slots[Buffer.RAW] += 1 if plan.balances else 2  # iterations until that verdict
     return slots

@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from nestc.cluster import DEFAULT_CLUSTER, Cluster
-from nestc.scheduler.sharding import Choice, choose_sharding
+from nestc.scheduler.sharding import Choice, choose_sharding, with_sharding
+from nestc.scheduler.storage import Storage, choose_storage, tables_for, under_plan, with_storage
 from nestc_dsl.program import Program
-from nestc_runtime.plan import Tables
+from nestc_runtime.plan import Plan, Tables
 
 # A micro-batch adds two exchanges and a pass through autograd, which take as long as this much
 # traffic. Beyond four, the shrinking of the matrices also costs more than the overlap saves.
@@ -28,6 +29,7 @@ class Settings:
     balance: bool = False
     groups: int = 1
     sharding: Mapping[str, Choice] = field(default_factory=dict, compare=False)
+    storage: Mapping[str, Storage] = field(default_factory=dict, compare=False)
     replicates: bool = False  # some table that is trained, on every rank
 
     @property
@@ -39,9 +41,15 @@ class Settings:
         """A norm or a merge needs every gradient before any update."""
         return self.early_rows and not (self.clips or self.merges)
 
+    def placed(self, program: Program, plan: Plan) -> Program:
+        """The program with every table's `shard`, `send` and `store` filled in."""
+        storage = under_plan(self.storage, program, plan.tables)
+        return with_storage(with_sharding(program, self.sharding), storage)
+
 
 def settings_for(program: Program, cluster: Cluster = DEFAULT_CLUSTER) -> Settings:
     asked, sharding = program.schedule, choose_sharding(program, cluster)
+    storage = choose_storage(with_sharding(program, sharding), cluster)
     lookahead = 1 if asked.lookahead is None else asked.lookahead
     worthwhile = _choose_micro_batches(sharding, cluster)
     # A sum is early only if all its rows are, which is rare.
@@ -54,24 +62,18 @@ def settings_for(program: Program, cluster: Cluster = DEFAULT_CLUSTER) -> Settin
         cluster=asked.cluster == "keys",
         staleness=asked.staleness,
         clips=program.train.clip_norm is not None,
-        tables=tables_of(program),
+        tables=tables_for(storage),
         # Without a lookahead no row is at hand early, and with a staleness every row is sent so.
         early_rows=early_rows and lookahead > 0 and not asked.staleness,
         balance=asked.balance == "tokens",
         groups=asked.groups,
         sharding=sharding,
+        storage=storage,
         replicates=any(
             sharding[table.name].way.shard == "replicated" and not table.frozen
             for table in program.tables
         ),
     )
-
-
-def tables_of(program: Program) -> Tables:
-    resident = [table.store == "device" for table in program.tables]
-    if not any(resident):
-        return Tables.CACHED
-    return Tables.RESIDENT if all(resident) else Tables.BOTH
 
 
 def _choose_micro_batches(sharding: Mapping[str, Choice], cluster: Cluster) -> int:

@@ -12,7 +12,7 @@ _STREAMS = {
     "prepare": (Kind.PREFETCH,),
     "copy": (Kind.H2D,),
     "comm": (
-        *(Kind.BALANCE, Kind.ROUTE, Kind.TRIAGE, Kind.EARLY),
+        *(Kind.BALANCE, Kind.COUNT, Kind.ROUTE, Kind.TRIAGE, Kind.EARLY),
         *(Kind.ROWS, Kind.GRADIENTS, Kind.LATE, Kind.MERGE, Kind.ALLREDUCE),
     ),
     "store": (Kind.INDEX, Kind.RETRIEVE, Kind.WRITEBACK),
@@ -41,7 +41,9 @@ def _stream(kind: Kind, settings: Settings) -> str:
 def _dual_buffer(settings: Settings) -> Iterator[Operation]:
     """Rows are fetched `depth` batches ahead. One changed since then comes from a cache."""
     depth = settings.lookahead + settings.staleness
-    intake = [Kind.READ, *[Kind.BALANCE] * settings.balance, Kind.PREFETCH, Kind.H2D, Kind.ROUTE]
+    # Counts go two steps before their keys, so they have arrived once the host has heard a verdict.
+    intake = [Kind.READ, *[Kind.BALANCE] * settings.balance, Kind.PREFETCH]
+    intake += [*[Kind.COUNT] * bool(depth), Kind.H2D, Kind.ROUTE]
     intake += [Kind.TRIAGE] * settings.early_rows
     for place, kind in enumerate(intake):  # each a step ahead of the next
         yield Operation(kind, lead=depth + len(intake) - place if depth else 0)
@@ -79,7 +81,9 @@ def _finish(settings: Settings) -> Iterator[Operation]:
         yield Operation(Kind.UPDATE, condition=_unless_in([-1]), primes=1)
     else:
         yield Operation(Kind.UPDATE)
-    yield from map(Operation, (Kind.WRITEBACK, Kind.YIELD))
+    yield Operation(Kind.WRITEBACK)
+    # The host waits for a step's verdict only once the device has the next dense pass to work on.
+    yield Operation(Kind.YIELD, lead=-1 if settings.lookahead or settings.staleness else 0)
 
 
 def _rows_lead(settings: Settings) -> int:

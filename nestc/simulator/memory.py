@@ -42,7 +42,7 @@ def memory_of(stages: Stages) -> Memory:
     slots, tables = plan.ring_size, [load for load in workload.tables if load.bags]
     asked = sum(load.asked(Keys()) * load.vector_bytes for load in tables)
     served = sum(load.served(load.asked(Keys())) * load.vector_bytes for load in tables)
-    cached = sum(x.owned(Keys()) * x.row_bytes for x in tables if x.group.store != "device")
+    cached = sum(x.owned(Keys()) * x.row_bytes for x in tables if not x.group.is_resident)
     looked_up = sum(bags.count * load.vector_bytes for load in tables for bags in load.bags)
     merged = sum(x.owned(Keys()) * x.vector_bytes for x in tables if x.copies > 1)
     state = _STATE_COPIES.get(workload.spec.dense_optimizer.name, 2)
@@ -69,7 +69,11 @@ def _stored(workload: Workload, store: str) -> float:
         rows = load.table.rows or sum(keys for keys, _ in load.popularity.bands)
         if load.table.evict_after:
             rows = load.popularity.distinct(load.table.evict_after * load.workers * load.draws)
-        return rows * load.row_bytes * (load.group.store == store)
+        return (
+            rows
+            * load.row_bytes
+            * (("device" if load.group.is_resident else load.group.store) == store)
+        )
 
     split = sum(size(load) * load.held for load in workload.tables if not load.is_whole)
     whole = (sum(map(size, own)) for own in workload.by_owner(workload.tables))

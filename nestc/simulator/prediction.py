@@ -11,7 +11,6 @@ from typing import Self
 from nestc.cluster import DEFAULT_CLUSTER, Cluster
 from nestc.compiler import proved_plan
 from nestc.scheduler import settings_for
-from nestc.scheduler.sharding import with_sharding
 from nestc.simulator.calibration import Calibration
 from nestc.simulator.costs import Costs, work_from
 from nestc.simulator.events import Phase, Resource, Work, run
@@ -73,7 +72,7 @@ class Simulator:
     def stages(self, program: Program, plan_path: Path | None = None) -> Stages:
         settings = settings_for(program, self.cluster)
         plan, _ = proved_plan(program, settings, plan_path)
-        spec = lower(with_sharding(program, settings.sharding))
+        spec = lower(settings.placed(program, plan))
         samples = -(-program.train.batch // self.cluster.workers)
         workload = Workload(spec, self.cluster, samples, self.survey)
         return Stages(plan, workload, dense_size(program, workload))

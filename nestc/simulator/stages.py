@@ -8,7 +8,6 @@ from nestc.simulator.events import Phase, Resource
 from nestc.simulator.network import Peers, Transfer, all_reduce, all_to_all, moving
 from nestc.workload import FLOAT, KEY_BYTES, REQUEST_BYTES, DenseSize, TableLoad, Workload
 from nestc_runtime.plan import Keys, Kind, Operation, Plan
-from nestc_runtime.plan.timeline import is_collective
 from nestc_runtime.spec import Ids
 
 _PASSES = 3  # backward costs twice what forward does
@@ -44,12 +43,12 @@ class Stages:
         self._cluster = workload.cluster
         self._tables = [load for load in workload.tables if load.bags]
         self._trained = [load for load in self._tables if not load.group.frozen]
-        self._cached = [load for load in self._tables if load.group.store != "device"]
+        self._cached = [load for load in self._tables if not load.group.is_resident]
         self._kernels = max(len({id(load.group) for load in self._tables}), 1)
         self._ids = sum(load.ids for load in self._tables)
 
     def costs(self) -> dict[Operation, Cost]:
-        return {o: _COSTS.get(o.kind, Stages._other)(self, o) for o in self.plan.operations}
+        return {o: _COSTS[o.kind](self, o) for o in self.plan.operations}
 
     @property
     def batch_bytes(self) -> float:
@@ -77,10 +76,14 @@ class Stages:
     def _h2d(self, operation: Operation) -> Cost:
         return Cost(local={Resource.BUS: moving(self.batch_bytes, self._cluster.bus_gb_s)})
 
+    def _count(self, operation: Operation) -> Cost:
+        size = _HEADER * self._cluster.workers
+        return Cost(transfer=all_to_all(size, self._everyone, self._cluster))
+
     def _route(self, operation: Operation) -> Cost:
-        """Sizes, then keys; then the keys of the other copies."""
-        header = all_to_all(_HEADER * self._cluster.workers, self._everyone, self._cluster)
-        transfer = header + self._all_to_all(
+        """Sizes, unless they went ahead; then keys; then the keys of the other copies."""
+        header = self._count(operation).transfer
+        transfer = (Transfer() if self.plan.of_kind(Kind.COUNT) else header) + self._all_to_all(
             self._tables, lambda x: x.keys_asked, lambda _: REQUEST_BYTES
         )
         keys, rounds = sum(load.keys_asked for load in self._tables), 2
@@ -174,11 +177,6 @@ class Stages:
         copying = moving(self.batch_bytes, self._cluster.host_memory_gb_s)
         return Cost(local={Resource.CPU: copying})
 
-    def _other(self, operation: Operation) -> Cost:
-        """One that has no formula is taken to carry little: as a collective, only a header."""
-        peers = self._everyone if is_collective(operation, self.plan) else Peers(1)
-        return Cost(transfer=all_to_all(_HEADER * peers.count, peers, self._cluster))
-
     @property
     def _everyone(self) -> Peers:
         return Peers(self._cluster.workers)
@@ -243,6 +241,7 @@ _COSTS: Mapping[Kind, Callable[[Stages, Operation], Cost]] = {
     Kind.BALANCE: Stages._balance,
     Kind.PREFETCH: Stages._prefetch,
     Kind.H2D: Stages._h2d,
+    Kind.COUNT: Stages._count,
     Kind.ROUTE: Stages._route,
     Kind.TRIAGE: Stages._triage,
     Kind.INDEX: Stages._index,
@@ -258,5 +257,6 @@ _COSTS: Mapping[Kind, Callable[[Stages, Operation], Cost]] = {
     Kind.ALLREDUCE: Stages._allreduce,
     Kind.UPDATE: Stages._update,
     Kind.STEP: Stages._step,
+    Kind.YIELD: lambda stages, operation: Cost(),
     Kind.WRITEBACK: Stages._move_rows,
 }

@@ -10,6 +10,7 @@ PACKAGE_VERSION = 1  # rises with each release that adds to `nestc_runtime.gener
 DType = Literal["fp32", "fp16", "bf16"]
 RANK = "rank"  # the pass that gives the outputs from cached prefixes
 Precision = Literal["fp32", "tf32", "bf16"]  # what a matrix product rounds its factors to
+TABLES_SHARE_OF_DEVICE = 0.5  # of its memory, for those whose `store` is left to nestc
 GAP_BUCKETS = 128  # of a bias by time gap: two for each doubling of a 64-bit gap
 
 
@@ -69,10 +70,16 @@ class Group:
     state: tuple[State, ...]
     tables: tuple[Table, ...]
     dtype: DType = "fp32"  # of the weights; optimizer state is always fp32
-    store: Literal["memory", "device", "disk"] = "memory"
+    # "auto" is the device, unless the plan or the ranks at hand have no room there.
+    store: Literal["auto", "memory", "device", "disk"] = "memory"
     frozen: bool = False  # no gradient, update or write-back; `optimizer` is never applied
     shard: Literal["rows", "table", "replicated"] = "rows"
     send: Literal["rows", "sums"] = "rows"
+
+    @property
+    def is_resident(self) -> bool:
+        """Whether it stays on the device, and so needs no cache."""
+        return self.store in ("auto", "device")
 
     @property
     def state_width(self) -> int:

@@ -48,7 +48,7 @@ def test_compile_uses_the_plan_and_proof_json_says_what_prove_says(nestc):
         ("ahead1", "--set clip_norm=1", "no `norm` operation"),
         ("ahead1", "--set groups=2", "no `merge` operation"),
         ("ahead1", "--set shard=replicated", "no `merge` operation"),
-        ("resident", "", "the program needs `tables cached`"),
+        ("resident", "--set store=memory", "the program needs `tables cached`"),
         ("stale1", "", "can read a stale row"),
         ("ahead1_micro2_stale2", "--set staleness=1", "can read a stale row"),
     ],

@@ -22,7 +22,7 @@ PIECES = re.findall(r"\w+|\s+|.", TEXT)
 PRELUDE = "micro_batches 2\nupdate[t] on sparse\n"
 
 MISTAKES = [
-    *("retreive[t] on store", "42", "plan", "plan a b", "plan café", "format 2", "cluster ids"),
+    *("retreive[t] on store", "42", "plan", "plan a b", "plan café", "format 3", "cluster ids"),
     *("micro_batches 3", "staleness -1", "staleness 65", "slots cach 2", "slots table 2"),
     *("slots cache 0", "slots cache " + "9" * 30, "update[t] on other", "dense[t] on compute"),
     *("dense.2[t] on compute", "sync.0[t] on sparse", "step.0[t] on compute", "step on compute"),

@@ -98,7 +98,7 @@ def contents(pipeline):
         for name, tensor in slot.memory._tensors.items()
     }
     for number, group in enumerate(pipeline.model.spec.groups):
-        buffer = Buffer.RESIDENT if group.store == "device" else Buffer.TABLE
+        buffer = Buffer.RESIDENT if group.is_resident else Buffer.TABLE
         tensors[buffer, 0, number] = torch.cat(tuple(pipeline.model.shard.rows[number]), 1)
     tensors |= {(Buffer.WEIGHTS, 0, n): p for n, p in enumerate(pipeline.model.dense.parameters)}
     return {key: tensor.detach().numpy().tobytes() for key, tensor in tensors.items()}

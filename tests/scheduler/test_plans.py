@@ -43,7 +43,10 @@ def test_every_slot_is_needed(form):
             counterexample = refutation(replace(plan, slots={**plan.slots, buffer: size - 1}))
             overlaps_late = buffer == "grads" and plan.of_kind(Kind.LATE)  # or it could wait
             mend = "wait dense.0[t] for late[t-1]" if overlaps_late else f"slots {buffer} {size}"
-            assert counterexample.help.endswith(f"`{mend}`")
+            if buffer == "raw":  # or the host would wait for the device
+                assert counterexample.missing_wait.waiter.kind is Kind.READ
+            else:
+                assert counterexample.help.endswith(f"`{mend}`")
 
 
 @pytest.mark.parametrize("form", ["ahead1", "ahead2_micro2", "stale1"])

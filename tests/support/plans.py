@@ -34,7 +34,14 @@ FORMS = {
 
 
 # What the compiler would otherwise choose for itself.
-PINNED = {"cluster": "none", "shard": "rows", "send": "rows", "early_rows": "false", "groups": 1}
+PINNED = {
+    "store": "memory",
+    "cluster": "none",
+    "shard": "rows",
+    "send": "rows",
+    "early_rows": "false",
+    "groups": 1,
+}
 
 
 def probe_text(**settings):

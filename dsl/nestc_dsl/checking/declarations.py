@@ -11,7 +11,7 @@ from nestc_dsl.checking.arguments import (
 )
 from nestc_dsl.checking.constants import Constants
 from nestc_dsl.parsing.syntax import Expression, Statement
-from nestc_dsl.program import Input, InputKind, Schedule, Send, Shard, Train
+from nestc_dsl.program import Input, InputKind, Schedule, Send, Shard, Store, Train
 
 
 def read_input(statement: Statement, constants: Constants) -> Input:
@@ -61,6 +61,7 @@ def read_schedule(given: Mapping[str, Expression], constants: Constants) -> Sche
         early_rows=cast(bool | None, options["early_rows"]),
         balance=cast(Literal["tokens", "none"], options["balance"]),
         groups=cast(int, options["groups"]),
+        store=cast(Store, options["store"]),
         shard=cast(Shard | None, options["shard"]),
         send=cast(Send | None, options["send"]),
         fuse=cast(bool | None, options["fuse"]),

@@ -30,7 +30,7 @@ def read_table(
         init=_read_init(given.get("init"), constants),
         optimizer=sparse,
         dtype=cast(DType, options["dtype"]),
-        store=cast(Store, options["store"]),
+        store=cast(Store, options["store"] if "store" in given else schedule.store),
         shard=cast(Shard | None, options["shard"] if "shard" in given else schedule.shard),
         send=cast(Send | None, options["send"] if "send" in given else schedule.send),
         frozen=cast(bool, options["frozen"]),
@@ -39,7 +39,8 @@ def read_table(
     )
     if table.rows is None and table.store == "device":
         cause = "a table with `rows = dynamic` cannot be stored on the device"
-        raise ProgramError(cause, given["store"].span, "its index is the host's; use `memory`")
+        span = given["store"].span if "store" in given else schedule.spans["store"]
+        raise ProgramError(cause, span, "its index is the host's; use `memory`")
     if conflict := _eviction_conflict(table, schedule):
         raise ProgramError(f"`evict_after` {conflict}", given["evict_after"].span)
     return table

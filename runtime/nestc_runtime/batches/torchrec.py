@@ -1,9 +1,11 @@
 """TorchRec's batches and names, recognized by their form so that TorchRec need not be installed."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Protocol, runtime_checkable
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
+from numpy.typing import NDArray
 from torch import Tensor
 
 from nestc_runtime.errors import BatchError
@@ -12,12 +14,22 @@ _TABLE_WEIGHT = re.compile(r"(?:.*\.)?(?:embedding_bags|embeddings)\.([^.]+\.wei
 
 
 @runtime_checkable
-class Jagged(Protocol):
-    """A `JaggedTensor`, or with `keys()` a `KeyedJaggedTensor`."""
+class JaggedTensor(Protocol):
+    """That class, or with `keys()` a `KeyedJaggedTensor`."""
 
     def values(self) -> Tensor: ...
 
     def lengths(self) -> Tensor: ...
+
+
+class Feature(NamedTuple):
+    """A copy of one feature of a jagged tensor."""
+
+    values: Any
+    lengths: NDArray[Any]
+
+
+Copy = Callable[[str, Tensor], Any]
 
 
 def table_weight_name(name: str, own: Collection[str]) -> str:
@@ -26,14 +38,14 @@ def table_weight_name(name: str, own: Collection[str]) -> str:
     return found[1] if found and name not in own and found[1] in own else name
 
 
-def unpacked(batch: object, inputs: Collection[str]) -> object:
-    """The batch with each jagged feature as `(values, lengths)`, under its own name."""
+def unpacked(batch: object, inputs: Collection[str], copy: Copy) -> object:
+    """The batch with each jagged feature under its own name. `copy` takes all of one's values."""
     entries = {"": batch} if _is_keyed(batch) else batch
     if not isinstance(entries, Mapping) or all(map(_is_plain, entries.values())):
         return batch
     plain: dict[str, object] = {}
     for key, entry in entries.items():
-        for name, value in _features(key, entry, inputs):
+        for name, value in _features(key, entry, inputs, copy):
             if name in plain and name in inputs:
                 raise BatchError(f"the batch has input `{name}` twice")
             plain[name] = value
@@ -46,32 +58,35 @@ def _is_plain(value: object) -> bool:
 
 
 def _is_keyed(value: object) -> bool:
-    return hasattr(value, "lengths") and hasattr(value, "keys") and isinstance(value, Jagged)
+    return hasattr(value, "lengths") and hasattr(value, "keys") and isinstance(value, JaggedTensor)
 
 
-def _features(key: str, entry: object, inputs: Collection[str]) -> Iterator[tuple[str, object]]:
-    if _is_plain(entry) or not isinstance(entry, Jagged):
+def _features(
+    key: str, entry: object, inputs: Collection[str], copy: Copy
+) -> Iterator[tuple[str, object]]:
+    if _is_plain(entry) or not isinstance(entry, JaggedTensor):
         yield key, entry
         return
     names: Sequence[str] = entry.keys() if hasattr(entry, "keys") else [key]
     if any(name in inputs for name in names):
-        yield from zip(names, _split(entry, names), strict=True)
+        yield from zip(names, _split(entry, names, copy), strict=True)
     else:
         yield from ((name, None) for name in names)
 
 
-def _split(jagged: Jagged, names: Sequence[str]) -> Iterator[tuple[Tensor, Tensor]]:
+def _split(jagged: JaggedTensor, names: Sequence[str], copy: Copy) -> Iterator[Feature]:
     what = f"the {type(jagged).__name__} of `{names[0]}`"
     values, lengths = jagged.values(), jagged.lengths()
     if getattr(jagged, "weights_or_none", lambda: None)() is not None:
         raise BatchError(f"{what} has weights, which a lookup does not take")
     if _has_variable_batch(jagged) or lengths.numel() % len(names):
         raise BatchError(f"{what} must have the same number of samples for every key")
-    lengths = lengths.reshape(len(names), lengths.numel() // len(names))
-    counts = lengths.sum(1).tolist()
+    by_key = lengths.numpy(force=True).reshape(len(names), lengths.numel() // len(names)).copy()
+    counts = by_key.sum(1).tolist()
     if min(counts) < 0 or sum(counts) != len(values):
         raise BatchError(f"{what} has {len(values)} values, but lengths that sum to {sum(counts)}")
-    return zip(values.split(counts), lengths, strict=True)
+    whole, edges = copy(names[0], values), pairwise(accumulate(counts, initial=0))
+    return (Feature(whole[a:b], own) for (a, b), own in zip(edges, by_key, strict=True))
 
 
 def _has_variable_batch(jagged: object) -> bool:

@@ -1,20 +1,32 @@
-"""From the key of a `hash` input to its row. The values are part of the checkpoint format."""
+"""SplitMix64 (Steele, Lea and Flood, 2014). Its values are part of the checkpoint format.
 
-import numpy as np
-from numpy.typing import NDArray
+These functions use only arithmetic on int64, which wraps. So they work on numpy arrays, on
+tensors, and inside index kernels.
+"""
+
+from typing import Any, TypeAlias
+
+Bits: TypeAlias = Any
+
+GOLDEN = 0x9E3779B97F4A7C15 - 2**64
+_FIRST, _SECOND = 0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64
 
 
-def bucket(keys: NDArray[np.int64], n: int) -> NDArray[np.int64]:
-    """Maps each key into 0..n-1: the first output of SplitMix64 seeded with it, modulo n."""
-    return (mix(keys) % np.uint64(n)).view(np.int64)
+def finalize(bits: Bits) -> Bits:
+    """Makes every bit depend on every other. The masks turn signed shifts into logical ones."""
+    bits = (bits ^ (bits >> 30 & 0x3FFFFFFFF)) * _FIRST
+    bits = (bits ^ (bits >> 27 & 0x1FFFFFFFFF)) * _SECOND
+    return bits ^ (bits >> 31 & 0x1FFFFFFFF)
 
 
-def mix(keys: NDArray[np.int64] | NDArray[np.uint64]) -> NDArray[np.uint64]:
-    mixed = keys.astype(np.uint64)
-    mixed += np.uint64(0x9E3779B97F4A7C15)
-    mixed ^= mixed >> np.uint64(30)
-    mixed *= np.uint64(0xBF58476D1CE4E5B9)
-    mixed ^= mixed >> np.uint64(27)
-    mixed *= np.uint64(0x94D049BB133111EB)
-    mixed ^= mixed >> np.uint64(31)
-    return mixed
+def mix(keys: Bits) -> Bits:
+    """The generator's first output, when it is seeded with each key."""
+    return finalize(keys + GOLDEN)
+
+
+def bucket(keys: Bits, n: int | Bits) -> Bits:
+    """Maps each key into 0..n-1: its `mix`, read as an unsigned number, modulo n."""
+    bits = mix(keys)
+    half = (bits >> 1 & 0x7FFFFFFFFFFFFFFF) % n
+    rest = half - n + half + (bits & 1)  # 2 * half might overflow
+    return rest + (rest >> 63 & n)

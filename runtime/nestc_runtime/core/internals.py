@@ -14,6 +14,7 @@ NAMES = {
     "abort_process_group": "torch.distributed.distributed_c10d:_abort_process_group",
     "default_store": "torch.distributed.distributed_c10d:_get_default_store",
     "foreach_add_": "torch:_foreach_add_",
+    "foreach_copy_": "torch:_foreach_copy_",
     "function_modes": "torch.overrides:_get_current_function_mode_stack",
     "is_any_autocast_enabled": "torch:_C._is_any_autocast_enabled",
     "onednn_linear": "torch:ops.mkldnn._linear_pointwise.default",  # only some builds have it

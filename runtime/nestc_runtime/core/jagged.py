@@ -1,48 +1,89 @@
-"""One list of ids for each sample, laid end to end."""
+"""Lists of different lengths, laid end to end."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Self
+from typing import NamedTuple
 
-import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
 
-from nestc_runtime.core.arrays import Ints, joined, starts_of
-from nestc_runtime.core.slices import slices
+from nestc_runtime.core.indexing.backend import TORCH, IndexBackend, index_kernel
 
 
-@dataclass(frozen=True)
-class Lists:
-    values: Ints
-    lengths: Ints
+class Jagged(NamedTuple):
+    """List i is `values[starts[i]:starts[i + 1]]`.
+
+    An input's ids may be on a device, but its `starts` stay on the host, which so knows every
+    size without waiting. The methods that make new values take the back end that holds the old.
+    """
+
+    values: Tensor
+    starts: Tensor
 
     @classmethod
-    def joined(cls, parts: Sequence[Self]) -> Self:
-        return cls(joined(part.values for part in parts), joined(part.lengths for part in parts))
+    def from_lengths(cls, values: Tensor, lengths: Tensor) -> "Jagged":
+        return cls(values, cumulative(lengths))
 
-    @cached_property
-    def starts(self) -> Ints:
-        return starts_of(self.lengths)
+    @classmethod
+    def cat(cls, parts: Sequence["Jagged"]) -> "Jagged":
+        """The lists of all the parts, on the host."""
+        nothing = torch.empty(0, dtype=torch.int64)
+        values = torch.cat([nothing, *(part.values for part in parts)])
+        return cls.from_lengths(values, torch.cat([nothing, *(part.lengths for part in parts)]))
 
-    def between(self, first: int, stop: int) -> Self:
-        """The lists of those samples."""
-        values = self.values[self.starts[first] : self.starts[stop]]
-        return type(self)(values, self.lengths[first:stop])
+    @property
+    def size(self) -> int:
+        """The number of lists."""
+        return len(self.starts) - 1
 
-    def take(self, samples: Ints) -> Self:
-        return self._slices(self.starts[samples], self.lengths[samples])
+    @property
+    def lengths(self) -> Tensor:
+        return self.starts.diff()
 
-    def trimmed(self, drop_first: int, drop_last: int) -> Self:
-        if not (drop_first or drop_last):
+    def between(self, first: int, stop: int) -> "Jagged":
+        """The lists from `first` up to `stop`, whose `starts` must be on the host."""
+        start, end = int(self.starts[first]), int(self.starts[stop])
+        return Jagged(self.values[start:end], self.starts[first : stop + 1] - start)
+
+    def take(
+        self, lists: Tensor, backend: IndexBackend = TORCH, total: int | None = None
+    ) -> "Jagged":
+        """Those lists, in that order. Knowing their `total` length spares a wait for a device."""
+        firsts, lengths = (x.index_select(0, lists) for x in (self.starts, self.lengths))
+        return self._slices(firsts, lengths, backend, total)
+
+    def trimmed(self, first: int, last: int, backend: IndexBackend = TORCH) -> "Jagged":
+        """Each list without its `first` and its `last` so many values."""
+        if not (first or last):
             return self
-        lengths = np.maximum(self.lengths - drop_first - drop_last, 0)
-        return self._slices(self.starts[:-1] + drop_first, lengths)
+        lengths = (self.lengths - (first + last)).clamp_(min=0)
+        return self._slices(self.starts[:-1] + first, lengths, backend)
 
-    def last(self, count: int) -> Self:
-        if self.lengths.max(initial=0) <= count:
+    def last(self, count: int, backend: IndexBackend = TORCH) -> "Jagged":
+        """At most that many values from the end of each list."""
+        lengths = self.lengths.clamp_(max=count)
+        if int(lengths.sum()) == len(self.values):
             return self
-        lengths = np.minimum(self.lengths, count)
-        return self._slices(self.starts[1:] - lengths, lengths)
+        return self._slices(self.starts[1:] - lengths, lengths, backend)
 
-    def _slices(self, firsts: Ints, lengths: Ints) -> Self:
-        return type(self)(slices(self.values, firsts, lengths), lengths)
+    def _slices(
+        self, firsts: Tensor, lengths: Tensor, backend: IndexBackend, total: int | None = None
+    ) -> "Jagged":
+        starts = cumulative(lengths)
+        total = int(starts[-1]) if total is None else total
+        firsts, bounds = backend.upload([firsts, starts])
+        values, lists = self.values.new_empty(total), backend.segment_ids(bounds, total)
+        backend.run(_copy_slices, total, self.values, lists, firsts, bounds, values)
+        return Jagged(values, starts)
+
+
+def cumulative(lengths: Tensor) -> Tensor:
+    """Where each of these lengths begins when they are laid end to end, and then where all end."""
+    return functional.pad(lengths.cumsum(0), (1, 0))
+
+
+@index_kernel
+def _copy_slices(
+    i: Tensor, source: Tensor, lists: Tensor, firsts: Tensor, starts: Tensor, target: Tensor
+) -> None:
+    target[i] = source[firsts[lists[i]] + i - starts[lists[i]]]

@@ -26,14 +26,14 @@ def looked_up(
 
     def look_up(lookup: Lookup) -> Tensor:
         ids = columns.view(lookup.ids)
-        rows = rows_of(lookup.table, torch.from_numpy(ids.values)).to(device)
-        return Lists(mirrored(torch.from_numpy(ids.lengths))).sum(rows) if lookup.pooled else rows
+        rows = rows_of(lookup.table, ids.values).to(device)
+        return Lists(mirrored(ids.lengths)).sum(rows) if lookup.pooled else rows
 
     return MicroBatch(
         floats={name: torch.from_numpy(x).to(device) for name, x in columns.floats.items()},
-        lengths={name: mirrored(torch.from_numpy(x.lengths)) for name, x in columns.lists.items()},
+        lengths={name: mirrored(x.lengths) for name, x in columns.lists.items()},
         lookups=[look_up(lookup) for lookup in needs.lookups],
-        targets=[torch.from_numpy(columns.classes(x.ids)).to(device) for x in needs.targets],
+        targets=[columns.classes(x.ids).to(device) for x in needs.targets],
         places=torch.arange(columns.samples, device=device),
         step=0,
         statistics={},

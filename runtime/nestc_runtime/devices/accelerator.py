@@ -5,8 +5,10 @@ holds up no other. So a wait has two halves: the thread waits until the earlier 
 and then the device's stream until it is done.
 """
 
+import threading
 import time
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -14,8 +16,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from nestc_runtime.devices.base import Device, Event, KernelSet, Mark, Stream, Work
+from nestc_runtime.core.tensors import map_tensors
+from nestc_runtime.devices.base import Device, Event, KernelSet, Mark, Result, Stream, Work
 from nestc_runtime.devices.cpu import CpuDevice
+from nestc_runtime.devices.indexing import DeviceBackend, TritonBackend
 from nestc_runtime.devices.vendors import DeviceEvent, DeviceStream, Driver
 from nestc_runtime.errors import DeviceError
 
@@ -101,6 +105,8 @@ class Guarded:
 
 class Accelerator(Device):
     kernels: KernelSet = "triton"
+    indexing: DeviceBackend
+    shares_host_memory = False
 
     def __init__(
         self, driver: Driver, location: torch.device, backend: str, threads: Device | None = None
@@ -112,6 +118,11 @@ class Accelerator(Device):
         driver.set_device(location)
         self._idle = driver.Stream(location)
         self._origin = self._now()
+        self._intake = driver.Stream(location)
+        self._retired = threading.local()
+        # Ascend's Triton has no `where` on int64, and no `%` beyond 24 bits.
+        in_triton = self.kernels == "triton" and backend != "hccl"
+        self.indexing = (TritonBackend if in_triton else DeviceBackend)(driver, location)
 
     def stream(self, name: str) -> AcceleratorStream:
         if name not in self._streams:
@@ -142,6 +153,50 @@ class Accelerator(Device):
         memory = torch.empty(count, dtype=torch.float32, device=self.location)
         self.current.synchronize()
         return memory
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        return self.indexing.send(tensor)
+
+    def download(self, value: Result) -> Callable[[], Result]:
+        def start(tensor: Tensor) -> Tensor:
+            pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+            return pinned.copy_(tensor, non_blocking=True)
+
+        arriving, done = map_tensors(start, value), self.current.record_event()
+
+        def arrived() -> Result:
+            done.synchronize()
+            return arriving
+
+        return arrived
+
+    @contextmanager
+    def receiving(self) -> Iterator[Callable[[Tensor], Tensor | None]]:
+        """Pinned tensors go by a stream of their own, so that the host waits for nothing else."""
+        callers, sent = self.current, []
+
+        def receive(tensor: Tensor) -> Tensor | None:
+            with self.driver.stream(callers):
+                if tensor.device == self.location:
+                    return tensor.clone()
+                if not (tensor.is_cpu and tensor.is_pinned()):
+                    return None
+                with self.driver.stream(self._intake):
+                    sent.append(self.indexing.send(tensor))
+                    return sent[-1]
+
+        try:
+            yield receive
+        finally:
+            if sent:
+                self._intake.record_event().synchronize()
+
+    def retire(self, value: object) -> None:
+        """The allocator would reuse the memory as soon as the stream that made it could."""
+        waiting = vars(self._retired).setdefault("values", deque())
+        waiting.append((self.current.record_event(), value))
+        while waiting and waiting[0][0].query():
+            waiting.popleft()
 
     @property
     def current(self) -> DeviceStream:

@@ -9,6 +9,9 @@ from typing import Literal, Protocol, TypeVar
 import torch
 from torch import Tensor
 
+from nestc_runtime.core.indexing.backend import IndexBackend
+from nestc_runtime.core.indexing.host import HOST
+
 Work = Callable[[], None]
 Mark = Callable[[], float]
 Given = TypeVar("Given")
@@ -40,6 +43,8 @@ class Device(ABC):
 
     kernels: KernelSet = "host"
     location = torch.device("cpu")
+    indexing: IndexBackend = HOST
+    shares_host_memory = True
 
     @abstractmethod
     def stream(self, name: str) -> Stream:
@@ -56,6 +61,24 @@ class Device(ABC):
 
     def empty(self, count: int) -> Tensor:
         return torch.empty(count, dtype=torch.float32)
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        """A host tensor on the device. If it is pinned, the host does not wait for the copy."""
+        return tensor
+
+    def download(self, value: Result) -> Callable[[], Result]:
+        """Starts copying the tensors in a value to the host. Calling the result waits for them."""
+        return lambda: value
+
+    def receiving(self) -> AbstractContextManager[Callable[[Tensor], Tensor | None]]:
+        """Gives a function that copies a loader's tensor straight to the device, if it can.
+
+        On leaving, the loader may refill its tensors.
+        """
+        return nullcontext(lambda tensor: None)
+
+    def retire(self, value: object) -> None:  # noqa: B027
+        """Keeps a value's tensors allocated until the current stream has got this far."""
 
     def recycle(self, memory: Tensor) -> None:  # noqa: B027
         """Called when a slot passes to a new batch, which may assume nothing of its contents."""

@@ -8,7 +8,8 @@ import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 
-from nestc_runtime.batches.columns import checked, snapshot
+from nestc_runtime.batches.checking import checked
+from nestc_runtime.batches.snapshots import snapshot
 from nestc_runtime.dense.graph import DenseGraph, Output
 from nestc_runtime.dense.state import graph_state, load_graph_state
 from nestc_runtime.dense.whole_batch import looked_up

@@ -8,9 +8,10 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from nestc_runtime.routing.staging import GroupUse
+from nestc_runtime.core.jagged import Jagged
+from nestc_runtime.routing.owned import GroupUse
 from nestc_runtime.spec import Group
-from nestc_runtime.tables.kernels import GroupKernels, Segments
+from nestc_runtime.tables.kernels import GroupKernels
 
 
 class _Bags:
@@ -27,7 +28,7 @@ class _Bags:
 
     def pool(self, first: int, stop: int) -> Tensor:
         values, (items, starts) = self.rows.new_empty(stop - first, self.group.dim), self.use.bags
-        self.kernels.pool(self.rows, Segments(items, starts[first : stop + 1]), values)
+        self.kernels.pool(self.rows, Jagged(items, starts[first : stop + 1]), values)
         return values
 
 
@@ -72,7 +73,7 @@ class InPlace:
         bags, first, stop = self.run.bags, self.run.first, self.run.stop
         moved = torch.arange(bags.edges[-1], device=rows.device)
         torch.add(rows, first, out=moved[first:stop])
-        bags.uses = Segments(moved.index_select(0, bags.uses.items), bags.uses.starts)
+        bags.uses = Jagged(moved.index_select(0, bags.uses.values), bags.uses.starts)
 
 
 class Lookups:

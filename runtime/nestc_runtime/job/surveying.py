@@ -5,9 +5,11 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from nestc_runtime.batches.columns import Columns, checked, snapshot
+from nestc_runtime.batches.checking import checked
+from nestc_runtime.batches.columns import Columns
+from nestc_runtime.batches.snapshots import snapshot
 from nestc_runtime.core.arrays import Ints, joined
-from nestc_runtime.core.jagged import Lists
+from nestc_runtime.core.jagged import Jagged
 from nestc_runtime.job.findings import Survey, TableSurvey
 from nestc_runtime.routing.clustering import split
 from nestc_runtime.spec import Spec
@@ -17,7 +19,7 @@ MAX_BATCHES = 256
 _CLUSTERED_IDS = 100_000  # clustering is tried on batches that hold this many, and on three or more
 _MICRO_BATCHES = (2, 3, 4, 6, 8, 12, 16, 32)
 
-Uses = Mapping[str, Sequence[Lists]]
+Uses = Mapping[str, Sequence[Jagged]]
 """By table: the ids that each of its inputs looks up."""
 
 
@@ -37,7 +39,7 @@ def survey(spec: Spec, batches: Iterable[object]) -> Survey:
     for table in uses[0]:
         ends = {n: _ends([use[table] for use in uses], found, n) for n, found in parts.items()}
         tables[table] = TableSurvey(
-            _frequencies(joined(lists.values for use in uses for lists in use[table])),
+            _frequencies(joined(lists.values.numpy() for use in uses for lists in use[table])),
             {n: first for n, (first, _) in ends.items()},
             {n: last for n, (_, last) in ends.items()},
         )
@@ -46,7 +48,7 @@ def survey(spec: Spec, batches: Iterable[object]) -> Survey:
 
 def _uses(spec: Spec, columns: Columns) -> Uses:
     """An input that a table is given twice, as `past` and `next` are, counts once."""
-    longest: dict[str, dict[str, Lists]] = defaultdict(dict)
+    longest: dict[str, dict[str, Jagged]] = defaultdict(dict)
     for lookup in spec.train.lookups:
         if (name := lookup.ids.input) in columns.lists:
             views = columns.view(lookup.ids), longest[lookup.table].get(name)
@@ -62,7 +64,7 @@ def _frequencies(ids: Ints) -> dict[int, int]:
 def _parts(spec: Spec, columns: Columns, uses: Uses, micro_batches: int) -> Ints:
     """Each sample's micro-batch, once they are clustered."""
     keys = [
-        Lists(lists.values * len(uses) + table, lists.lengths)
+        Jagged(lists.values * len(uses) + table, lists.starts)
         for table, views in enumerate(uses.values())
         for lists in views
     ]
@@ -72,13 +74,13 @@ def _parts(spec: Spec, columns: Columns, uses: Uses, micro_batches: int) -> Ints
 
 
 def _ends(
-    batches: Sequence[Sequence[Lists]], parts: Sequence[Ints], micro_batches: int
+    batches: Sequence[Sequence[Jagged]], parts: Sequence[Ints], micro_batches: int
 ) -> tuple[list[float], list[float]]:
     """The share of a table's keys that each micro-batch is the first to use, and the last."""
     counts = np.zeros((2, micro_batches))
     for views, part_of_sample in zip(batches, parts, strict=False):
-        keys, key_of_use = np.unique(joined(x.values for x in views), return_inverse=True)
-        part_of_use = joined(np.repeat(part_of_sample, x.lengths) for x in views)
+        keys, key_of_use = np.unique(joined(x.values.numpy() for x in views), return_inverse=True)
+        part_of_use = joined(np.repeat(part_of_sample, x.lengths.numpy()) for x in views)
         for row, pick, start in ((0, np.minimum, micro_batches), (1, np.maximum, 0)):
             chosen = np.full(len(keys), start)
             pick.at(chosen, key_of_use, part_of_use)

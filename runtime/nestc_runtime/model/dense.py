@@ -1,12 +1,14 @@
 """The replicated half of the model: the dense graph, its optimizer and their flat sums."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from nestc_runtime.core.internals import foreach_add_
+from nestc_runtime.core.internals import foreach_add_, foreach_copy_
 from nestc_runtime.dense.graph import DenseGraph, Statistical, public_name
 from nestc_runtime.dense.state import graph_state, load_graph_state
 from nestc_runtime.devices import Device
@@ -25,17 +27,11 @@ class Sums:
     """Views of one vector, so that all that a step adds up over ranks is one AllReduce."""
 
     vector: Tensor
-    failures: Tensor
-    loss: Tensor
+    loss: Tensor  # NaN if this rank's pass has failed
     sparse_squares: Tensor  # the squared norm of the rows' gradients
     used: Tensor  # by parameter; torch's optimizers leave alone one that got no gradient
     gradients: Tensor
     statistics: Tensor
-
-    @property
-    def verdict(self) -> Tensor:
-        """All that the host must know of a step: from `failures` to `used`."""
-        return self.vector[: 3 + len(self.used)]
 
 
 @dataclass(frozen=True)
@@ -53,7 +49,7 @@ class SumsShape:
 
     @property
     def _sizes(self) -> list[int]:
-        return [1, 1, 1, self.parameters, self.gradients, self.statistics]
+        return [1, 1, self.parameters, self.gradients, self.statistics]
 
 
 class DenseModel:
@@ -72,6 +68,7 @@ class DenseModel:
         self._statistical = [layer for layer in graph.modules() if isinstance(layer, Statistical)]
         self._gradient_sizes = [parameter.numel() for parameter in self.parameters]
         self._statistics_sizes = [layer.statistics_size for layer in self._statistical]
+        self._backup = _Backup()
         self._flags: dict[tuple[bool, ...], Tensor] = {}
         self.sums_shape = SumsShape(
             len(self.parameters), sum(self._gradient_sizes), sum(self._statistics_sizes)
@@ -87,8 +84,8 @@ class DenseModel:
         pairs = zip(self.parameters, _cut(sums.gradients, self._gradient_sizes), strict=True)
         return {parameter: total.view(parameter.shape) for parameter, total in pairs}
 
-    def accumulate(self, sums: Sums, gradients: Sequence[Tensor | None]) -> None:
-        """A gradient that is its own total has been added already."""
+    def accumulate(self, sums: Sums, gradients: Sequence[Tensor | None]) -> bool:
+        """Returns whether every parameter has one. One that is its own total is added already."""
         found = [
             (total, x.to_dense())
             for total, x in zip(self.totals_in(sums).values(), gradients, strict=True)
@@ -99,6 +96,7 @@ class DenseModel:
             self._flags[used] = sums.used.new_tensor(used)
         totals, terms = zip(*found, (sums.used, self._flags[used]), strict=True)
         foreach_add_(totals, terms)
+        return all(used)
 
     def step(self, sums: Sums, used: Sequence[bool], lr_factor: float) -> None:
         for layer, totals in zip(self._statistical, self.statistics_in(sums).values(), strict=True):
@@ -111,6 +109,20 @@ class DenseModel:
         self.optimizer.param_groups[0]["lr"] = self._lr * lr_factor
         self.optimizer.step()
         self.optimizer.zero_grad()
+
+    def back_up(self, step: int) -> None:
+        """Keeps all that the next `step` changes, so that `undo` can put it back."""
+        state = (
+            {x: dict(kept) for x, kept in self.optimizer.state.items()} if self.optimizer else {}
+        )
+        tensors = [x for kept in state.values() for x in kept.values() if isinstance(x, Tensor)]
+        tensors += [x for layer in self._statistical for x in layer.buffers()]
+        self._backup.take(step, state, [*self.parameters, *tensors])
+
+    def undo(self, step: int) -> None:
+        """Does nothing if that step was never taken."""
+        if self._backup.step == step:
+            self._backup.restore(self.optimizer)
 
     def state_dict(self) -> dict[str, Tensor]:
         """The graph's own tensors, under the names that the program gives them."""
@@ -130,6 +142,33 @@ class DenseModel:
             name: {k: x for k, x in kept.get(parameter, {}).items() if isinstance(x, Tensor)}
             for name, parameter in self.named_parameters().items()
         }
+
+
+class _Backup:
+    step: int | None = None
+
+    def __init__(self) -> None:
+        self._state: dict[Tensor, dict[str, Any]] = {}
+        self._copies: dict[Tensor, Tensor] = {}
+
+    @torch.no_grad()
+    def take(self, step: int, state: dict[Tensor, dict[str, Any]], tensors: list[Tensor]) -> None:
+        self.step, self._state, had = step, state, self._copies
+        self._copies = {x: had[x] if x in had else torch.empty_like(x) for x in tensors}
+        alike = defaultdict(list)  # a list of one device and type takes one launch
+        for tensor in tensors:
+            alike[tensor.is_cpu, tensor.dtype].append(tensor)
+        for sources in alike.values():
+            foreach_copy_([self._copies[x] for x in sources], sources)
+
+    @torch.no_grad()
+    def restore(self, optimizer: torch.optim.Optimizer | None) -> None:
+        for tensor, copy in self._copies.items():
+            tensor.copy_(copy)
+        if optimizer is not None:
+            optimizer.state.clear()
+            optimizer.state.update(self._state)
+        self.step = None
 
 
 def _cut(vector: Tensor, sizes: list[int]) -> Sequence[Tensor]:

@@ -11,9 +11,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from nestc_runtime.core.jagged import Jagged
 from nestc_runtime.dense.attention_kernels import AttentionKernels
 from nestc_runtime.spec import Precision
-from nestc_runtime.tables.kernels import GroupKernels, Rows, Segments
+from nestc_runtime.tables.kernels import GroupKernels, Rows
 
 
 @dataclass(frozen=True)
@@ -26,17 +27,17 @@ class CompactingKernels:
     def gather(self, weights: Tensor, index: Tensor, flat: Tensor, offsets: Tensor) -> None:
         self.kernels.gather(weights, index, flat, offsets)
 
-    def gather_sums(self, weights: Tensor, lists: Segments, flat: Tensor, offsets: Tensor) -> None:
+    def gather_sums(self, weights: Tensor, lists: Jagged, flat: Tensor, offsets: Tensor) -> None:
         self.kernels.gather_sums(weights, _trimmed(lists), flat, offsets)
 
-    def pool(self, flat: Tensor, bags: Segments, out: Tensor) -> None:
+    def pool(self, flat: Tensor, bags: Jagged, out: Tensor) -> None:
         self.kernels.pool(flat, _trimmed(bags), out)
 
-    def reduce(self, gradients: Tensor, uses: Segments, flat: Tensor, offsets: Tensor) -> None:
+    def reduce(self, gradients: Tensor, uses: Jagged, flat: Tensor, offsets: Tensor) -> None:
         used = uses.starts.diff() > 0
         self.kernels.reduce(gradients, _selected(uses, used), flat, offsets[used])
 
-    def squared_norms(self, flat: Tensor, arrivals: Segments, out: Tensor) -> None:
+    def squared_norms(self, flat: Tensor, arrivals: Jagged, out: Tensor) -> None:
         self.kernels.squared_norms(flat, _trimmed(arrivals), out)
 
     def update(
@@ -44,7 +45,7 @@ class CompactingKernels:
         rows: Rows,
         index: Tensor,
         flat: Tensor,
-        arrivals: Segments,
+        arrivals: Jagged,
         scale: Tensor,
         lr: float,
         step: int,
@@ -77,13 +78,13 @@ class Float32Attention:
         self.kernels.backward(operands, out_gradient, qkv_gradient, sums)
 
 
-def _trimmed(lists: Segments) -> Segments:
+def _trimmed(lists: Jagged) -> Jagged:
     items, starts = lists
-    return Segments(items[int(starts[0]) : int(starts[-1])], starts - starts[0])
+    return Jagged(items[int(starts[0]) : int(starts[-1])], starts - starts[0])
 
 
-def _selected(lists: Segments, wanted: Tensor) -> Segments:
+def _selected(lists: Jagged, wanted: Tensor) -> Jagged:
     items, starts = _trimmed(lists)
     lengths = starts.diff()
     kept_starts = torch.cat([starts[:1], lengths[wanted].cumsum(0)])
-    return Segments(items[wanted.repeat_interleave(lengths)], kept_starts)
+    return Jagged(items[wanted.repeat_interleave(lengths)], kept_starts)

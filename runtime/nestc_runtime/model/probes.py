@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
+from nestc_runtime.core.jagged import Jagged
 from nestc_runtime.core.tensors import map_tensors, tensors_in
 from nestc_runtime.devices.base import Device
 from nestc_runtime.spec import Group
-from nestc_runtime.tables.kernels import GroupKernels, Rows, Segments
+from nestc_runtime.tables.kernels import GroupKernels, Rows
 from nestc_runtime.tables.rows import DTYPES
 
 _LONGEST_LIST = 3
@@ -54,7 +55,7 @@ def probes(group: Group, table_rows: int, count: int, device: Device) -> list[Pr
     table, flat = rows(table_rows), torch.rand(count * dim, device=place)
     vectors, scale = torch.rand(count, dim, device=place), torch.full((1,), 0.5, device=place)
     index, slots, sums_at = distinct(table_rows), distinct(count), distinct(count, lists) * dim
-    in_flat = Segments(slots * dim, starts)
+    in_flat = Jagged(slots * dim, starts)
     plain, wide, stored = _InTorch(group), 4 * dim, dim * table.weights.itemsize
     whole = stored + 4 * group.state_width
     calls: dict[str, tuple[int, *tuple[object, ...]]] = {
@@ -62,10 +63,10 @@ def probes(group: Group, table_rows: int, count: int, device: Device) -> list[Pr
         "gather": (count * (stored + wide), table.weights, index, flat, slots * dim),
         "gather_sums": (
             *(count * stored + lists * wide, table.weights),
-            *(Segments(index, starts), flat, sums_at),
+            *(Jagged(index, starts), flat, sums_at),
         ),
         "pool": ((count + lists) * wide, flat, in_flat, vectors[:lists]),
-        "reduce": ((count + 2 * lists) * wide, vectors, Segments(slots, starts), flat, sums_at),
+        "reduce": ((count + 2 * lists) * wide, vectors, Jagged(slots, starts), flat, sums_at),
         "squared_norms": (count * wide, flat, in_flat, scale.new_zeros(lists)),
         "update": (
             *(count * wide + 2 * lists * whole, table, index[:lists]),
@@ -88,16 +89,16 @@ class _InTorch:
     def gather(self, weights: Tensor, index: Tensor, flat: Tensor, offsets: Tensor) -> None:
         self._put(flat, offsets, weights.index_select(0, index))
 
-    def gather_sums(self, weights: Tensor, lists: Segments, flat: Tensor, offsets: Tensor) -> None:
+    def gather_sums(self, weights: Tensor, lists: Jagged, flat: Tensor, offsets: Tensor) -> None:
         self._put(flat, offsets, _sums(weights, lists))
 
-    def pool(self, flat: Tensor, bags: Segments, out: Tensor) -> None:
+    def pool(self, flat: Tensor, bags: Jagged, out: Tensor) -> None:
         out.copy_(self._sums_at(flat, bags))
 
-    def reduce(self, gradients: Tensor, uses: Segments, flat: Tensor, offsets: Tensor) -> None:
+    def reduce(self, gradients: Tensor, uses: Jagged, flat: Tensor, offsets: Tensor) -> None:
         flat.view(-1, self._dim).index_add_(0, offsets // self._dim, _sums(gradients, uses))
 
-    def squared_norms(self, flat: Tensor, arrivals: Segments, out: Tensor) -> None:
+    def squared_norms(self, flat: Tensor, arrivals: Jagged, out: Tensor) -> None:
         torch.sum(self._sums_at(flat, arrivals).square_(), 1, out=out)
 
     def update(
@@ -105,7 +106,7 @@ class _InTorch:
         rows: Rows,
         index: Tensor,
         flat: Tensor,
-        arrivals: Segments,
+        arrivals: Jagged,
         scale: Tensor,
         lr: float,
         step: int,
@@ -120,9 +121,9 @@ class _InTorch:
     def _put(self, flat: Tensor, offsets: Tensor, rows: Tensor) -> None:
         flat.view(-1, self._dim).index_copy_(0, offsets // self._dim, rows.float())
 
-    def _sums_at(self, flat: Tensor, lists: Segments) -> Tensor:
-        return _sums(flat.view(-1, self._dim), Segments(lists.items // self._dim, lists.starts))
+    def _sums_at(self, flat: Tensor, lists: Jagged) -> Tensor:
+        return _sums(flat.view(-1, self._dim), Jagged(lists.values // self._dim, lists.starts))
 
 
-def _sums(rows: Tensor, lists: Segments) -> Tensor:
-    return embedding_bag(lists.items, rows, lists.starts, mode="sum", include_last_offset=True)
+def _sums(rows: Tensor, lists: Jagged) -> Tensor:
+    return embedding_bag(lists.values, rows, lists.starts, mode="sum", include_last_offset=True)

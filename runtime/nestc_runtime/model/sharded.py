@@ -3,12 +3,17 @@
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from nestc_runtime.batches.columns import Columns, checked, snapshot
+from nestc_runtime.batches.checking import checked
+from nestc_runtime.batches.columns import Columns
+from nestc_runtime.batches.snapshots import snapshot
+from nestc_runtime.core.indexing.host import HOST
 from nestc_runtime.core.tensors import map_tensors
 from nestc_runtime.dense.graph import run_pass
 from nestc_runtime.dense.whole_batch import looked_up
@@ -20,7 +25,8 @@ from nestc_runtime.model.dense import DenseModel
 from nestc_runtime.model.package import LoadedPackage
 from nestc_runtime.model.ranking import with_top_k
 from nestc_runtime.model.warm_up import warm_up, warm_up_attention, warm_up_fused
-from nestc_runtime.tables.memory import refuse_too_large
+from nestc_runtime.spec import Spec
+from nestc_runtime.tables.memory import with_room
 from nestc_runtime.tables.placement import Placement
 from nestc_runtime.tables.shard import Shard
 
@@ -32,11 +38,10 @@ class ShardedModel:
     """
 
     def __init__(self, package: LoadedPackage, device: Device, network: Network, seed: int) -> None:
-        spec = self.spec = package.spec
+        self.spec = _with_stores(package, network, device)
         self.package, self.device, self.network = package, device, network
         self.dense = self._dense_model(seed)
-        placement = Placement(spec, network.size, network.rank)
-        refuse_too_large(spec.groups, placement.group_rows, network, device.location)
+        spec, placement = self.spec, Placement(self.spec, network.size, network.rank)
         with device.blocking():
             self.shard = Shard(
                 spec.groups, package.host_kernels, placement, network.rank, seed, device.location
@@ -87,13 +92,13 @@ class ShardedModel:
         """The float32 rows of these ids, which may lie on any rank. It is a collective."""
         placement, network = self.shard.placement, self.network
         group = placement.group_of[table]
-        owners, rows = placement.locate(group, placement.keys(table, ids.numpy()))
+        owners, rows = placement.locate(group, placement.keys(table, ids))
         if network.size == 1:
-            return self.shard.weights_of(group, rows).float()
-        order = torch.from_numpy(owners).argsort(stable=True)
-        asking = torch.from_numpy(owners).bincount(minlength=network.size).numpy()
-        asked = network.exchanged(asking, *[asking * 0 + 1] * 2)
-        own = self.shard.weights_of(group, network.exchanged(rows[order.numpy()], asking, asked))
+            return self.shard.weights_of(group, rows.numpy()).float()
+        order, starts = HOST.counting_sort(owners, network.size)
+        asking, ones = starts.diff().numpy(), np.ones(network.size, np.int64)
+        asked = network.exchanged(asking, ones, ones)
+        own = self.shard.weights_of(group, network.exchanged(rows[order].numpy(), asking, asked))
         arrived = torch.from_numpy(network.exchanged(own.float().numpy(), asked, asking))
         return arrived[order.argsort()]
 
@@ -143,3 +148,14 @@ class ShardedModel:
         graph = self.package.dense(seed)  # on the host, whose random numbers define it
         with self.device.blocking():
             return DenseModel(graph, self.spec, self.device)
+
+
+def _with_stores(package: LoadedPackage, network: Network, device: Device) -> Spec:
+    """A collective: the package's spec, with each table's place decided for the ranks at hand."""
+    groups, rows = (
+        package.spec.groups,
+        Placement(package.spec, network.size, network.rank).group_rows,
+    )
+    if not package.plan.tables.resident:
+        groups = tuple(replace(x, store="memory") if x.store == "auto" else x for x in groups)
+    return replace(package.spec, groups=with_room(groups, rows, network, device.location))

@@ -8,11 +8,12 @@ from collections.abc import Sequence
 
 import torch
 
+from nestc_runtime.core.jagged import Jagged
 from nestc_runtime.dense.attention_kernels import KernelsByShape
 from nestc_runtime.fused.fusion import FusedPass
 from nestc_runtime.sequences.kernels import operand_dtype
 from nestc_runtime.spec import GAP_BUCKETS, Group
-from nestc_runtime.tables.kernels import GroupKernels, Rows, Segments
+from nestc_runtime.tables.kernels import GroupKernels, Rows
 from nestc_runtime.tables.rows import empty_rows
 
 
@@ -43,7 +44,7 @@ def warm_up_attention(attention: KernelsByShape, device: torch.device) -> None:
 def warm_up(groups: Sequence[Group], kernels: Sequence[GroupKernels], device: torch.device) -> None:
     """On one row, since a launch of none is skipped. No kernel is specialized to a count."""
     index, scale = torch.zeros(1, dtype=torch.int64, device=device), torch.ones(1, device=device)
-    lists = Segments(index, torch.arange(2, device=device))
+    lists = Jagged(index, torch.arange(2, device=device))
     for group, kernel in zip(groups, kernels, strict=True):
         rows, other = (Rows(*map(torch.zeros_like, empty_rows(group, 1, device))) for _ in range(2))
         flat, vectors = scale.new_zeros(group.dim), scale.new_zeros(1, group.dim)

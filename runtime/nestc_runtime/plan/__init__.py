@@ -1,12 +1,10 @@
 """The `Plan`: one loop body that the prover checks, a package carries and the executor runs."""
 
 from nestc_runtime.plan.effects import Access, Mode, accesses
+from nestc_runtime.plan.kinds import ROW_COPIES, Buffer, Kind, Work
 from nestc_runtime.plan.model import (
     HOST,
-    ROW_COPIES,
-    Buffer,
     Keys,
-    Kind,
     Operation,
     Plan,
     Tables,
@@ -29,6 +27,7 @@ __all__ = [
     "PlanSyntaxError",
     "Tables",
     "Wait",
+    "Work",
     "accesses",
     "batch_name",
     "format_plan",

@@ -5,93 +5,10 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Self
 
+from nestc_runtime.plan.kinds import Buffer, Kind
+
 HOST = "host"
 """The caller's thread. It issues all work, so nothing is issued while one of its own runs."""
-
-
-class Kind(StrEnum):
-    """What an operation does. `effects.accesses` says what each touches."""
-
-    READ = "read"
-    BALANCE = "balance"
-    PREFETCH = "prefetch"
-    H2D = "h2d"
-    ROUTE = "route"
-    TRIAGE = "triage"
-    INDEX = "index"
-    RETRIEVE = "retrieve"
-    SYNC = "sync"
-    EARLY = "early"
-    ROWS = "rows"
-    DENSE = "dense"
-    GRADIENTS = "gradients"
-    LATE = "late"
-    MERGE = "merge"
-    NORM = "norm"
-    ALLREDUCE = "allreduce"
-    UPDATE = "update"
-    STEP = "step"
-    WRITEBACK = "writeback"
-    YIELD = "yield"
-
-    @property
-    def per_micro_batch(self) -> bool:
-        return self in (Kind.ROWS, Kind.DENSE, Kind.GRADIENTS)
-
-    @property
-    def copies_rows(self) -> bool:
-        """Whether it moves rows between the table and the cache."""
-        return self in ROW_COPIES
-
-    @property
-    def selects_keys(self) -> bool:
-        return self.copies_rows or self.looks_ahead or self is Kind.EARLY
-
-    @property
-    def looks_ahead(self) -> bool:
-        """Whether it may select keys by later batches: it decides only when a row is updated."""
-        return self in (Kind.LATE, Kind.UPDATE)
-
-    @property
-    def is_optional(self) -> bool:
-        """Whether a plan may lack it. Some programs need a `merge` or a `norm`."""
-        return self in (Kind.BALANCE, Kind.TRIAGE, Kind.EARLY, Kind.LATE, Kind.MERGE, Kind.NORM)
-
-
-ROW_COPIES = (Kind.RETRIEVE, Kind.SYNC, Kind.WRITEBACK)
-
-
-class Buffer(StrEnum):
-    """What operations share. Most are rings, in which batch t has slot t modulo their size."""
-
-    RAW = "raw"  # the batch as the user gave it
-    DEALT = "dealt"  # the samples of the global batch that this rank is dealt
-    STAGED = "staged"  # cut into micro-batches, its keys de-duplicated
-    BATCH = "batch"  # the same, on the device
-    REQUESTS = "requests"  # the keys that all ranks ask of this one, and the global batch's size
-    TRIAGED = "triaged"  # the same, with the rows that go early and the gradients that go late
-    OWNED = "owned"  # those keys de-duplicated, with their places in the buffers below
-    CACHE = "cache"  # the owner's rows for one batch: the dual buffer
-    OUTBOX = "outbox"  # rows on their way to the ranks that asked
-    ROWS = "rows"  # the rows that this rank's samples use
-    GRADS = "grads"  # their gradients
-    INBOX = "inbox"  # gradients that have reached the rows' owner
-    MERGED = "merged"  # those of tables with several copies, summed over the copies
-    PARTIALS = "partials"  # this rank's dense gradients and loss
-    TOTALS = "totals"  # the same, summed over ranks
-
-    SOURCE = "source"  # the user's iterator
-    TABLE = "table"  # this rank's shard of the tables whose rows pass through the cache
-    RESIDENT = "resident"  # its shard of those that stay on the device, and are used in place
-    WEIGHTS = "weights"  # the dense model and its optimizer
-    NETWORK = "network"  # the process group
-
-    @property
-    def is_ring(self) -> bool:
-        return self not in _LASTING
-
-
-_LASTING = (Buffer.SOURCE, Buffer.TABLE, Buffer.RESIDENT, Buffer.WEIGHTS, Buffer.NETWORK)
 
 
 class Tables(StrEnum):
@@ -202,6 +119,11 @@ class Plan:
     def balances(self) -> bool:
         """Whether samples are dealt to ranks and micro-batches by cost."""
         return bool(self.of_kind(Kind.BALANCE))
+
+    @property
+    def reorders_samples(self) -> bool:
+        """Balancing and clustering need a batch's ids on the host, before they are routed."""
+        return self.balances or self.cluster
 
     @property
     def late_part(self) -> int:

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from nestc_runtime.errors import PlanError
-from nestc_runtime.plan.model import HOST, Buffer, Keys, Kind, Operation, Plan, Tables, Wait
+from nestc_runtime.plan.kinds import Buffer, Kind, Work
+from nestc_runtime.plan.model import HOST, Keys, Operation, Plan, Tables, Wait
 from nestc_runtime.plan.printer import FORMAT, lines_of
 
 MAX_CHARACTERS = 1_000_000
@@ -23,7 +24,7 @@ _TOKEN = re.compile(r"[A-Za-z_][A-Za-z0-9_]*|[0-9]+|\S")
 _KINDS = tuple(kind.value for kind in Kind)
 _RINGS = tuple(buffer.value for buffer in Buffer if buffer.is_ring)
 _NUMBER_SETTINGS = {
-    "format": range(FORMAT, FORMAT + 1),
+    "format": range(1, FORMAT + 1),
     "micro_batches": range(1, MAX_MICRO_BATCHES + 1),
     "staleness": range(MAX_REACH + 1),
 }
@@ -179,7 +180,7 @@ class _Reader:
             raise line.error(cause, 0, "remove it, or write `tables both`")
         line.expect("on")
         stream = line.word("a stream's name")
-        if head.kind in (Kind.READ, Kind.YIELD) and stream != HOST:
+        if head.kind.record.work is Work.USER and stream != HOST:
             cause = f"`{head.kind}` runs the user's code, so it must be on `{HOST}`"
             raise line.error(cause, line.taken - 1)
         condition = Keys(self._batches(line, "if", head), self._batches(line, "unless", head))
@@ -195,17 +196,17 @@ class _Reader:
         """Reads `unless in t, t-1`, counting the batches from the operation's own."""
         if not line.accept(word):
             return frozenset()
-        if not head.kind.selects_keys:
-            *others, last = (kind for kind in Kind if kind.selects_keys)
+        if not head.kind.record.selects_by:
+            *others, last = (kind for kind in Kind if kind.record.selects_by)
             raise line.error(f"only {', '.join(others)} and {last} select keys", line.taken - 1)
         line.expect("in")
         batches: set[int] = set()
         while not batches or line.accept(","):
             start = line.taken
             batches.add(line.batch() - head.lead)
-            if head.kind.looks_ahead and 0 in batches:
+            if head.kind.record.selects_by == "other" and 0 in batches:
                 raise line.error(f"{head} can select keys only by other batches", start)
-            if not head.kind.looks_ahead and max(batches) >= 0:
+            if head.kind.record.selects_by == "earlier" and max(batches) >= 0:
                 cause = f"{head} can select keys only by earlier batches"
                 raise line.error(cause, start, "the user may stop before a later one is trained")
         return frozenset(batches)

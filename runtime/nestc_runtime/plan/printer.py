@@ -4,15 +4,16 @@ import hashlib
 import re
 from collections.abc import Iterator
 
-from nestc_runtime.plan.model import Buffer, Operation, Plan, Wait, batch_name
+from nestc_runtime.plan.kinds import Buffer, Kind
+from nestc_runtime.plan.model import Operation, Plan, Wait, batch_name
 
-FORMAT = 1
+FORMAT = max(kind.record.format for kind in Kind)
 
 
 def format_plan(plan: Plan) -> str:
     settings = [
         f"plan {plan.name}",
-        f"format {FORMAT}",
+        f"format {max((o.kind.record.format for o in plan.operations), default=1)}",
         f"micro_batches {plan.micro_batches}",
         f"cluster {'keys' if plan.cluster else 'none'}",
         f"staleness {plan.staleness}",

@@ -1,4 +1,4 @@
-"""What each sample costs, and deals of samples that even the cost out. None changes the result."""
+"""What each sample costs, and how to even that out. No choice here changes the result."""
 
 import heapq
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ def costs_of(columns: Columns, terms: Sequence[Cost]) -> Costs:
     """Each sample's. With no terms, all cost the same."""
     costs = np.ones(columns.samples)
     for term in terms:
-        tokens = 1.0 if term.tokens is None else columns.view(term.tokens).lengths.astype(float)
+        tokens = 1.0 if term.tokens is None else columns.lengths(term.tokens).double().numpy()
         costs += tokens * (term.each + tokens * term.squared)
     return costs
 
@@ -28,14 +28,14 @@ def by_run(costs: Costs, run: int) -> Costs:
     return np.add.reduceat(costs, np.arange(0, len(costs), run))
 
 
-def deal(costs: Costs, run: int, hands: int) -> Ints:
-    """Each sample's hand. Runs stay whole, and the costliest left goes to the lightest hand.
+def assign_by_cost(costs: Costs, run: int, bins: int) -> Ints:
+    """Each sample's bin. Runs stay whole, and the costliest left goes to the lightest bin.
 
-    This is Graham's longest-first rule: no hand ends more than one run above the mean.
+    This is Graham's longest-first rule: no bin ends more than one run above the mean.
     """
     runs = by_run(costs, run)
-    hand_of_run = _to_the_lightest(runs, np.argsort(-runs, kind="stable"), hands)
-    return hand_of_run[np.arange(len(costs)) // run]
+    bin_of_run = _to_the_lightest(runs, np.argsort(-runs, kind="stable"), bins)
+    return bin_of_run[np.arange(len(costs)) // run]
 
 
 def even_cuts(costs: Costs, parts: int) -> Ints:
@@ -46,11 +46,11 @@ def even_cuts(costs: Costs, parts: int) -> Ints:
 
 
 @host_kernel
-def _to_the_lightest(costs: Costs, order: Ints, hands: int) -> Ints:
-    dealt = np.empty(len(costs), np.int64)
-    loads = [(0.0, hand) for hand in range(hands)]
+def _to_the_lightest(costs: Costs, order: Ints, bins: int) -> Ints:
+    assigned = np.empty(len(costs), np.int64)
+    loads = [(0.0, lightest) for lightest in range(bins)]
     for item in order:
-        load, hand = loads[0]
-        dealt[item] = hand
-        heapq.heapreplace(loads, (load + costs[item], hand))
-    return dealt
+        load, lightest = loads[0]
+        assigned[item] = lightest
+        heapq.heapreplace(loads, (load + costs[item], lightest))
+    return assigned

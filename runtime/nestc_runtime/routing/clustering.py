@@ -3,18 +3,20 @@
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 
 from nestc_runtime.core.arrays import Ints, joined, starts_of
-from nestc_runtime.core.jagged import Lists
-from nestc_runtime.core.keys import deduplicate
-from nestc_runtime.routing.balancing import Costs, by_run, deal, even_cuts
+from nestc_runtime.core.indexing.host import HOST
+from nestc_runtime.core.indexing.keys import deduplicate
+from nestc_runtime.core.jagged import Jagged
+from nestc_runtime.routing.balancing import Costs, assign_by_cost, by_run, even_cuts
 
 
 def split(
     samples: int,
     run: int,
     micro_batches: int,
-    keys: Sequence[Lists] = (),
+    keys: Sequence[Jagged] = (),
     costs: Costs | None = None,
 ) -> tuple[Ints | None, Ints]:
     """An order of the samples, None for their own, and the places at which to cut it.
@@ -27,23 +29,24 @@ def split(
     if micro_batches == 1 or (not keys and costs is None):
         return None, np.minimum(cuts * run, samples)
     if not keys and costs is not None:
-        parts = deal(costs, run, micro_batches)
+        parts = assign_by_cost(costs, run, micro_batches)
         return np.argsort(parts, kind="stable"), starts_of(np.bincount(parts, None, micro_batches))
     order = _by_shared_key(keys, run, runs)
     if costs is not None:
         cuts = even_cuts(by_run(costs, run)[order], micro_batches)
     lengths = np.minimum(run, samples - np.arange(runs) * run)
-    ordered = Lists(np.arange(samples), lengths).take(order)
-    return ordered.values, starts_of(ordered.lengths)[cuts]
+    whole = Jagged.from_lengths(torch.arange(samples), torch.from_numpy(lengths))
+    ordered = whole.take(torch.from_numpy(order), HOST)
+    return ordered.values.numpy(), ordered.starts.numpy()[cuts]
 
 
-def _by_shared_key(keys: Sequence[Lists], run: int, runs: int) -> Ints:
+def _by_shared_key(keys: Sequence[Jagged], run: int, runs: int) -> Ints:
     """Sorts runs by the rarest key that they share: a popular one is in every micro-batch anyway.
 
     Those that share nothing bring the most rows, and go in the middle, where exchanges are hidden.
     """
-    distinct, key_of_use = deduplicate(joined(lists.values for lists in keys))
-    run_of_use = joined(np.repeat(np.arange(len(x.lengths)) // run, x.lengths) for x in keys)
+    distinct, key_of_use = deduplicate(joined(lists.values.numpy() for lists in keys))
+    run_of_use = joined(np.repeat(np.arange(x.size) // run, x.lengths.numpy()) for x in keys)
     uses = np.bincount(key_of_use)[key_of_use]
     nothing = np.iinfo(np.int64).max
     rarity = np.where(uses > 1, uses * len(distinct.keys) + key_of_use, nothing)

@@ -1,137 +1,142 @@
-"""What ranks ask of the owners of rows, and where the answers lie in the exchange buffers.
+"""What ranks ask of the owners of rows: first how many vectors, and then which."""
 
-Both ends work out the layout from the same requests, so no offset ever travels.
-"""
-
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+import torch
 from torch import Tensor
 
-from nestc_runtime.core.arrays import Ints, joined, starts_of
-from nestc_runtime.core.jagged import Lists
-from nestc_runtime.core.jit import host_kernel
-from nestc_runtime.tables.placement import Placement
+from nestc_runtime.core.arrays import Ints, starts_of
+from nestc_runtime.core.indexing.backend import Distinct, IndexBackend
+from nestc_runtime.core.jagged import Jagged, cumulative
+from nestc_runtime.distributed.network import Network
+from nestc_runtime.routing.vectors import Wanted
 
-ALIGNMENT = 4  # floats: a GPU loads 128 bits at once only from such an offset
-EARLY = -1
-"""The part of the rows that travels before the previous batch's update."""
-
-Words = NDArray[np.int32 | np.int64]
-_HEADER_WORDS = 3
-_PART_BITS = 16
+EARLY, FIRST = 0, 1
+"""The parts of a batch's exchanges: the early rows, each micro-batch's, and the late gradients."""
 
 
-@dataclass(frozen=True)
-class Layout:
-    """Vectors of every width in one flat buffer, by part and then by peer.
+class Counts(NamedTuple):
+    """Of one group's requests, for each peer."""
 
-    Each part is therefore one exchange, however many tables there are.
-    """
+    first: Ints  # [ranks, micro-batches]: the vectors that each micro-batch is the first to use,
+    last: Ints  # and the last
+    rows: Ints  # [ranks]: the rows in them
 
-    offsets: Ints  # of each request's vector
-    sizes: Ints  # [the early part, the micro-batches and the late part; peers], in floats
+    @classmethod
+    def of(cls, columns: Ints, wanted: Wanted) -> "Counts":
+        """From a rank's `Wanted.counts`, or the same columns of all ranks' to one owner."""
+        parts = len(wanted.bags.sizes)
+        first = columns[:, :parts]
+        last = first if wanted.last is None else columns[:, parts : 2 * parts]
+        return cls(first, last, columns[:, -1] if isinstance(wanted.rows, Jagged) else first.sum(1))
 
     @property
-    def size(self) -> int:
-        return int(self.sizes.sum())
+    def vectors(self) -> Ints:
+        vectors: Ints = self.first.sum(1)
+        return vectors
 
-    def pieces(self, flat: Tensor, part: int) -> tuple[Tensor, list[int]]:
-        """One part's stretch of the buffer, and each peer's share of it."""
-        sizes: list[int] = self.sizes[part - EARLY].tolist()
-        return flat.narrow(0, int(self.sizes[: part - EARLY].sum()), sum(sizes)), sizes
+
+class Parts(NamedTuple):
+    """The part in which each of some vectors travels."""
+
+    numbers: Tensor | None  # None if they all travel in `FIRST`
+    by_micro_batch: Ints  # [ranks, micro-batches]: how many, before any went early or late
+    early: Ints | int = 0
+    late: Ints | int = 0
+
+    @property
+    def counts(self) -> Ints:
+        """`[parts, ranks]`."""
+        counts = np.empty((self.by_micro_batch.shape[1] + 2, len(self.by_micro_batch)), np.int64)
+        counts[EARLY], counts[FIRST:-1], counts[-1] = self.early, self.by_micro_batch.T, self.late
+        counts[FIRST] -= self.early
+        counts[-2] -= self.late
+        return counts
+
+
+class Requests(NamedTuple):
+    """Vectors that one rank wants of others, or others of it, in the order of those peers."""
+
+    rows: Parts
+    gradients: Parts
 
 
 @dataclass(frozen=True)
-class Requests:
-    """Vectors that one rank wants of another, each once for the whole batch."""
+class Asked:
+    """What all ranks want of this one, in one group."""
 
-    peers: Ints  # the owner, to the rank that asks; to the owner, who asks
-    groups: Ints
-    first: Ints  # the vector travels before this micro-batch,
-    last: Ints  # and its gradient returns after this one
-    rows: Lists  # it is their sum: one row of the owner's shard, or all that it has of a bag
-
-    @classmethod
-    def joined(cls, parts: Sequence[Self]) -> Self:
-        if len(parts) == 1:
-            return parts[0]
-        fields = ("peers", "groups", "first", "last")
-        peers, groups, first, last = (joined(getattr(p, name) for p in parts) for name in fields)
-        return cls(peers, groups, first, last, Lists.joined([part.rows for part in parts]))
-
-    def packed(self, placement: Placement) -> tuple[Words, Ints]:
-        """The words that say it, sorted by peer, and how many each peer gets."""
-        lengths = self.rows.lengths
-        counts = np.bincount(self.peers, lengths + _HEADER_WORDS, placement.ranks).astype(np.int64)
-        words = np.empty(counts.sum(), np.int32 if placement.has_short_rows else np.int64)
-        parts = self.first << _PART_BITS | self.last
-        _pack(self.peers, self.groups, parts, lengths, self.rows.values, starts_of(counts), words)
-        return words, counts
-
-    @classmethod
-    def unpacked(cls, words: Words, counts: Ints) -> Self:
-        peers, groups, parts, lengths, rows = _unpack(words, starts_of(counts))
-        first, last = np.divmod(parts, 1 << _PART_BITS)
-        return cls(peers, groups, first, last, Lists(rows, lengths))
-
-    def rows_of(self, group: int) -> Ints:
-        return self.rows.take(np.flatnonzero(self.groups == group)).values
-
-    def rows_layout(self, placement: Placement, micro_batches: int) -> Layout:
-        return self._layout(self.first, placement.widths, placement.ranks, micro_batches)
-
-    def gradients_layout(self, placement: Placement, micro_batches: int) -> Layout:
-        return self._layout(self.last, placement.gradient_widths, placement.ranks, micro_batches)
-
-    def _layout(self, parts: Ints, widths: Ints, ranks: int, micro_batches: int) -> Layout:
-        pieces = (parts - EARLY) * ranks + self.peers
-        offsets, sizes = _lay_out(pieces, widths[self.groups], (micro_batches + 2) * ranks)
-        return Layout(offsets + starts_of(sizes)[pieces], sizes.reshape(-1, ranks))
+    requests: Requests
+    rows: Tensor
+    starts: Tensor | None  # of each sum's rows, if the group sends sums
+    distinct: Distinct  # those rows, and any that only the group's other replicas were asked for
+    places: Tensor  # of each of `rows` among them
+    is_union: bool = False  # whether other replicas were heard
 
 
-@host_kernel(allocates=False)
-def _pack(
-    peers: Ints, groups: Ints, parts: Ints, lengths: Ints, rows: Ints, cursors: Ints, words: Words
-) -> None:
-    done = 0
-    for request in range(len(peers)):
-        at, length = cursors[peers[request]], lengths[request]
-        words[at], words[at + 1], words[at + 2] = groups[request], parts[request], length
-        for row in range(length):
-            words[np.uint64(at + _HEADER_WORDS + row)] = rows[np.uint64(done + row)]
-        cursors[peers[request]] += _HEADER_WORDS + length
-        done += length
+def exchange_requests(
+    wanted: Mapping[int, Wanted],
+    sent: Mapping[int, Counts],
+    received: Mapping[int, Counts],
+    exchange: "ColumnExchange",
+    backend: IndexBackend,
+) -> tuple[dict[int, Requests], dict[int, Asked]]:
+    """One collective for all groups. Gives this rank's own requests, and those made of it."""
+    own, columns = {}, []
+    for group, each in wanted.items():
+        out, back, count = sent[group], received[group], int(sent[group].vectors.sum())
+        last = None if each.last is None else each.last[:count]
+        own[group] = _requests(out, last, backend)
+        sums = each.rows if isinstance(each.rows, Jagged) else None
+        rows = each.rows[:count] if isinstance(each.rows, Tensor) else each.rows.values
+        columns.append(Column(rows, out.rows, back.rows))
+        for extra in (sums and sums.lengths[:count], last):
+            columns += [] if extra is None else [Column(extra, out.vectors, back.vectors)]
+    arrived, asked = iter(exchange(columns)), {}
+    for group, each in wanted.items():
+        rows = next(arrived)
+        starts = cumulative(next(arrived)) if isinstance(each.rows, Jagged) else None
+        requests = _requests(received[group], None if each.last is None else next(arrived), backend)
+        distinct = backend.distinct(rows)
+        asked[group] = Asked(requests, rows, starts, distinct, distinct.inverse)
+    return own, asked
 
 
-@host_kernel
-def _unpack(words: Words, starts: Ints) -> tuple[Ints, Ints, Ints, Ints, Ints]:
-    fields = np.empty((4, len(words) // _HEADER_WORDS), np.int64)
-    rows, count, done = np.empty(len(words), np.int64), 0, 0
-    for peer in range(len(starts) - 1):
-        at = starts[peer]
-        while at < starts[peer + 1]:
-            length = words[at + 2]
-            fields[0, count], fields[1, count] = peer, words[at]
-            fields[2, count], fields[3, count] = words[at + 1], length
-            for row in range(length):
-                rows[np.uint64(done + row)] = words[np.uint64(at + _HEADER_WORDS + row)]
-            count, done, at = count + 1, done + length, at + _HEADER_WORDS + length
-    return fields[0][:count], fields[1][:count], fields[2][:count], fields[3][:count], rows[:done]
+def _requests(counts: Counts, last: Tensor | None, backend: IndexBackend) -> Requests:
+    """Each peer's requests are in order of first use, so the counts tell that."""
+    by_first = Parts(None, counts.first)
+    if last is None:
+        return Requests(by_first, by_first)
+    (edges,) = backend.upload([torch.from_numpy(starts_of(counts.first.ravel()))])
+    first = backend.segment_ids(edges, len(last)) % counts.first.shape[1] + FIRST
+    return Requests(by_first._replace(numbers=first), Parts(last + FIRST, counts.last))
 
 
-@host_kernel
-def _lay_out(pieces: Ints, widths: Ints, piece_count: int) -> tuple[Ints, Ints]:
-    """Each vector's offset within its piece, and the size of each piece."""
-    offsets, sizes = np.empty_like(pieces), np.zeros(piece_count, np.int64)
-    for row in range(len(pieces)):
-        offset = sizes[pieces[row]]
-        if widths[row] % ALIGNMENT == 0:
-            offset += -offset % ALIGNMENT
-        offsets[row], sizes[pieces[row]] = offset, offset + widths[row]
-    for piece in range(piece_count):
-        sizes[piece] += -sizes[piece] % ALIGNMENT
-    return offsets, sizes
+class Column(NamedTuple):
+    """Integers in the order of the peers that they go to."""
+
+    values: Tensor
+    sent: Ints  # how many each peer gets,
+    received: Ints  # and sends
+
+
+@dataclass(frozen=True)
+class ColumnExchange:
+    """An all-to-all of several columns at once."""
+
+    network: Network
+    dtype: torch.dtype  # on the wire
+
+    def __call__(self, columns: Sequence[Column]) -> list[Tensor]:
+        if self.network.size == 1 or not columns:
+            return [column.values for column in columns]
+        pieces = (column.values.split_with_sizes(column.sent.tolist()) for column in columns)
+        send = torch.cat([x for by_peer in zip(*pieces, strict=True) for x in by_peer])
+        sent, received = (np.stack(x, 1) for x in list(zip(*columns, strict=True))[1:])
+        receive = send.new_empty(int(received.sum()), dtype=self.dtype)
+        sizes = sent.sum(1).tolist(), received.sum(1).tolist()
+        self.network.exchange(send.to(self.dtype), sizes[0], receive, sizes[1])
+        arrived = receive.long().split_with_sizes(received.ravel().tolist())
+        return [torch.cat(arrived[place :: len(columns)]) for place in range(len(columns))]

@@ -6,7 +6,8 @@ from http import HTTPStatus
 import numpy as np
 import pyarrow as pa
 
-from nestc_runtime.batches.columns import Columns, checked
+from nestc_runtime.batches.checking import checked
+from nestc_runtime.batches.columns import Columns
 from nestc_runtime.data.values import read_values
 from nestc_runtime.errors import BatchError
 from nestc_runtime.serving.protocol import Array, Refusal, Request, quoted

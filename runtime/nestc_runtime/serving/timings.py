@@ -11,7 +11,8 @@ from functools import partial
 
 import numpy as np
 
-from nestc_runtime.batches.columns import Columns, checked
+from nestc_runtime.batches.checking import checked
+from nestc_runtime.batches.columns import Columns
 from nestc_runtime.serving.cache import Pasts
 from nestc_runtime.serving.history import Histories, History
 from nestc_runtime.serving.protocol import Array

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from rich.filesize import decimal
 
 from nestc_runtime.core.arrays import Ints
-from nestc_runtime.core.keys import ABSENT, HashedKeys, cell_count, empty_cells, insert
+from nestc_runtime.core.indexing.backend import ABSENT
+from nestc_runtime.core.indexing.keys import HashedKeys, cell_count, empty_cells, insert
 from nestc_runtime.errors import StorageError
 from nestc_runtime.spec import Group
 from nestc_runtime.tables.disk import DiskRows

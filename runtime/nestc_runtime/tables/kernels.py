@@ -14,19 +14,14 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from nestc_runtime.core.jagged import Jagged
+
 
 class Rows(NamedTuple):
     """Rows of one group, with their optimizer state."""
 
     weights: Tensor  # [rows, dim], of Group.dtype
     state: Tensor  # [rows, Group.state_width]
-
-
-class Segments(NamedTuple):
-    """Lists of positions, laid end to end."""
-
-    items: Tensor
-    starts: Tensor  # one longer than the number of lists
 
 
 class GroupKernels(Protocol):
@@ -38,19 +33,19 @@ class GroupKernels(Protocol):
     def gather(self, weights: Tensor, index: Tensor, flat: Tensor, offsets: Tensor) -> None:
         """`flat[offsets[i]] = weights[index[i]]`."""
 
-    def gather_sums(self, weights: Tensor, lists: Segments, flat: Tensor, offsets: Tensor) -> None:
+    def gather_sums(self, weights: Tensor, lists: Jagged, flat: Tensor, offsets: Tensor) -> None:
         """`flat[offsets[i]]` becomes the sum of the rows of `weights` that list i names."""
 
-    def pool(self, flat: Tensor, bags: Segments, out: Tensor) -> None:
+    def pool(self, flat: Tensor, bags: Jagged, out: Tensor) -> None:
         """`out[i]` becomes the sum of the rows at the offsets in bag i; zeros if it has none."""
 
-    def reduce(self, gradients: Tensor, uses: Segments, flat: Tensor, offsets: Tensor) -> None:
+    def reduce(self, gradients: Tensor, uses: Jagged, flat: Tensor, offsets: Tensor) -> None:
         """`flat[offsets[i]]` grows by the sum of the rows of `gradients` that list i names.
 
         The target of an empty list is neither read nor written, so its offset may be anything.
         """
 
-    def squared_norms(self, flat: Tensor, arrivals: Segments, out: Tensor) -> None:
+    def squared_norms(self, flat: Tensor, arrivals: Jagged, out: Tensor) -> None:
         """`out[i]` becomes the squared norm of the sum of the rows at the offsets in list i."""
 
     def update(
@@ -58,7 +53,7 @@ class GroupKernels(Protocol):
         rows: Rows,
         index: Tensor,
         flat: Tensor,
-        arrivals: Segments,
+        arrivals: Jagged,
         scale: Tensor,
         lr: float,
         step: int,

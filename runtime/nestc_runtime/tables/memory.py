@@ -4,7 +4,10 @@ import json
 import resource
 import socket
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
+from typing import Literal
 
 import psutil
 import torch
@@ -13,7 +16,7 @@ from rich.filesize import decimal
 from nestc_runtime.devices.vendors import identity_of
 from nestc_runtime.distributed.network import Network
 from nestc_runtime.errors import StorageError
-from nestc_runtime.spec import Group
+from nestc_runtime.spec import TABLES_SHARE_OF_DEVICE, Group
 from nestc_runtime.tables.rows import row_bytes
 
 OWN_CGROUPS, CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
@@ -24,21 +27,42 @@ _CGROUP_FILES = {  # by controller, which version 2 leaves empty: the limit, the
 _HELP = "help: use more machines, `dtype = bf16`, or `store = disk`"
 
 
-def refuse_too_large(
+def with_room(
     groups: Sequence[Group], group_rows: Sequence[int], network: Network, device: torch.device
+) -> tuple[Group, ...]:
+    """A collective. The `store` "auto" becomes host memory, unless all devices have room."""
+
+    def stored(store: Literal["device", "memory"]) -> tuple[Group, ...]:
+        return tuple(replace(x, store=store) if x.store == "auto" else x for x in groups)
+
+    if any(group.store == "auto" for group in groups):
+        with suppress(StorageError):
+            refuse_too_large(stored("device"), group_rows, network, device, TABLES_SHARE_OF_DEVICE)
+            return stored("device")
+    refuse_too_large(stored("memory"), group_rows, network, device)
+    return stored("memory")
+
+
+def refuse_too_large(
+    groups: Sequence[Group],
+    group_rows: Sequence[int],
+    network: Network,
+    device: torch.device,
+    share_of_device: float = 1,
 ) -> None:
     """A collective, so that a host's ranks count together, and all ranks refuse alike."""
+    free_on_device = _free_on_device(device)
     needs = {"memory": 0, "device": 0, "disk": 0}
     for group, rows in zip(groups, group_rows, strict=True):
-        store = "memory" if group.store == "device" and device.type == "cpu" else group.store
+        store = "memory" if group.store == "device" and free_on_device is None else group.store
         needs[store] += rows * row_bytes(group)
     host = socket.gethostname()
     pools = [
         (f"the memory of {host}", "", needs["memory"], _free_on_host()),
         (f"the address space of rank {network.rank}", "", needs["memory"], _free_address_space()),
     ]
-    if needs["device"]:
-        free, _ = torch.get_device_module(device).mem_get_info(device)
+    if free_on_device is not None:
+        free = int(share_of_device * free_on_device)
         pools.append(
             (f"the memory of {device} on {host}", identity_of(device), needs["device"], free)
         )
@@ -58,6 +82,11 @@ def refuse_too_large(
 def available_memory() -> int:
     """How many more bytes this process may take."""
     return min(_free_on_host(), _free_address_space())
+
+
+def _free_on_device(device: torch.device) -> int | None:
+    """None if it computes in the host's memory."""
+    return None if device.type == "cpu" else torch.get_device_module(device).mem_get_info(device)[0]
 
 
 def _free_on_host() -> int:

@@ -14,11 +14,12 @@ from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
+from torch import Tensor, where
 
 from nestc_runtime.core.arrays import Ints
-from nestc_runtime.core.jagged import Lists
-from nestc_runtime.core.jit import host_kernel
-from nestc_runtime.core.keys import mix
+from nestc_runtime.core.hashing import Bits, mix
+from nestc_runtime.core.indexing.backend import IndexBackend, index_kernel
+from nestc_runtime.core.indexing.host import HOST
 from nestc_runtime.spec import Group, Spec, copies_on, whole_table_owners
 
 
@@ -38,6 +39,7 @@ class Placement:
         self.widths = np.array([group.dim for group in spec.groups], np.int64)
         self.gradient_widths = self.widths * np.array([not g.frozen for g in spec.groups], np.int64)
         self.group_of = {t.name: n for n, group in enumerate(spec.groups) for t in group.tables}
+        self.rows = {t.name: t.rows for group in spec.groups for t in group.tables}
         span = ranks // copies_on(ranks, spec.copies)
         self._spans = [1 if group.shard == "replicated" else span for group in spec.groups]
         spans = enumerate(self._spans)
@@ -62,30 +64,37 @@ class Placement:
         """Where a row must count once, the first of its holders speaks for it."""
         return self.rank < self._spans[group]
 
-    def keys(self, table: str, ids: Ints) -> Ints:
-        keying = self._keyings[table]
-        return (ids if keying.stride == 1 else ids * keying.stride) + keying.base
+    def keying(self, table: str) -> tuple[int, int]:
+        """An id's key is the id times the first of these, plus the second."""
+        return self._keyings[table].stride, self._keyings[table].base
 
-    def unique_keys(self, table: str, ids: Lists) -> Lists:
-        """Keys that differ between groups too."""
-        keys = self.keys(table, ids.values) * len(self.widths) + self.group_of[table]
-        return Lists(keys, ids.lengths)
+    def keys(self, table: str, ids: Tensor) -> Tensor:
+        stride, base = self.keying(table)
+        return ids * stride + base
 
-    def locate(self, group: int, keys: Ints) -> tuple[Ints, Ints]:
+    def locate(
+        self, group: int, keys: Tensor, backend: IndexBackend = HOST
+    ) -> tuple[Tensor, Tensor]:
         """Each key's owner in this rank's copy, and its row there."""
-        span = self._spans[group]
+        span, shape = self._spans[group], self.groups[group]
         first = self.rank - self.rank % span
-        if not _is_dynamic(self.groups[group]):
-            return _locate(keys, first, span, self.groups[group].shard == "rows")
-        member = self._members.get(self.groups[group].tables[0].name)
-        return first + (_turns(keys, span) if member is None else np.full_like(keys, member)), keys
+        owners, rows = backend.empty(len(keys)), backend.empty(len(keys))
+        if not _is_dynamic(shape):
+            turned = int(shape.shard == "rows")
+            backend.run(_locate, len(keys), keys, first, span, turned, owners, rows)
+        elif (member := self._members.get(shape.tables[0].name)) is None:
+            backend.run(_locate_dynamic, len(keys), rows := keys, first, span, owners)
+        else:
+            owners, rows = owners.fill_(first + member), keys
+        return owners, rows
 
     def ids(self, table: str, rows: Ints) -> Ints:
         """The ids of some of this rank's rows. A table's last may be padding, past its end."""
         group, keying = self.group_of[table], self._keyings[table]
         span = self._spans[group]
-        turns = _turns(rows, span) if self.groups[group].shard == "rows" else 0
-        return (rows * span + (self.rank - turns) % span - keying.base) // keying.stride
+        turns = _turn(rows, span) if self.groups[group].shard == "rows" else 0
+        ids: Ints = (rows * span + (self.rank - turns) % span - keying.base) // keying.stride
+        return ids
 
     def _own_member(self, group: int) -> int:
         """Tables that are split by rows fill all members of a copy alike, so one stands for all."""
@@ -109,26 +118,21 @@ def _is_dynamic(group: Group) -> bool:
     return group.tables[0].rows is None
 
 
-@host_kernel(allocates=False)
-def _turn(block: int, span: int) -> np.int64:
-    return np.int64((mix(block) >> np.uint64(32)) * np.uint64(span) >> np.uint64(32))
+def _turn(block: Bits, span: int) -> Bits:
+    return (mix(block) >> 32 & 0xFFFFFFFF) * span >> 32
 
 
-@host_kernel
-def _turns(blocks: Ints, span: int) -> Ints:
-    turns = np.empty_like(blocks)
-    for place in range(len(blocks)):
-        turns[place] = _turn(blocks[place], span)
-    return turns
+@index_kernel
+def _locate(
+    i: Tensor, keys: Tensor, first_rank: int, span: int, turned: int, owners: Tensor, rows: Tensor
+) -> None:
+    key = where(keys[i] < 0, 0, keys[i])  # padding, or an id that will be refused
+    row = key // span
+    member = key - row * span + _turn(row, span) * turned
+    owners[i] = first_rank + where(member < span, member, member - span)
+    rows[i] = row
 
 
-@host_kernel
-def _locate(keys: Ints, first_rank: int, span: int, turned: bool) -> tuple[Ints, Ints]:
-    owners, rows = np.empty_like(keys), np.empty_like(keys)
-    for place in range(len(keys)):
-        rows[place] = np.uint64(keys[place]) // np.uint64(span)
-        member = keys[place] - rows[place] * span
-        if turned:
-            member += _turn(rows[place], span)
-        owners[place] = first_rank + member - span * (member >= span)
-    return owners, rows
+@index_kernel
+def _locate_dynamic(i: Tensor, ids: Tensor, first_rank: int, span: int, owners: Tensor) -> None:
+    owners[i] = first_rank + _turn(ids[i], span)

@@ -1,12 +1,15 @@
 """How a group's rows lie in tensors."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from nestc_runtime.core.indexing import host
 from nestc_runtime.errors import StateError
 from nestc_runtime.spec import DType, Group, Table
+from nestc_runtime.tables.initial import initial_weights
 from nestc_runtime.tables.kernels import Rows
 
 DTYPES: Mapping[DType, torch.dtype] = {
@@ -18,10 +21,13 @@ HOST = torch.device("cpu")
 FLOATS_AT_ONCE = 1 << 20  # work on a whole table goes in pieces, and needs no second copy of it
 
 
-def empty_rows(group: Group, count: int, device: torch.device = HOST) -> Rows:
+def empty_rows(
+    group: Group, count: int, device: torch.device = HOST, pin_memory: bool = False
+) -> Rows:
+    empty = partial(torch.empty, device=device, pin_memory=pin_memory)
     return Rows(
-        torch.empty(count, group.dim, dtype=DTYPES[group.dtype], device=device),
-        torch.empty(count, group.state_width, dtype=torch.float32, device=device),
+        empty(count, group.dim, dtype=DTYPES[group.dtype]),
+        empty(count, group.state_width, dtype=torch.float32),
     )
 
 
@@ -32,6 +38,15 @@ def named_columns(group: Group, rows: Rows) -> dict[str, Tensor]:
         columns[state.name] = rows.state[:, first : first + state.width]
         first += state.width
     return columns
+
+
+def initial_rows(group: Group, table: Table, ids: Tensor, seed: int) -> Rows:
+    weights = initial_weights(table, ids, group.dim, seed, host.HOST).to(DTYPES[group.dtype])
+    rows = Rows(weights, torch.empty(len(ids), group.state_width, dtype=torch.float32))
+    columns = named_columns(group, rows)
+    for state in group.state:
+        columns[state.name].fill_(state.initial)
+    return rows
 
 
 def pieces(group: Group, count: int) -> Iterator[slice]:

@@ -12,10 +12,9 @@ from nestc_runtime.errors import StateError
 from nestc_runtime.spec import Group, Table
 from nestc_runtime.tables.disk import DiskStore
 from nestc_runtime.tables.dynamic import DynamicStore
-from nestc_runtime.tables.initial import initial_rows
 from nestc_runtime.tables.kernels import GroupKernels, Rows
 from nestc_runtime.tables.placement import Placement
-from nestc_runtime.tables.rows import HOST, empty_rows, named_columns, pieces
+from nestc_runtime.tables.rows import HOST, empty_rows, initial_rows, named_columns, pieces
 from nestc_runtime.tables.stores import Store, WholeStore, copy_rows
 from nestc_runtime.tables.weight_files import WeightFile
 
@@ -89,9 +88,8 @@ class Shard:
         given, store = np.ascontiguousarray(ids, np.int64), self._stores[number]
         self._check(table, given, columns)
         for piece in pieces(group, len(given)):
-            owners, rows = self.placement.locate(
-                number, self.placement.keys(table.name, given[piece])
-            )
+            keys = self.placement.keys(table.name, torch.from_numpy(given[piece]))
+            owners, rows = (x.numpy() for x in self.placement.locate(number, keys))
             own = np.flatnonzero(owners == self.rank)
             copies, views = self._copies(number, rows[own])
             for name, column in columns.items():
@@ -107,7 +105,7 @@ class Shard:
 
     def holds(self, table: Table, ids: Tensor) -> bool:
         """Whether the rows of all these ids lie on this rank."""
-        keys = self.placement.keys(table.name, np.ascontiguousarray(ids, np.int64))
+        keys = self.placement.keys(table.name, ids.long())
         return bool((self.placement.locate(self._group_of(table)[0], keys)[0] == self.rank).all())
 
     def clear(self, table: Table, but: Tensor | None = None) -> None:
@@ -134,7 +132,7 @@ class Shard:
         group = self._groups[number]
         for table in group.tables:
             for rows, ids in self._own(table):
-                made = initial_rows(group, table, ids, self.seed)
+                made = initial_rows(group, table, torch.from_numpy(ids), self.seed)
                 self.write(number, rows, made, np.arange(len(rows)), 0)
 
     def _make(self, number: int, rows: Ints, target: Rows, places: Ints) -> None:
@@ -145,7 +143,7 @@ class Shard:
                 span = self.placement.local_rows[table.name]
                 its = (span.start <= rows) & (rows < span.stop)
                 ids, into = self._ids(table, rows[its]), places[its]
-            made = initial_rows(group, table, ids, self.seed)
+            made = initial_rows(group, table, torch.from_numpy(ids), self.seed)
             copy_rows(self._kernels[number], made, np.arange(len(ids)), target, into)
 
     def _check(self, table: Table, ids: Ints, columns: Mapping[str, Tensor]) -> None:

@@ -2,24 +2,25 @@
 
 import sys
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from torch.utils.data import DataLoader
 
-from nestc_runtime.batches.columns import Snapshot, snapshot
+from nestc_runtime.batches.snapshots import Snapshot
 from nestc_runtime.errors import BatchError
 
+Copy = Callable[[object], Snapshot]
 Item = Snapshot | BaseException | None
 """A batch, what the iterator raised in its place, or None once there are no more."""
 
 
 class Feed:
-    def __init__(self, iterator: Iterator[object], inputs: Collection[str]) -> None:
+    def __init__(self, iterator: Iterator[object], copy: Copy) -> None:
         self.iterator = iterator
         self.ahead: deque[Snapshot | BaseException] = deque()
         self.exhausted = False
         self.taken = 0  # of the current run's batches
-        self._inputs = inputs
+        self._copy = copy
 
     def item(self, batch: int) -> Item:
         """The current run's batch of that number. They are asked for in order."""
@@ -37,7 +38,7 @@ class Feed:
 
     def _read(self) -> None:
         try:
-            self.ahead.append(snapshot(next(self.iterator), self._inputs))
+            self.ahead.append(self._copy(next(self.iterator)))
         except StopIteration:
             self.exhausted = True
         except BaseException as error:  # it surfaces at this batch's step, after the earlier ones
@@ -47,8 +48,8 @@ class Feed:
 class Feeds:
     """Finds the batches that were read ahead, when an iterator is given again."""
 
-    def __init__(self, inputs: Collection[str]) -> None:
-        self._inputs = inputs
+    def __init__(self, copy: Copy) -> None:
+        self._copy = copy
         self._feeds: list[Feed] = []
 
     def of(self, batches: Iterable[object]) -> Feed:
@@ -59,7 +60,7 @@ class Feeds:
         self._feeds = [feed for feed in self._feeds if _can_return(feed)]
         feed = next((feed for feed in self._feeds if feed.iterator is iterator), None)
         if feed is None:
-            feed = Feed(iterator, self._inputs)
+            feed = Feed(iterator, self._copy)
             self._feeds.append(feed)
         if isinstance(batches, DataLoader):
             feed.ahead.clear()  # with persistent workers it has one iterator, now rewound

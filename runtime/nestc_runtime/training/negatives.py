@@ -7,6 +7,7 @@ or token has negatives of its own, the draw is the pool from which the dense pas
 from dataclasses import replace
 
 import numpy as np
+import torch
 
 from nestc_runtime.batches.columns import Columns
 from nestc_runtime.core.arrays import Ints
@@ -16,11 +17,15 @@ from nestc_runtime.spec import Draw, Pass
 
 
 def with_negatives(columns: Columns, needs: Pass, seed: int, step: int) -> Columns:
-    return replace(columns, drawn={draw.name: drawn_ids(draw, seed, step) for draw in needs.draws})
+    return replace(
+        columns,
+        drawn={draw.name: torch.from_numpy(drawn_ids(draw, seed, step)) for draw in needs.draws},
+    )
 
 
 def drawn_ids(draw: Draw, seed: int, step: int) -> Ints:
     """Uniform, with replacement."""
     if draw.count is None:
         return np.arange(draw.rows)
-    return bucket(np.arange(draw.count) + (derive(draw.name, seed, step) >> 1), draw.rows)
+    ids: Ints = bucket(np.arange(draw.count) + (derive(draw.name, seed, step) >> 1), draw.rows)
+    return ids

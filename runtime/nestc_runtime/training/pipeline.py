@@ -2,7 +2,9 @@
 
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import nullcontext, suppress
+from functools import partial
 
+from nestc_runtime.batches.snapshots import Snapshot, snapshot
 from nestc_runtime.distributed.groups import is_unwinding
 from nestc_runtime.errors import StepError
 from nestc_runtime.model.dense import SumsShape
@@ -11,7 +13,8 @@ from nestc_runtime.plan import Buffer, Operation
 from nestc_runtime.training.engine.buffers import Buffers
 from nestc_runtime.training.engine.executor import Executor
 from nestc_runtime.training.feed import Feed, Feeds
-from nestc_runtime.training.stages import STAGES, TRAINING_ONLY
+from nestc_runtime.training.stages import STAGES
+from nestc_runtime.training.stages.faults import FailedStep
 from nestc_runtime.training.stages.values import Setup, Task, Totals
 from nestc_runtime.training.tracing import Recorder
 
@@ -23,7 +26,9 @@ class Pipeline:
         self.model = model
         self.recorder: Recorder | None = None
         self._buffers = Buffers(model.package.plan, model.device)
-        self._feeds = Feeds({declared.name for declared in model.spec.inputs})
+        self._feeds = Feeds(partial(_snapshot, model))
+        with model.device.blocking():
+            model.device.indexing.warm_up()
         self._run: Generator[Totals, None, None] | None = None
         self._may_be_stuck = False
 
@@ -78,7 +83,7 @@ class Pipeline:
                 self._run = None
                 if executor.error is not None:
                     feed.take()
-                if error_or_interrupt := executor.error or executor.interrupt:
+                if error_or_interrupt := self._explained(executor.error) or executor.interrupt:
                     raise error_or_interrupt
                 return False
             feed.take()
@@ -95,8 +100,9 @@ class Pipeline:
         package, location = model.package, model.device.location
         attention = package.training_attention(location) if training else package.attention
         setup = Setup(
-            package.spec,
+            model.spec,
             package.plan,
+            model.device,
             model.shard.placement,
             model.kernels,
             model.dense.sums_shape if training else SumsShape(),
@@ -115,10 +121,10 @@ class Pipeline:
         }
 
         def perform(operation: Operation, batch: int) -> Totals | None:
-            if operation.kind in TRAINING_ONLY and not training:
+            if operation.kind.record.training_only and not training:
                 return None
             declared = buffers.lend(operation, batch, lasting)
-            task = Task(setup, operation, batch, buffers.scratch[operation])
+            task = Task(setup, operation, batch)
             recorder = training and self.recorder
             span = recorder.span(operation, task.step) if recorder else nullcontext()
             with model.network.intact(), span:
@@ -127,8 +133,24 @@ class Pipeline:
         model.dense.graph.train(training)
         buffers.vacate()
         feed.taken = 0
-        return Executor(package.plan, model.device, perform)
+        return Executor(package.plan, model.device, perform, alone=model.network.size == 1)
+
+    def _explained(self, error: BaseException | None) -> BaseException | None:
+        if not isinstance(error, FailedStep):
+            return error
+        with self.model.changing("a failed step was half undone"):
+            self.model.dense.undo(error.step)
+            return error.explained(self.model.network)
 
     def _break(self, error: BaseException) -> None:
         self.model.unusable = f"a step was left half done by {type(error).__name__}: {error}"
         self._may_be_stuck = not isinstance(error, Exception)
+
+
+def _snapshot(model: ShardedModel, batch: object) -> Snapshot:
+    inputs = model.spec.inputs
+    names = {each.name for each in inputs}
+    if model.package.plan.reorders_samples:
+        return snapshot(batch, names)
+    with model.device.receiving() as receive:
+        return snapshot(batch, names, {x.name for x in inputs if "id" in x.kind}, receive)

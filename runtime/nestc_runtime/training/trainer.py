@@ -98,7 +98,7 @@ class Trainer:
         first = self.steps + 1
         for totals in self._pipeline.results("train", batches):
             warn_if_rate_is_zero(self.spec.lr_schedule, self.steps, first)
-            yield Step(self.steps - 1, totals.loss, totals.routed.samples)
+            yield Step(self.steps - 1, totals.verdict().loss, totals.routed.samples)
 
     def evaluate(self, batches: Iterable[Batch]) -> dict[str, float]:
         """The program's metrics over all ranks' samples."""
@@ -116,7 +116,7 @@ class Trainer:
                 model = self._pipeline.drain()  # whose collectives must not mix with the ranking's
                 outputs = with_top_k(outputs, declared, model.shard, model.network, rows)
             rows += totals.routed.samples
-            if totals.routed.has_batch:
+            if totals.routed.prefetched.local.has_batch:
                 yield outputs
 
     def state_dict(self) -> dict[str, Tensor]:

@@ -10,8 +10,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from nestc_codegen.kernels import render_kernels, state_of
 from nestc_codegen.kernels.attention import Attention, Form
+from nestc_runtime.core.jagged import Jagged
 from nestc_runtime.spec import Call, Group
-from nestc_runtime.tables.kernels import Rows, Segments
+from nestc_runtime.tables.kernels import Rows
 from nestc_runtime.tables.rows import DTYPES
 from tests.support.twins import Twin
 
@@ -165,7 +166,7 @@ class Arguments:
     def _lists(self, stride):
         first, stop = self.starts[[0, -1]].tolist()
         items = self._repeated(stop - first) * stride
-        return Segments(torch.nn.functional.pad(items, (first, 2), value=WILD), self.starts)
+        return Jagged(torch.nn.functional.pad(items, (first, 2), value=WILD), self.starts)
 
     def _repeated(self, count):
         return torch.randint(self.slots, (count,))

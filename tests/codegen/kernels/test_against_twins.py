@@ -7,7 +7,8 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from nestc_runtime.tables.kernels import Rows, Segments
+from nestc_runtime.core.jagged import Jagged
+from nestc_runtime.tables.kernels import Rows
 from nestc_runtime.tables.rows import DTYPES
 from tests.codegen.kernels import samples
 from tests.codegen.kernels.samples import (
@@ -82,15 +83,15 @@ def test_a_row_past_two_to_the_31_elements(module):
 
     kernels.copy(Rows(row, no_state), near, Rows(table, no_state), far)
     kernels.gather(table, far, flat, near)
-    kernels.reduce(table, Segments(far, starts), flat, near)
-    kernels.reduce(table, Segments(near, starts), flat, far * dim)
-    kernels.pool(flat, Segments(far * dim, starts), out)
+    kernels.reduce(table, Jagged(far, starts), flat, near)
+    kernels.reduce(table, Jagged(near, starts), flat, far * dim)
+    kernels.pool(flat, Jagged(far * dim, starts), out)
     assert torch.equal(out, 3 * row)
 
-    kernels.squared_norms(flat, Segments(far * dim, starts), norm)
+    kernels.squared_norms(flat, Jagged(far * dim, starts), norm)
     assert norm == out.square().sum()
 
-    arrivals = Segments(far * dim, starts)
+    arrivals = Jagged(far * dim, starts)
     kernels.update(Rows(table, no_state), far, flat, arrivals, torch.ones(1), 2, 1)
     assert torch.equal(table[far], -3 * row)
 
@@ -110,7 +111,7 @@ def test_an_update_rounds_to_nearest_even(backend, dtype, tmp_path):
     exact = torch.nn.functional.pad(torch.cat([exact, -exact]), (0, -2 * len(exact) % 128))
     index = torch.arange(len(exact) // 128)
     rows = Rows(torch.zeros(len(index), 128, dtype=DTYPES[dtype]), torch.empty(len(index), 0))
-    arrivals, widened = Segments(index * 128, torch.arange(len(index) + 1)), torch.zeros_like(exact)
+    arrivals, widened = Jagged(index * 128, torch.arange(len(index) + 1)), torch.zeros_like(exact)
 
     kernels.update(rows, index, -exact, arrivals, torch.ones(1), 1, 1)
     kernels.gather(rows.weights, index, widened, index * 128)

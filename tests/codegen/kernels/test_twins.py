@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from nestc_runtime.tables.kernels import Rows, Segments
+from nestc_runtime.core.jagged import Jagged
+from nestc_runtime.tables.kernels import Rows
 from tests.codegen.kernels.samples import group
 from tests.support.twins import Twin
 
@@ -15,7 +16,7 @@ def train_twin(group, weights, gradients):
     initial = [state.initial for state in group.state for _ in range(state.width)]
     table = Rows(weights.clone(), torch.tensor(initial).repeat(len(weights), 1))
     for step, (used, gradient) in enumerate(zip(STEPS, gradients, strict=True), start=1):
-        arrivals = Segments(torch.arange(len(used)) * group.dim, torch.arange(len(used) + 1))
+        arrivals = Jagged(torch.arange(len(used)) * group.dim, torch.arange(len(used) + 1))
         lr = group.optimizer.options["lr"]
         index = torch.tensor(used)
         Twin(group).update(table, index, gradient.view(-1), arrivals, torch.ones(1), lr, step)
@@ -47,7 +48,7 @@ def test_twin_equals_torch(optimizer, like, dim):
 
 def test_rowwise_adagrad_divides_by_the_root_of_the_mean_square():
     rows = Rows(torch.zeros(1, 2), torch.tensor([[11.0]]))
-    gradient, arrivals = torch.tensor([1.0, 7.0]), Segments(torch.tensor([0]), torch.tensor([0, 1]))
+    gradient, arrivals = torch.tensor([1.0, 7.0]), Jagged(torch.tensor([0]), torch.tensor([0, 1]))
     Twin(group("rowwise_adagrad", 2, eps=2.0)).update(
         rows, torch.tensor([0]), gradient, arrivals, torch.ones(1), 4, 1
     )

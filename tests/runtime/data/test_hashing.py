@@ -10,8 +10,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nestc_runtime.core.hashing import bucket
 from nestc_runtime.data.columns import read_column
+from nestc_runtime.data.hashing import bucket
 from nestc_runtime.spec import Input
 from tests.support.data_files import read_rows
 
@@ -95,5 +95,5 @@ def test_patterned_keys_spread_evenly():
 
 
 def test_a_trainer_can_hash_without_pyarrow():
-    code = "import sys, nestc_runtime.core.hashing; sys.exit('pyarrow' in sys.modules)"
+    code = "import sys, nestc_runtime.data.hashing; sys.exit('pyarrow' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -19,7 +19,7 @@ from tests.support import reference
 from tests.support.devices import Threaded, watch_stages
 from tests.support.ranks import build, hostile, on_ranks
 
-COLLECTIVES = (Kind.ROUTE, Kind.ROWS, Kind.GRADIENTS, Kind.ALLREDUCE)
+COLLECTIVES = (Kind.COUNT, Kind.ROUTE, Kind.ROWS, Kind.GRADIENTS, Kind.ALLREDUCE)
 EVERYTHING = Path(__file__).parents[2] / "codegen" / "everything.nest"
 
 
@@ -67,27 +67,36 @@ def test_every_wait_of_the_plan_reaches_the_devices_streams(package, monkeypatch
 
 
 def test_one_thread_launches_the_collectives_and_before_the_users_loop(package, monkeypatch):
-    device, launches = Threaded(), []
+    launches = []
 
     @contextmanager
     def launch_slowly(task):
         yield
-        if task.operation.kind in COLLECTIVES:
+        if task.operation.kind in COLLECTIVES and task.setup.placement.rank == 0:
             time.sleep(0.002)
-            clock = device.current.record_event().clock
+            clock = task.setup.device.current.record_event().clock
             launches.append((threading.get_ident(), task.operation, task.batch, clock))
 
-    watch_stages(monkeypatch, launch_slowly)
-    with package.Trainer(device=device) as trainer:
-        users = None
+    def train(trainer):
+        device, users = trainer._model.device, None
         for _ in zip(range(3), trainer.train(reference.global_batches(9)), strict=False):
-            launched, (*_, last) = len(launches), launches[-1]
-            assert last <= device.current.clock, "the user's stream follows nestc's"
-            assert users is None or users <= last, "and nestc's follows the user's"
-            users = device.current.record_event().clock
-            time.sleep(0.02)
-            assert len(launches) == launched
+            if trainer.rank == 0:
+                launched, (*_, last) = len(launches), launches[-1]
+                assert last <= device.current.clock, "the user's stream follows nestc's"
+                assert users is None or users <= last, "and nestc's follows the user's"
+                users = device.current.record_event().clock
+                time.sleep(0.02)
+                assert len(launches) == launched
+
+    watch_stages(monkeypatch, launch_slowly)
+    on_ranks(package, 2, train, device=Threaded)
     assert len({thread for thread, *_ in launches}) == 1
+
+
+def test_a_rank_that_is_alone_does_not_wait_for_its_collectives_at_a_yield(package, monkeypatch):
+    monkeypatch.setattr(Threaded, "lead_caller", lambda *_: pytest.fail("it waited"))
+    with package.Trainer(device=Threaded()) as trainer:
+        assert len(list(trainer.train(reference.global_batches(3)))) == 3
 
 
 def waits_in_a_steady_step(package, batch, monkeypatch, ranks=1):
@@ -96,45 +105,53 @@ def waits_in_a_steady_step(package, batch, monkeypatch, ranks=1):
 
     @contextmanager
     def count(task):
-        driver = task.scratch._device.driver
-        driver.take_waits()
         yield
-        if (task.batch, task.setup.placement.rank) == (8, 0) and (causes := driver.take_waits()):
+        causes = task.setup.device.driver.take_waits()  # with the executor's, just before the stage
+        if (task.batch, task.setup.placement.rank) == (8, 0) and causes:
             waits.setdefault(task.operation.kind, []).extend(causes)
 
     watch_stages(monkeypatch, count)
-    on_ranks(package, ranks, lambda trainer: list(trainer.train([batch] * 9)), device=hostile())
+    on_ranks(package, ranks, lambda trainer: list(trainer.train([batch] * 18)), device=hostile())
     return waits
 
 
 @pytest.mark.slow
-def test_the_host_waits_only_for_the_verdict_and_the_rows_written_back(monkeypatch):
+def test_the_host_waits_only_for_the_verdict(monkeypatch):
     lists = torch.arange(12) % 5, torch.tensor([3, 0, 2, 1, 4, 0, 1, 1])
     ids = torch.arange(8) % 4
     batch = {"user": ids, "genre": ids, "history": lists, "actions": lists}
     batch |= {"counts": torch.rand(8, 3), "label": (ids % 2).float()}
-    package = build(EVERYTHING.read_text(), micro_batches=2)
+    package = build(EVERYTHING.read_text(), micro_batches=2, shard="rows")
     waits = waits_in_a_steady_step(package, batch, monkeypatch)
     assert waits.pop(Kind.DENSE) == ["tolist"] * 2  # in the program's own module, `Tower`
-    assert waits == {Kind.ALLREDUCE: ["a stream"], Kind.WRITEBACK: ["a stream"]}
+    assert waits == {Kind.YIELD: ["an event"]}
 
 
 def test_a_sequence_model_makes_the_host_wait_no_more(monkeypatch):
     lengths = torch.tensor([3, 0, 2, 1, 4, 0, 6, 2])
     lists = torch.arange(18) % 5, lengths
     batch = {"user": torch.arange(8), "history": lists, "times": (torch.arange(18), lengths)}
-    package = build(EVERYTHING.with_name("sequences.nest").read_text(), micro_batches=2)
+    package = build(
+        EVERYTHING.with_name("sequences.nest").read_text(), micro_batches=2, shard="rows"
+    )
     waits = waits_in_a_steady_step(package, batch, monkeypatch)
-    assert waits == {Kind.ALLREDUCE: ["a stream"], Kind.WRITEBACK: ["a stream"]}
+    assert waits == {Kind.YIELD: ["an event"]}
 
 
 @pytest.mark.slow
-def test_among_ranks_it_also_waits_for_the_keys_of_later_batches(monkeypatch):
-    package = build(reference.program(clip_norm=1), micro_batches=3, early_rows="true", groups=2)
+def test_among_ranks_too_it_waits_only_for_the_verdict(monkeypatch):
+    package = build(reference.program(clip_norm=1), micro_batches=3, shard="rows")
+    waits = waits_in_a_steady_step(package, reference.global_batches(1)[0], monkeypatch, ranks=3)
+    assert waits == {Kind.YIELD: ["an event"]}
+
+
+def test_other_waits_are_for_later_batches_or_for_rows_written_back(monkeypatch):
+    settings = {"micro_batches": 3, "early_rows": "true", "groups": 2, "store": "memory"}
+    package = build(reference.program(clip_norm=1), **settings)
     waits = waits_in_a_steady_step(package, reference.global_batches(1)[0], monkeypatch, ranks=4)
     leads = {o.kind: o.lead for o in LoadedPackage.named("parity", "host").plan.operations}
-    assert Kind.ROUTE in waits
-    assert {kind for kind in waits if leads[kind] < 2} == {Kind.ALLREDUCE, Kind.WRITEBACK}
+    assert {Kind.ROUTE, Kind.INDEX, Kind.WRITEBACK} <= waits.keys()
+    assert {kind for kind in waits if leads[kind] < 1} <= {Kind.YIELD, Kind.WRITEBACK}
 
 
 def test_marks_stay_exact_in_a_long_run(monkeypatch):

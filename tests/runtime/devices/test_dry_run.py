@@ -75,7 +75,7 @@ def dry_run(ranks, monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(Network, "test", lambda _: None)  # an echo rightly fails it
             patch.setattr(
-                "nestc_runtime.model.sharded.refuse_too_large", lambda *_: None
+                "nestc_runtime.tables.memory.refuse_too_large", lambda *_: None
             )  # one host
             patch.setattr(Memory, "_reserve", reserve)
             group = Echo()

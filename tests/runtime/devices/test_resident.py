@@ -1,5 +1,7 @@
 """Tables with `store = device`: used in place, so their plan has no cache."""
 
+import itertools
+import threading
 from dataclasses import replace
 
 import pytest
@@ -10,10 +12,12 @@ from nestc_dsl import parse
 from nestc_runtime.devices import VirtualDevice
 from nestc_runtime.errors import PlanError
 from nestc_runtime.plan import Buffer, Kind, Tables, format_plan, parse_plan
+from nestc_runtime.tables import memory
 from tests.support import reference
 from tests.support.ranks import build, on_ranks
 
-CACHED = reference.program()
+UNSAID = reference.program()
+CACHED = UNSAID + "schedule { store = memory }\n"
 BOTH = CACHED.replace("dim = 6,", "dim = 6, store = device,")
 RESIDENT = BOTH.replace("dim = 4,", "dim = 4, store = device,")
 
@@ -75,5 +79,48 @@ def test_resident_tables_train_as_the_plain_loop(text, lookahead, staleness):
 
     (first, last), _ = on_ranks(package, 2, train, device=lambda: VirtualDevice(3, "host"))
     plain = reference.Reference(first, staleness=staleness)
+    plain.train(batches)
+    reference.assert_same_state(last, plain.state())
+
+
+def stores(package):
+    return {name: each.store for name, each in package.storage.items()}
+
+
+def test_the_compiler_gives_the_device_the_smallest_tables_that_fit_and_says_why():
+    roomy = compile_program(parse(UNSAID))
+    assert roomy.plan.tables is Tables.BOTH and set(stores(roomy).values()) == {"auto"}
+    text = UNSAID + "table huge (rows = 4_000_000_000, dim = 64)\n"
+    tight = compile_program(parse(text))
+    assert stores(tight) == stores(roomy) | {"huge": "memory"}
+    assert "128.0 GB a worker does not fit in the 40.0 GB" in tight.storage["huge"].reason
+
+
+@pytest.mark.parametrize(
+    ("made_for", "store"), [(CACHED, "memory"), (RESIDENT, "device")], ids=["c", "r"]
+)
+def test_a_given_plan_decides_for_tables_that_leave_store_open(tmp_path, made_for, store):
+    (path := tmp_path / "given.plan").write_text(format_plan(planned(made_for)))
+    assert set(stores(compile_program(parse(UNSAID), path)).values()) == {store}
+
+
+@pytest.mark.parametrize(("free", "store"), [(10**9, "device"), (100, "memory")])
+def test_tables_fall_back_to_host_memory_when_a_device_lacks_room(monkeypatch, free, store):
+    batches = reference.global_batches(4)
+    shares, rank = reference.shares(batches, 2), threading.local()
+    monkeypatch.setattr(memory, "_free_on_device", lambda _: free if rank.is_short else 10**9)
+
+    def device(numbers=itertools.count()):  # noqa: B008
+        rank.is_short = next(numbers) == 1
+        return VirtualDevice(0, "host")
+
+    def train(trainer):
+        assert {group.store for group in trainer._model.spec.groups} == {store}
+        first = trainer.state_dict()
+        list(trainer.train(shares[trainer.rank]))
+        return first, reference.state_of(trainer)
+
+    (first, last), _ = on_ranks(build(UNSAID, micro_batches=2), 2, train, device=device)
+    plain = reference.Reference(first)
     plain.train(batches)
     reference.assert_same_state(last, plain.state())

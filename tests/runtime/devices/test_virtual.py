@@ -7,7 +7,6 @@ import torch
 
 from nestc_runtime.devices import VirtualDevice
 from nestc_runtime.errors import DeviceError, DeviceWarning
-from nestc_runtime.training.engine.memory import Memory
 
 KERNELS = """
 import triton
@@ -39,6 +38,7 @@ def kernels(tmp_path):
 def device():
     device = VirtualDevice(kernels="host")
     with device.blocking():
+        device.driver.take_waits()
         yield device
 
 
@@ -105,20 +105,13 @@ def test_a_pinned_source_is_in_use_until_the_host_has_waited(device):
 
 
 def test_an_upload_is_one_aligned_copy_that_the_host_does_not_wait_for(device):
-    memory = Memory(device)
-    value = {
-        "a": (torch.arange(3), [torch.ones(2, 3).bfloat16().T]),
-        "b": torch.empty(0, 5),
-        "c": 7,
-    }
-    memory.upload(value)
+    tensors = [torch.rand(3), torch.rand(2, 3).T, torch.empty(0, 5)]
     device.driver.take_waits()
-    uploaded = memory.upload(value)
+    uploaded = device.indexing.upload(tensors)
     assert not device.driver.take_waits()
-    tensors = [uploaded["a"][0], uploaded["a"][1][0]]
-    assert len({tensor.untyped_storage().data_ptr() for tensor in tensors}) == 1
-    assert not any(tensor.is_cpu or tensor.data_ptr() % 16 for tensor in tensors)
-    torch.testing.assert_close(memory.download(uploaded), value)
+    assert len({tensor.untyped_storage().data_ptr() for tensor in uploaded}) == 1
+    assert not any(tensor.is_cpu or tensor.data_ptr() % 16 for tensor in uploaded)
+    torch.testing.assert_close(device.download(uploaded)(), tensors)
 
 
 @pytest.mark.parametrize(

@@ -6,10 +6,10 @@ import torch
 
 from nestc.compiler import compile_program, plan_for
 from nestc_dsl import parse
-from nestc_runtime.core.jagged import Lists
+from nestc_runtime.core.jagged import Jagged
 from nestc_runtime.errors import BatchError, PlanError
 from nestc_runtime.plan import Kind, format_plan
-from nestc_runtime.routing.balancing import deal
+from nestc_runtime.routing.balancing import assign_by_cost
 from nestc_runtime.routing.clustering import split
 from nestc_runtime.training.stages import STAGES
 from tests.support import reference
@@ -67,7 +67,7 @@ def test_a_deal_is_even_however_the_samples_came_and_keeps_runs_whole(run):
     for seed in range(50):
         costs = work(log_normal(16 * 32 - 1, seed=seed)).astype(float)
         costs = np.sort(costs) if seed % 2 and run == 1 else costs
-        hands = deal(costs, run, 16)
+        hands = assign_by_cost(costs, run, 16)
         assert excess(np.bincount(hands, costs)) <= 0.024
         assert (hands == hands[np.arange(len(hands)) // run * run]).all()
 
@@ -76,7 +76,7 @@ def test_a_deal_is_even_however_the_samples_came_and_keeps_runs_whole(run):
 @pytest.mark.parametrize("samples", [0, 1, 5, 201])
 def test_micro_batches_are_within_one_run_of_an_even_share(samples, clustered):
     costs = np.sort(work(log_normal(samples))).astype(float)
-    keys = [Lists(np.arange(samples) // 9, np.ones(samples, np.int64))] * clustered
+    keys = [Jagged(torch.arange(samples) // 9, torch.arange(samples + 1))] * clustered
     order, cuts = split(samples, 2, 4, keys, costs)
     assert sorted(order) == list(range(samples)) and len(cuts) == 5
     for part in np.split(order, cuts[1:-1]):

@@ -34,8 +34,12 @@ class ClockedEvent:
     def elapsed_time(self, later: "ClockedEvent") -> float:
         return float(np.float32(1000 * (later._seconds - self._seconds)))
 
+    def query(self) -> bool:
+        """A device may be as slow as the host's waits allow."""
+        return self.clock <= self._driver.known
+
     def synchronize(self) -> None:
-        self._driver.learn(self.clock)
+        self._driver.wait("an event", self)
 
 
 class ClockedStream:
@@ -73,6 +77,8 @@ class VirtualDriver:
         self._default = ClockedStream(self)
         self._thread, self._lock = _Thread(), threading.Lock()
         self._copies: list[_Copy] = []
+        self.known: Clock = Counter()
+        """How far the host knows each stream to have got."""
 
     def Stream(self, device: torch.device) -> ClockedStream:
         return ClockedStream(self)
@@ -97,17 +103,18 @@ class VirtualDriver:
         """There is only one."""
 
     def take_waits(self) -> tuple[str, ...]:
-        """What has made this thread wait for its stream, since the last call."""
+        """What has made this thread wait for the device, since the last call."""
         waits, self._thread.waits = self._thread.waits, ()
         return waits
 
-    def wait(self, cause: str) -> None:
-        self._thread.waits = (*self._thread.waits[-99:], cause)
-        self.current_stream().record_event().synchronize()
-
-    def learn(self, clock: Clock) -> None:
-        """The host has waited until then."""
+    def wait(self, cause: str, event: ClockedEvent | None = None) -> None:
+        """For that event, or else for all of this stream. Work known to be done is no wait."""
+        event = event or self.current_stream().record_event()
         with self._lock, without_function_modes():
+            if event.query():
+                return
+            self._thread.waits = (*self._thread.waits[-99:], cause)
+            clock = self.known = self.known | event.clock
             for copy in self._copies:
                 if copy.arriving is not None and copy.done.clock <= clock:
                     copy.pinned.copy_(copy.arriving)

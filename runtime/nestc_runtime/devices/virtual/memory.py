@@ -83,6 +83,8 @@ class SeparateMemory(TorchFunctionMode):
             return _attribute(function, arguments[0])
         if name in _IGNORED:
             return function(*arguments, **keywords)
+        if name == "is_pinned":
+            return _has(arguments[0], _PINNED)
         if name == "copy_":
             return self._copy(*arguments, **keywords)
         if name in ("to", "cpu"):

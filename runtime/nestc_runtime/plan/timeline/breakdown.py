@@ -6,7 +6,7 @@ from enum import StrEnum
 from itertools import pairwise
 from typing import Self
 
-from nestc_runtime.plan import Kind, Operation
+from nestc_runtime.plan import Operation, Work
 from nestc_runtime.plan.timeline.model import Span, Timeline
 
 
@@ -22,13 +22,12 @@ class Category(StrEnum):
 
 
 _WARM_UP_STEPS = 5
-_SHARES = {
-    Kind.DENSE: Category.DENSE,
-    **dict.fromkeys((Kind.READ, Kind.YIELD), Category.OTHER),
-    **dict.fromkeys(
-        (Kind.BALANCE, Kind.PREFETCH, Kind.H2D, Kind.ROUTE, Kind.INDEX), Category.LOOKUP
-    ),
-    **dict.fromkeys((Kind.TRIAGE, Kind.RETRIEVE, Kind.SYNC, Kind.WRITEBACK), Category.LOOKUP),
+_CATEGORIES = {
+    Work.USER: Category.OTHER,
+    Work.LOOKUP: Category.LOOKUP,
+    Work.EXCHANGE: Category.EXCHANGE,
+    Work.DENSE: Category.DENSE,
+    Work.UPDATE: Category.UPDATE,
 }
 
 
@@ -86,9 +85,8 @@ def exposures(timeline: Timeline) -> Iterator[Exposure]:
             yield from _holding_up(timeline, span, previous.end)
 
 
-def share_of(timeline: Timeline, operation: Operation) -> Category:
-    otherwise = Category.EXCHANGE if operation in timeline.collectives else Category.UPDATE
-    return _SHARES.get(operation.kind, otherwise)
+def category_of(operation: Operation) -> Category:
+    return _CATEGORIES[operation.kind.record.work]
 
 
 def _steady(batches: list[int]) -> range:
@@ -117,7 +115,7 @@ def _holding_up(timeline: Timeline, dense: Span, since: float) -> Iterator[Expos
         start, end = max(span.start, since), min(until, span.end)
         joined = min(max(start, _last_arrival(timeline, span)), end)
         if joined < end:
-            yield Exposure(span, joined, end, share_of(timeline, span.operation))
+            yield Exposure(span, joined, end, category_of(span.operation))
         if start < joined:
             yield Exposure(span, start, joined, Category.WAITING)
         until, span = min(start, end), timeline.blocker(span)

@@ -10,7 +10,7 @@ from typing import Any
 
 from nestc_runtime.errors import NestError
 from nestc_runtime.plan import format_plan, parse_plan
-from nestc_runtime.plan.timeline.breakdown import breakdown, exposures, share_of
+from nestc_runtime.plan.timeline.breakdown import breakdown, category_of, exposures
 from nestc_runtime.plan.timeline.model import Span, Timeline
 
 _US = 1000  # the format counts microseconds
@@ -89,7 +89,7 @@ def _slices(timeline: Timeline) -> Iterator[dict[str, object]]:
         yield _at(timeline, span, span.start) | {
             "ph": "X",
             "name": span.operation.name,
-            "cat": share_of(timeline, span.operation).name.lower(),
+            "cat": category_of(span.operation).name.lower(),
             "dur": span.ms * _US,
             "args": {key: value for key, value in args.items() if value is not None},
         }

@@ -19,7 +19,7 @@ class SlotError(PlanError):
 
 class _Slot:
     def __init__(self, device: Device) -> None:
-        self.memory = Memory(device)
+        self.device, self.memory = device, Memory(device)
         self.lock = threading.Lock()
         self.batch = -1
         self.value: object = None
@@ -49,6 +49,7 @@ class Lease(Generic[Value]):
         memory, slot = self.memory, self._slot(0)
         with slot.lock:
             if slot.batch < self._batch:
+                slot.device.retire(slot.value)  # this stream has waited for all its readers
                 slot.value, slot.batch = make(memory), self._batch
         return self.get()
 
@@ -76,8 +77,6 @@ class Buffers:
             for buffer in Buffer
             if buffer.is_ring
         }
-        self.scratch = {operation: Memory(device) for operation in plan.operations}
-        """Each operation's own. Nothing in it is shared, and so no plan need mention it."""
         self._declared: dict[Operation, dict[Buffer, list[Access]]] = {}
         for operation in plan.operations:
             declared = self._declared[operation] = defaultdict(list)

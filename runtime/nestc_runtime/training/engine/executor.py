@@ -16,7 +16,7 @@ Result = TypeVar("Result")
 
 
 class EndOfRun(Exception):
-    """Raised in a collective, by all ranks alike: neither this batch nor a later one is trained."""
+    """Raised by all ranks in one operation: neither this batch nor a later one is trained."""
 
     def __init__(self, error: BaseException | None = None) -> None:
         self.error = error
@@ -38,11 +38,16 @@ class Executor(Generic[Result]):
     """One run of a plan. `perform` does an operation's work; for a yield, it gives the result."""
 
     def __init__(
-        self, plan: Plan, device: Device, perform: Callable[[Operation, int], Result | None]
+        self,
+        plan: Plan,
+        device: Device,
+        perform: Callable[[Operation, int], Result | None],
+        alone: bool = False,
     ) -> None:
+        """A rank that is `alone` has no collectives to keep in order with the user's."""
         self._plan, self._device, self._perform = plan, device, perform
         self._streams = {name: device.stream(name) for name in plan.streams if name != HOST}
-        self._collective_streams = self._streams_using(Buffer.NETWORK)
+        self._collective_streams = [] if alone else self._streams_using(Buffer.NETWORK)
         self._batch_readers = self._streams_using(Buffer.RAW)
         self._waits = {operation: plan.waits_of(operation) for operation in plan.operations}
         reach = max((wait.distance for wait in plan.waits), default=0) + 1
@@ -139,6 +144,8 @@ class Executor(Generic[Result]):
         try:
             result = self._perform(operation, batch)
         except EndOfRun as end:
+            if operation.kind is Kind.YIELD:  # every rank must first do all that it has issued
+                self._synchronize()
             self._end, self.error = min(self._end, batch), end.error
         except BaseException as failure:
             self._end, self._failure = -sys.maxsize, self._failure or failure

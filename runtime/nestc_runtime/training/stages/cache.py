@@ -1,71 +1,68 @@
 """The owner's side of Dual-Buffer Pipelining: rows come into a batch's cache, change, and leave."""
 
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple, cast
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from nestc_runtime.core.arrays import Ints
-from nestc_runtime.routing.owned import Owned, OwnedGroup
-from nestc_runtime.tables.initial import initial_rows
+from nestc_runtime.core.indexing.backend import ABSENT
+from nestc_runtime.core.jagged import Jagged
+from nestc_runtime.plan import Kind
+from nestc_runtime.routing.owned import Owned, OwnedGroup, Selection
 from nestc_runtime.tables.kernels import Rows
-from nestc_runtime.tables.rows import DTYPES, empty_rows
+from nestc_runtime.tables.rows import DTYPES, empty_rows, initial_rows
 from nestc_runtime.tables.shard import Shard
 from nestc_runtime.training.engine.buffers import Lease
-from nestc_runtime.training.engine.memory import UNFILLED, Memory
-from nestc_runtime.training.stages.merging import whole_gradients
-from nestc_runtime.training.stages.selection import meet
-from nestc_runtime.training.stages.values import Cache, Partials, Task, Totals
+from nestc_runtime.training.engine.memory import Memory
+from nestc_runtime.training.stages.values import Cache, Partials, Task, Totals, stage_of
+
+Resident = Mapping[int, Rows]
 
 
-class _Move(NamedTuple):
-    """Rows of one group on their way into a cache: these, or else those of another cache."""
-
-    rows: Rows | None
-    origins: Tensor
-    places: Tensor
-
-
+@stage_of(Kind.RETRIEVE)
 def retrieve(task: Task, owned: Lease[Owned], table: Shard, cache: Lease[Cache]) -> None:
-    target = _open(task, owned, cache)
-    step = task.step if task.setup.training else task.setup.first_step  # only training ages rows
-    selected = list(_selected(task, owned))
-    if task.scratch.is_host:
-        for group, places, rows in selected:
-            table.read(group, rows, target[group], places, step)
-        return
-
-    def fill(moves: Mapping[int, _Move]) -> None:
-        for group, _, rows in selected:
-            table.read(group, rows, cast(Rows, moves[group].rows), np.arange(len(rows)), step)
-
-    groups = task.setup.spec.groups
-    moves = {g: _new(empty_rows(groups[g], len(at), UNFILLED), at) for g, at, _ in selected}
-    _make(task, task.scratch.upload(moves, fill=fill), {}, target)
-
-
-def sync(task: Task, owned: Lease[Owned], cache: Lease[Cache]) -> None:
-    target, source = _open(task, owned, cache), task.operation.source
-    moves = {}
-    for group, places, rows in _selected(task, owned):
-        if (anew := _after_eviction(task, group, rows, unused_since=source)) is None:
-            earlier = owned.get().groups[group].elsewhere[source][places]
-            moves[group] = _Move(None, torch.from_numpy(earlier), torch.from_numpy(places))
+    """The host reads only the distinct rows that no sync will supply."""
+    setup, target = task.setup, _open(task, owned, cache)
+    step = task.step if setup.training else setup.first_step  # only training ages rows
+    for group, (places, rows) in _selected(task, owned).items():
+        wanted = setup.device.download(rows)().numpy()
+        if setup.device.shares_host_memory:
+            table.read(group, wanted, target[group], places.numpy(), step)
         else:
-            moves[group] = _new(anew, places)
-    if moves:
-        _make(task, task.scratch.upload(moves), cache.get(source), target)
+            pinned = empty_rows(setup.spec.groups[group], len(wanted), pin_memory=True)
+            table.read(group, wanted, pinned, np.arange(len(wanted)), step)
+            _put(task, group, pinned, target[group], places)
 
 
+@stage_of(Kind.SYNC)
+def sync(task: Task, owned: Lease[Owned], cache: Lease[Cache]) -> None:
+    setup, target, source = task.setup, _open(task, owned, cache), task.operation.source
+    for group, (places, rows) in _selected(task, owned).items():
+        shape = setup.spec.groups[group]
+        limit = shape.tables[0].evict_after
+        if setup.training and limit is not None and -source > limit:  # evicted on their way here
+            anew = initial_rows(shape, shape.tables[0], setup.device.download(rows)(), setup.seed)
+            _put(task, group, anew, target[group], places)
+        else:
+            earlier = owned.get().groups[group].elsewhere[source].index_select(0, places)
+            setup.kernels[group].copy(
+                cache.get(source).groups[group], earlier, target[group], places
+            )
+
+
+@stage_of(Kind.WRITEBACK)
 def writeback(task: Task, owned: Lease[Owned], cache: Lease[Cache], table: Shard) -> None:
-    selected = [x for x in _selected(task, owned) if not task.setup.spec.groups[x[0]].frozen]
-    updated = task.scratch.download({group: cache.get()[group] for group, _, _ in selected})
-    for group, places, rows in selected:
-        table.write(group, rows, updated[group], places, task.step)
+    groups, held = task.setup.spec.groups, cache.get()
+    selected = {g: x for g, x in _selected(task, owned).items() if not groups[g].frozen}
+    if not selected:
+        return
+    arrived = task.setup.device.download({g: (held.groups[g], *x) for g, x in selected.items()})()
+    if held.verdict is None or held.verdict().commits:  # or it would add rows to a dynamic table
+        for group, (updated, places, rows) in arrived.items():
+            table.write(group, rows.numpy(), updated, places.numpy(), task.step)
 
 
+@stage_of(Kind.NORM)
 def norm(
     task: Task,
     owned: Lease[Owned],
@@ -75,48 +72,58 @@ def norm(
 ) -> None:
     if task.setup.spec.clip_norm is None:
         return
-    for group, wanted in _trained(task, owned):
-        if not task.setup.placement.is_first_copy(group):
-            continue
-        squares = inbox.get().new_empty(len(wanted.rows.keys))
-        gradients = whole_gradients(wanted.gradients, inbox, merged)
-        task.setup.kernels[group].squared_norms(*gradients, squares)
-        partials.get().sums.sparse_squares.add_(squares.sum())
+    for group, wanted in _trained(owned):
+        if task.setup.placement.is_first_copy(group):
+            squares = inbox.get().new_empty(len(wanted.places))
+            task.setup.kernels[group].squared_norms(*_gradients(wanted, inbox, merged), squares)
+            partials.get().sums.sparse_squares.add_(squares.sum())
 
 
+@stage_of(Kind.UPDATE)
 def update(
     task: Task,
     owned: Lease[Owned],
     inbox: Lease[Tensor],
     totals: Lease[Totals],
     cache: Lease[Cache] | None = None,
-    resident: Cache | None = None,
+    resident: Resident | None = None,
     merged: Lease[Tensor] | None = None,
 ) -> None:
-    held, scale, step = working_rows(cache, resident), totals.get().scale, task.step + 1
-    for group, wanted in _trained(task, owned):
+    """It is launched before the host has heard whether the step commits."""
+    held, sums, step = working_rows(cache, resident), totals.get(), task.step + 1
+    if cache:
+        cache.get().verdict = sums.verdict
+    for group, wanted in _trained(owned):
         lr = task.setup.spec.groups[group].optimizer.options["lr"] * task.lr_factor
-        share = wanted.shares.get(task.operation.condition, wanted.gradients)
-        if len(share.places):
-            kernels, gradients = task.setup.kernels[group], whole_gradients(share, inbox, merged)
-            kernels.update(held[group], share.places, *gradients, scale, lr, step)
+        places = wanted.updated[task.operation.condition].masked_fill(sums.failed, ABSENT)
+        gradients = _gradients(wanted, inbox, merged)
+        task.setup.kernels[group].update(held[group], places, *gradients, sums.scale, lr, step)
 
 
-def working_rows(cache: Lease[Cache] | None, resident: Cache | None) -> Cache:
-    """By group, the rows that `Gradients.places` index. A plan has either kind, or both."""
-    return {**(cache.get() if cache else {}), **(resident or {})}
+def working_rows(cache: Lease[Cache] | None, resident: Resident | None) -> Mapping[int, Rows]:
+    """By group, the rows that `OwnedGroup.places` index. A plan has either kind, or both."""
+    return {**(cache.get().groups if cache else {}), **(resident or {})}
 
 
-def _new(rows: Rows, places: Ints) -> _Move:
-    return _Move(rows, torch.arange(len(places)), torch.from_numpy(places))
+def _gradients(
+    wanted: OwnedGroup, inbox: Lease[Tensor], merged: Lease[Tensor] | None
+) -> tuple[Tensor, Jagged]:
+    """A buffer, and for each row the offsets in it that add up to the global batch's gradient."""
+    if wanted.merged is None:
+        assert wanted.arrivals is not None
+        return inbox.get(), wanted.arrivals
+    assert merged is not None, "the compiler gives replicated tables a plan with a merge"
+    return merged.get(), wanted.merged
 
 
-def _make(task: Task, moves: Mapping[int, _Move], source: Cache, target: Cache) -> None:
-    for group, (rows, origins, places) in moves.items():
-        task.setup.kernels[group].copy(rows or source[group], origins, target[group], places)
+def _put(task: Task, group: int, rows: Rows, target: Rows, places: Tensor) -> None:
+    """Copies rows from the host to those places of a cache."""
+    device = task.setup.device
+    arrived = Rows(*map(device.upload, rows))
+    task.setup.kernels[group].copy(arrived, device.indexing.arange(len(places)), target, places)
 
 
-def _open(task: Task, owned: Lease[Owned], cache: Lease[Cache]) -> Cache:
+def _open(task: Task, owned: Lease[Owned], cache: Lease[Cache]) -> Mapping[int, Rows]:
     def rows(memory: Memory, group: int, count: int) -> Rows:
         shape = task.setup.spec.groups[group]
         return Rows(
@@ -124,32 +131,16 @@ def _open(task: Task, owned: Lease[Owned], cache: Lease[Cache]) -> Cache:
             memory.floats(count, shape.state_width, name=f"state {group}"),
         )
 
-    counts = {group: len(wanted.rows.keys) for group, wanted in _cached(task, owned)}
-    return cache.open(lambda memory: {g: rows(memory, g, count) for g, count in counts.items()})
+    groups = owned.get().groups
+    counts = {g: len(groups[g].places) for g in groups if g not in task.setup.resident}
+    return cache.open(lambda x: Cache({g: rows(x, g, count) for g, count in counts.items()})).groups
 
 
-def _after_eviction(task: Task, group: int, ids: Ints, unused_since: int) -> Rows | None:
-    """New rows, if those that this earlier batch left have been evicted on their way here."""
-    setup, shape = task.setup, task.setup.spec.groups[group]
-    table = shape.tables[0]
-    if setup.training and table.evict_after is not None and -unused_since > table.evict_after:
-        return initial_rows(shape, table, ids, setup.seed)
-    return None
+def _trained(owned: Lease[Owned]) -> Iterator[tuple[int, OwnedGroup]]:
+    return (item for item in owned.get().groups.items() if item[1].arrivals is not None)
 
 
-def _trained(task: Task, owned: Lease[Owned]) -> Iterator[tuple[int, OwnedGroup]]:
-    groups = task.setup.spec.groups
-    return (item for item in owned.get().groups.items() if not groups[item[0]].frozen)
-
-
-def _cached(task: Task, owned: Lease[Owned]) -> Iterator[tuple[int, OwnedGroup]]:
-    resident = task.setup.resident
-    return (item for item in owned.get().groups.items() if item[0] not in resident)
-
-
-def _selected(task: Task, owned: Lease[Owned]) -> Iterator[tuple[int, Ints, Ints]]:
-    """By group, the keys that meet the operation's condition: in the cache, and in the shard."""
-    for group, wanted in _cached(task, owned):
-        places = np.flatnonzero(meet(task.operation.keys, wanted.elsewhere, len(wanted.rows.keys)))
-        if len(places):
-            yield group, places, wanted.rows.keys[places]
+def _selected(task: Task, owned: Lease[Owned]) -> dict[int, Selection]:
+    """By cached group, the rows that meet the operation's condition, if any do."""
+    found = {g: x.copied.get(task.operation.keys) for g, x in owned.get().groups.items()}
+    return {group: each for group, each in found.items() if each and len(each.places)}

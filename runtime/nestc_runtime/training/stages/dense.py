@@ -1,5 +1,6 @@
 """The dense pass over one micro-batch, and the dense optimizer's step."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -7,20 +8,30 @@ from torch import Tensor
 
 from nestc_runtime.core.tensors import map_tensors
 from nestc_runtime.dense.graph import MicroBatch, run_pass
-from nestc_runtime.dense.lists import Lengths
 from nestc_runtime.dense.precision import allowing_tf32
 from nestc_runtime.fused.fusion import Fusion
 from nestc_runtime.fused.lookups import Lookups
 from nestc_runtime.model.dense import DenseModel
+from nestc_runtime.plan import Kind
 from nestc_runtime.routing.owned import Owned
-from nestc_runtime.routing.staging import Part, Staged
 from nestc_runtime.training.engine.buffers import Lease
-from nestc_runtime.training.stages.values import Partials, PartResult, Routed, Task, Totals
+from nestc_runtime.training.engine.executor import EndOfRun
+from nestc_runtime.training.stages.faults import FailedStep
+from nestc_runtime.training.stages.intake import Uploaded
+from nestc_runtime.training.stages.values import (
+    Partials,
+    PartResult,
+    Routed,
+    Task,
+    Totals,
+    stage_of,
+)
 
 
+@stage_of(Kind.DENSE)
 def compute(
     task: Task,
-    batch: Lease[Staged],
+    batch: Lease[Sequence[Uploaded]],
     requests: Lease[Routed],
     owned: Lease[Owned],
     weights: DenseModel,
@@ -28,55 +39,70 @@ def compute(
     grads: Lease[Tensor],
     partials: Lease[Partials],
 ) -> None:
-    setup, staged, routed = task.setup, batch.get(), requests.get()
-    shape, part = setup.sums_shape, staged.parts[task.micro_batch]
+    setup, routed = task.setup, requests.get()
+    shape, part = setup.sums_shape, batch.get()[task.micro_batch]
     own = partials.open(
         lambda memory: Partials(shape.view(memory.floats(shape.size).zero_()), routed)
     )
-    gradient_size = owned.get().grads.layout.size if setup.training else 0
+    gradient_size = owned.get().grads.size if setup.training else 0
     row_gradients = grads.open(lambda memory: memory.floats(gradient_size).zero_())
     if not len(part.samples) or own.failure is not None:
         return
-    part = part.laid_out(owned.get().rows.offsets, owned.get().grads.offsets)
-    lookups = Lookups(part.groups, setup.spec.groups, setup.kernels, rows.get())
+    lookups = Lookups(
+        owned.get().uses[task.micro_batch], setup.spec.groups, setup.kernels, rows.get()
+    )
     tf32 = setup.training and setup.spec.tf32
     try:
         with torch.set_grad_enabled(setup.training), allowing_tf32(tf32):
             if not setup.training:
                 inputs = _micro_batch(task, part, lookups.everything(), weights, own)
                 values = map_tensors(Tensor.cpu, run_pass(weights.graph, setup.pass_name, inputs))
-                own.results[task.micro_batch] = PartResult(
-                    torch.from_numpy(part.host_samples), values
-                )
+                own.results[task.micro_batch] = PartResult(part.source.samples, values)
                 return
             losses = _losses(task, part, lookups, weights, own)
             gradients = _backward(task, losses, lookups, weights, own)
     except Exception as failure:  # perhaps the user's module; the other ranks hear at `allreduce`
         own.failure = failure
-        own.sums.failures.fill_(1)
+        own.sums.loss.fill_(math.nan)
         return
     lookups.reduce(gradients, row_gradients)
 
 
+@stage_of(Kind.STEP)
 def step(task: Task, totals: Lease[Totals], weights: DenseModel) -> None:
-    weights.step(totals.get().sums, totals.get().used, task.lr_factor)
+    """On an accelerator the step is taken before its verdict is heard, and undone if it fails.
+
+    The host must wait only to learn which parameters have gradients, if not all have here.
+    """
+    sums = totals.get()
+    if sums.own.used_all and not task.setup.device.shares_host_memory:
+        weights.back_up(task.step)
+        weights.step(sums.sums, [True] * len(weights.parameters), task.lr_factor)
+    elif (verdict := sums.verdict()).commits:
+        weights.step(sums.sums, verdict.used, task.lr_factor)
 
 
+@stage_of(Kind.YIELD)
 def result(task: Task, totals: Lease[Totals]) -> Totals:
-    return totals.get()
+    """The one place where a steady step makes the host wait for the device."""
+    sums = totals.get()
+    if not (verdict := sums.verdict()).commits:
+        losses = float(verdict.loss), verdict.own_loss
+        raise EndOfRun(FailedStep(task.name, task.step, *losses, sums.own.failure))
+    return sums
 
 
 def _micro_batch(
-    task: Task, part: Part, lookups: Sequence[Tensor], weights: DenseModel, own: Partials
+    task: Task, part: Uploaded, lookups: Sequence[Tensor], weights: DenseModel, own: Partials
 ) -> MicroBatch:
-    first, on_host = own.routed.first_place, part.host_lengths
+    first = own.routed.first_place
     return MicroBatch(
         part.floats,
-        {name: Lengths(x, torch.from_numpy(on_host[name])) for name, x in part.lengths.items()},
+        part.lengths,
         lookups,
-        part.targets,
+        part.source.targets,
         places=part.samples + first,
-        host_places=torch.from_numpy(part.host_samples + first),
+        host_places=part.source.samples + first,
         step=task.step,
         statistics=weights.statistics_in(own.sums) if task.setup.training else {},
         attention=task.setup.attention,
@@ -84,7 +110,7 @@ def _micro_batch(
 
 
 def _losses(
-    task: Task, part: Part, lookups: Lookups, weights: DenseModel, own: Partials
+    task: Task, part: Uploaded, lookups: Lookups, weights: DenseModel, own: Partials
 ) -> Sequence[Tensor]:
     """The fused pass asks for each lookup in the form that its kernels take."""
     if (fused := task.setup.fused) is None:
@@ -106,5 +132,5 @@ def _backward(
     if not loss.requires_grad:
         return [None] * len(leaves)
     gradients = torch.autograd.grad(loss, [*leaves, *weights.parameters], allow_unused=True)
-    weights.accumulate(own.sums, gradients[len(leaves) :])
+    own.used_all |= weights.accumulate(own.sums, gradients[len(leaves) :])
     return gradients[: len(leaves)]

@@ -1,25 +1,25 @@
 """The collectives of the frozen window: rows out, gradients back, and the dense sums."""
 
-import math
+from functools import cache as remembered
 
 import torch
 from torch import Tensor
 
+from nestc_runtime.core.jagged import Jagged
 from nestc_runtime.distributed.network import Network
 from nestc_runtime.model.dense import Sums
 from nestc_runtime.plan import Kind
 from nestc_runtime.routing.owned import Owned, Send
-from nestc_runtime.routing.requests import EARLY
-from nestc_runtime.tables.kernels import Segments
+from nestc_runtime.routing.requests import EARLY, FIRST
 from nestc_runtime.training.engine.buffers import Lease
 from nestc_runtime.training.stages.balancing import sent_back
-from nestc_runtime.training.stages.cache import working_rows
-from nestc_runtime.training.stages.faults import end_with_fault, end_with_loss
-from nestc_runtime.training.stages.values import Cache, Partials, Task, Totals
+from nestc_runtime.training.stages.cache import Resident, working_rows
+from nestc_runtime.training.stages.values import Cache, Partials, Task, Totals, Verdict, stage_of
 
 _CLIP_EPSILON = 1e-6  # as in torch.nn.utils.clip_grad_norm_
 
 
+@stage_of(Kind.EARLY, Kind.ROWS)
 def send_rows(
     task: Task,
     owned: Lease[Owned],
@@ -27,23 +27,24 @@ def send_rows(
     rows: Lease[Tensor],
     network: Network,
     cache: Lease[Cache] | None = None,
-    resident: Cache | None = None,
+    resident: Resident | None = None,
 ) -> None:
-    part = EARLY if task.operation.kind is Kind.EARLY else task.micro_batch
-    sending, receiving = owned.get().outbox, owned.get().rows.layout
+    part = EARLY if task.operation.kind is Kind.EARLY else FIRST + task.micro_batch
+    sending, receiving = owned.get().outbox, owned.get().rows
     outgoing = outbox.open(lambda memory: memory.floats(sending.size))
     incoming = rows.open(lambda memory: memory.floats(receiving.size))
     held = working_rows(cache, resident)
     for group, wanted in owned.get().groups.items():
         kernels = task.setup.kernels[group]
         match wanted.sends.get(part):
-            case Send(Segments() as lists, offsets):
+            case Send(Jagged() as lists, offsets):
                 kernels.gather_sums(held[group].weights, lists, outgoing, offsets)
             case Send(Tensor() as places, offsets):
                 kernels.gather(held[group].weights, places, outgoing, offsets)
     network.exchange(*sending.pieces(outgoing, part), *receiving.pieces(incoming, part))
 
 
+@stage_of(Kind.GRADIENTS, Kind.LATE)
 def send_gradients(
     task: Task,
     owned: Lease[Owned],
@@ -51,32 +52,55 @@ def send_gradients(
     inbox: Lease[Tensor],
     network: Network,
 ) -> None:
-    part = task.setup.plan.late_part if task.operation.kind is Kind.LATE else task.micro_batch
-    sending, receiving = owned.get().grads.layout, owned.get().inbox
+    is_late = task.operation.kind is Kind.LATE
+    part = FIRST + (task.setup.plan.late_part if is_late else task.micro_batch)
+    sending, receiving = owned.get().grads, owned.get().inbox
     incoming = inbox.open(lambda memory: memory.floats(receiving.size))
     network.exchange(*sending.pieces(grads.get(), part), *receiving.pieces(incoming, part))
 
 
+@stage_of(Kind.MERGE)
+def merge(
+    task: Task, owned: Lease[Owned], inbox: Lease[Tensor], merged: Lease[Tensor], network: Network
+) -> None:
+    """Add up each row's gradient over the replicas of its table."""
+    merges = owned.get().merges
+    sums = merged.open(lambda memory: memory.floats(merges.size))
+    for group, wanted in owned.get().groups.items():
+        if (rows := merges.offsets.get(group)) and wanted.arrivals is not None:
+            own = sums[rows.start : rows.stop].view(len(rows), rows.step)
+            task.setup.kernels[group].pool(inbox.get(), wanted.arrivals, own)
+    for ranks, stretch in merges.stretches.items():
+        if len(ranks) == network.size:
+            network.all_reduce(sums[stretch])
+        else:
+            spare = merged.memory.floats(stretch.stop - stretch.start, name="spare")
+            _sum_among(ranks, sums[stretch], spare, network)
+
+
+@stage_of(Kind.ALLREDUCE)
 def allreduce(
     task: Task, partials: Lease[Partials], totals: Lease[Totals], network: Network
 ) -> None:
-    """Also where a step commits: every update waits for it, and none follows a fault."""
-    own = partials.get()
+    """Add up the dense gradients and the loss, which is also the verdict on the step."""
+    setup, own = task.setup, partials.get()
 
     def summed(vector: Tensor) -> Totals:
-        sums = task.setup.sums_shape.view(vector.copy_(own.sums.vector))
+        sums = setup.sums_shape.view(vector.copy_(own.sums.vector))
         network.all_reduce(vector)
-        verdict = task.scratch.download(sums.verdict)  # the host's only wait in a step
-        failures, loss, _, *used = verdict.tolist()
-        if failures:
-            end_with_fault(task, own.failure, network)
-        if not math.isfinite(loss):
-            end_with_loss(task, loss, float(task.scratch.download(own.sums.loss)), network)
+        arriving = setup.device.download(torch.cat([own.sums.loss, sums.loss, sums.used]))
+
+        @remembered
+        def verdict() -> Verdict:
+            own_loss, _, *used = (numbers := arriving()).tolist()
+            return Verdict(numbers[1].clone(), own_loss, [*map(bool, used)])
+
         results = [own.results[part] for part in sorted(own.results)]
-        if own.routed.deal and task.setup.pass_name == "predict":
-            results = [sent_back(task, results, own.routed.deal, network)]
-        scale = _clip(sums, task.setup.spec.clip_norm)
-        return Totals(sums, verdict[1].clone(), [*map(bool, used)], scale, own.routed, results)
+        moves = own.routed.prefetched.local.rebalance
+        if moves and setup.pass_name == "predict" and verdict().commits:
+            results = [sent_back(task, results, moves, network)]
+        failed = ~sums.loss.isfinite()
+        return Totals(own, sums, _clip(sums, setup.spec.clip_norm), failed, verdict, results)
 
     totals.open(lambda memory: summed(memory.floats(len(own.sums.vector))))
 
@@ -88,3 +112,16 @@ def _clip(sums: Sums, limit: float | None) -> Tensor:
     scale = (limit / (norm + _CLIP_EPSILON)).clamp(max=1)
     sums.gradients.mul_(scale)
     return scale
+
+
+def _sum_among(ranks: range, vector: Tensor, spare: Tensor, network: Network) -> None:
+    """Each of them adds up one share and hands it round, so all get the same bits.
+
+    Two all-to-alls on the one communicator keep the single order of collectives that was proved.
+    """
+    share = len(vector) // len(ranks)
+    sizes = [share * (rank in ranks) for rank in range(network.size)]
+    network.exchange(vector, sizes, spare, sizes)
+    shares = spare.view(len(ranks), share)
+    shares.copy_(shares.sum(0))
+    network.exchange(spare, sizes, vector, sizes)

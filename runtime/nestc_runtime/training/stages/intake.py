@@ -1,50 +1,85 @@
 """From the user's iterator to micro-batches on the device. None of this depends on a weight."""
 
-from typing import cast
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, cast
 
-import numpy as np
+import torch
+from torch import Tensor
 
-from nestc_runtime.batches.columns import checked, no_samples
+from nestc_runtime.batches.checking import checked, columns_of, no_samples
+from nestc_runtime.core.indexing.host import HOST
+from nestc_runtime.dense.lists import Lengths
 from nestc_runtime.errors import BatchError
-from nestc_runtime.routing.staging import Staged, stage
+from nestc_runtime.plan import Kind
+from nestc_runtime.routing.staging import Part, stage
 from nestc_runtime.training.engine.buffers import Lease
 from nestc_runtime.training.feed import Feed, Item
 from nestc_runtime.training.negatives import with_negatives
-from nestc_runtime.training.stages.values import LocalBatch, Setup, StagedBatch, Task
+from nestc_runtime.training.stages.values import LocalBatch, Prefetched, Setup, Task, stage_of
 
 
+class Uploaded(NamedTuple):
+    """A micro-batch, with what the dense pass reads of it on the device."""
+
+    source: Part
+    samples: Tensor
+    floats: Mapping[str, Tensor]
+    lengths: Mapping[str, Lengths]
+
+
+@stage_of(Kind.READ)
 def read(task: Task, source: Feed, raw: Lease[Item]) -> None:
     raw.put(source.item(task.batch))
 
 
 def local_batch(item: Item, setup: Setup) -> LocalBatch:
-    """With no batch, or a bad one, it has no samples."""
-    columns, failure = None, None
+    on_host = setup.plan.reorders_samples
+    backend, columns, failure = HOST if on_host else setup.device.indexing, None, None
     if isinstance(item, BaseException):
         failure = item
     elif item is not None:
         try:
-            columns = checked(item, setup.spec, setup.needs)
+            columns = (checked if on_host else columns_of)(item, setup.spec, setup.needs, backend)
         except BatchError as error:
             failure = error
-    columns = columns or no_samples(setup.spec, setup.needs)
+    columns = columns or no_samples(setup.spec, setup.needs, backend)
     return LocalBatch(columns, item is not None, failure, columns.samples)
 
 
+@stage_of(Kind.PREFETCH)
 def prefetch(
     task: Task,
-    staged: Lease[StagedBatch],
+    staged: Lease[Prefetched],
     raw: Lease[Item] | None = None,
     dealt: Lease[LocalBatch] | None = None,
 ) -> None:
-    setup = task.setup
-    hand = local_batch(raw.get(), setup) if raw else cast(Lease[LocalBatch], dealt).get()
-    columns = with_negatives(hand.columns, setup.needs, setup.seed, task.step)
-    places = hand.deal.places if hand.deal else np.arange(hand.given)
-    cut = stage(columns, places, setup.spec, setup.needs, setup.placement, setup.plan)
-    loss_items = [columns.count(loss.tokens) for loss in setup.spec.losses if setup.training]
-    staged.put(StagedBatch(cut, hand.has_batch, hand.failure, hand.given, loss_items, hand.deal))
+    setup, spec, needs = task.setup, task.setup.spec, task.setup.needs
+    local = local_batch(raw.get(), setup) if raw else cast(Lease[LocalBatch], dealt).get()
+    columns = with_negatives(local.columns, needs, setup.seed, task.step)
+    moves = local.rebalance
+    places = torch.from_numpy(moves.places) if moves else torch.arange(local.given)
+    cut = stage(columns, places, spec, needs, setup.placement, setup.plan, setup.device.indexing)
+    loss_items = [columns.count(loss.tokens) for loss in spec.losses if setup.training]
+    staged.put(Prefetched(local, cut, loss_items))
 
 
-def h2d(task: Task, staged: Lease[StagedBatch], batch: Lease[Staged]) -> None:
-    batch.open(lambda memory: memory.upload(staged.get().staged))
+@stage_of(Kind.H2D)
+def h2d(task: Task, staged: Lease[Prefetched], batch: Lease[Sequence[Uploaded]]) -> None:
+    """The ids are on the device already. Floats and lengths follow, in a copy each."""
+    parts, upload = staged.get().staged.parts, task.setup.device.indexing.upload
+    listed = [x.name for x in task.setup.spec.inputs_of(task.setup.needs) if x.kind == "ids"]
+    lengths = [[part.columns.lists[name].lengths for name in listed] for part in parts]
+    floats = iter(upload([torch.from_numpy(x) for p in parts for x in p.columns.floats.values()]))
+    integers = iter(
+        upload([x for p, own in zip(parts, lengths, strict=True) for x in (p.samples, *own)])
+    )
+    uploaded = [
+        Uploaded(
+            part,
+            next(integers),
+            {name: next(floats) for name in part.columns.floats},
+            {name: Lengths(next(integers), x) for name, x in zip(listed, own, strict=True)},
+        )
+        for part, own in zip(parts, lengths, strict=True)
+    ]
+    batch.put(uploaded)

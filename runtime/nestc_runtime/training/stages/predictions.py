@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from nestc_runtime.core.jagged import Lists
+from nestc_runtime.core.jagged import Jagged
 from nestc_runtime.dense.graph import Output
 from nestc_runtime.spec import Prediction
 from nestc_runtime.training.stages.values import PartResult
@@ -23,8 +22,8 @@ def in_order(results: Sequence[PartResult], output: Prediction) -> Output:
         return _joined([part for part in parts if isinstance(part, Tensor)], no_values)[order]
     values = _joined([part[0] for part in parts], no_values)
     lengths = _joined([part[1] for part in parts], no_integers)
-    tokens = Lists(np.arange(len(values)), lengths.numpy()).take(order.numpy())
-    return values[torch.from_numpy(tokens.values)], lengths[order]
+    tokens = Jagged.from_lengths(torch.arange(len(values)), lengths).take(order)
+    return values[tokens.values], lengths[order]
 
 
 def _joined(parts: list[Tensor], nothing: Tensor) -> Tensor:

@@ -1,96 +1,134 @@
 """Keys go to their owners, a step ahead, so that every later exchange knows its sizes."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
+import torch
+from torch import Tensor
 
+from nestc_runtime.batches.checking import check_id_ranges
 from nestc_runtime.core.arrays import Ints, starts_of
-from nestc_runtime.core.keys import KeySet
 from nestc_runtime.distributed.network import Network
 from nestc_runtime.errors import BatchError
-from nestc_runtime.plan import ROW_COPIES, Kind
-from nestc_runtime.routing.owned import Owned, OwnedGroup
-from nestc_runtime.routing.replicas import announcements, unions_of
-from nestc_runtime.routing.requests import Requests
-from nestc_runtime.tables.placement import Placement
+from nestc_runtime.plan import Kind
+from nestc_runtime.routing.owned import Owned
+from nestc_runtime.routing.replicas import with_unions
+from nestc_runtime.routing.requests import ColumnExchange, Counts, exchange_requests
+from nestc_runtime.routing.triage import Moved, triage_requests
 from nestc_runtime.training.engine.buffers import Lease
 from nestc_runtime.training.engine.executor import EndOfRun
-from nestc_runtime.training.stages.faults import end_with_fault
-from nestc_runtime.training.stages.selection import Neighbours, meet
-from nestc_runtime.training.stages.values import Routed, StagedBatch, Task
+from nestc_runtime.training.stages.faults import agreed_error
+from nestc_runtime.training.stages.selection import Neighbours, with_selections
+from nestc_runtime.training.stages.values import Prefetched, Routed, Task, stage_of
+
+Headers = Callable[[], Tensor]
+"""Waits for what this rank has told each rank of a batch, and for what each has told it."""
+Triaged = tuple[dict[int, Moved], dict[int, Moved]]
 
 
+@stage_of(Kind.COUNT)
+def count(task: Task, staged: Lease[Prefetched], counts: Lease[Headers], network: Network) -> None:
+    """Tell the owners how many keys will come, without waiting for their answers."""
+    counts.put(_exchange_headers(task, staged.get(), network))
+
+
+@stage_of(Kind.ROUTE)
 def route(
-    task: Task, staged: Lease[StagedBatch], requests: Lease[Routed], network: Network
+    task: Task,
+    staged: Lease[Prefetched],
+    requests: Lease[Routed],
+    network: Network,
+    counts: Lease[Headers] | None = None,
 ) -> None:
-    """Here too the ranks agree on whether there is such a batch."""
-    setup, share = task.setup, staged.get()
-    own = share.staged.requests
-    words, counts = own.packed(setup.placement)
-    facts = [share.has_batch, share.failure is not None, share.samples, *share.loss_items]
-    header = np.column_stack([counts, np.tile(facts, (network.size, 1))])
-    incoming, has_batch, failed, samples, *loss_items = _one_each(header, network).T
-    if failed.any():
-        end_with_fault(task, share.failure, network)
+    """Send keys to their owners, and detect the end of the data."""
+    setup, batch = task.setup, staged.get()
+    wanted, backend = batch.staged.wanted, setup.device.indexing
+    headers = counts.get() if counts else _exchange_headers(task, batch, network)
+    edges = np.cumsum([0, *(each.counts.shape[1] for each in wanted.values())])
+    (*told, _), (*heard, facts) = (np.split(x, edges[1:], axis=1) for x in headers().numpy())
+    id_check, has_batch, failed, samples, *loss_items = facts.T
+    if failed.any() or (id_check < 0).any():
+        raise EndOfRun(agreed_error(task.name, _own_failure(task, batch), network))
     if not has_batch.any():
         raise EndOfRun
     firsts = starts_of(samples)
-    _refuse_split_runs(task, firsts)
-    asked = Requests.unpacked(network.exchanged(words, counts, incoming), incoming)
-    requests.put(
-        Routed(
-            own,
-            asked,
-            _unions(asked, setup.placement, network) if setup.training else {},
-            share.has_batch,
-            first_place=int(firsts[network.rank]),
-            samples=int(firsts[-1]),
-            loss_items=[int(items.sum()) for items in loss_items],
-            deal=share.deal,
-        )
+    _refuse_split_groups(task, firsts)
+    sent, received = (
+        {group: Counts.of(x, wanted[group]) for group, x in zip(wanted, columns, strict=True)}
+        for columns in (told, heard)
+    )
+    own, asked = exchange_requests(wanted, sent, received, _exchange(task, network), backend)
+    if setup.training:
+        asked = with_unions(asked, setup.placement, _exchange(task, network), backend)
+    first, totals = int(firsts[network.rank]), [int(items.sum()) for items in loss_items]
+    requests.put(Routed(batch, sent, own, asked, first, int(firsts[-1]), totals))
+
+
+@stage_of(Kind.TRIAGE)
+def triage(
+    task: Task,
+    requests: Lease[Routed],
+    triaged: Lease[Triaged],
+    network: Network,
+    owned: Lease[Owned] | None = None,
+) -> None:
+    routed, plan, exchange = requests.get(), task.setup.plan, _exchange(task, network)
+    early, late = ([x.keys for x in plan.of_kind(kind)] for kind in (Kind.EARLY, Kind.LATE))
+    meets = Neighbours(owned, requests).meets
+    triaged.put(
+        triage_requests(routed.own, routed.asked, (early, late), meets, exchange, task.setup.device)
     )
 
 
+@stage_of(Kind.INDEX)
 def index(
-    task: Task, requests: Lease[Routed], owned: Lease[Owned], triaged: Lease[Routed] | None = None
+    task: Task, requests: Lease[Routed], owned: Lease[Owned], triaged: Lease[Triaged] | None = None
 ) -> None:
     """Keys are selected here, a step ahead: updates and syncs lie between two batches' windows."""
-    setup, routed = task.setup, (triaged or requests).get()
-    plan, neighbours = setup.plan, Neighbours(owned, requests)
-    conditions = [u.condition for u in plan.of_kind(Kind.UPDATE) if u.condition.batches]
-
-    def with_selections(group: int, held: OwnedGroup) -> OwnedGroup:
-        copied = () if group in setup.resident else plan.consulted_by(*ROW_COPIES)
-        places = neighbours.places({*copied, *plan.consulted_by(Kind.UPDATE)}, group, held.rows)
-        met = {keys: meet(keys, places, len(held.rows.keys)) for keys in conditions}
-        shares = {keys: held.gradients.of(np.flatnonzero(met[keys])) for keys in conditions}
-        return replace(held, elsewhere=places, shares=shares)
-
-    wanted = Owned.of(routed.own, routed.asked, routed.unions, setup.placement, plan.micro_batches)
-    groups = {group: with_selections(group, held) for group, held in wanted.groups.items()}
-    owned.open(lambda memory: memory.upload(replace(wanted, groups=groups)))
+    setup, routed = task.setup, requests.get()
+    own, asked = routed.own, routed.asked
+    if triaged:
+        mine, theirs = triaged.get()
+        own = {group: moved.counted() for group, moved in mine.items()}
+        asked = {g: replace(asked[g], requests=moved.counted()) for g, moved in theirs.items()}
+    staged, backend = routed.prefetched.staged, setup.device.indexing
+    found = Owned.of(staged, routed.sent, own, asked, setup.placement, backend, setup.training)
+    select = partial(with_selections, task.setup, Neighbours(owned, requests))
+    owned.put(replace(found, groups={g: select(g, held) for g, held in found.groups.items()}))
 
 
-def _unions(asked: Requests, placement: Placement, network: Network) -> dict[int, KeySet]:
-    if not placement.copied:
-        return {}
-    words, counts = announcements(asked, placement).packed(placement)
-    incoming = _one_each(counts, network)
-    heard = Requests.unpacked(network.exchanged(words, counts, incoming), incoming)
-    return unions_of(heard, placement)
+def _exchange_headers(task: Task, batch: Prefetched, network: Network) -> Headers:
+    local, device, ones = batch.local, task.setup.device, [1] * network.size
+    facts = [local.has_batch, local.failure is not None, local.given, *batch.loss_items]
+    shared = batch.staged.id_check, *device.indexing.upload([torch.tensor(facts)])
+    counts = [each.counts for each in batch.staged.wanted.values()]
+    told = torch.cat([*counts, *(x.expand(network.size, -1) for x in shared)], dim=1)
+    both = told.expand(2, -1, -1).to(torch.int32, memory_format=torch.contiguous_format)
+    network.exchange(both[0], ones, both[1], ones)
+    return device.download(both)
 
 
-def _one_each(lines: Ints, network: Network) -> Ints:
-    ones = np.ones(network.size, np.int64)
-    return network.exchanged(lines, ones, ones)
+def _exchange(task: Task, network: Network) -> ColumnExchange:
+    short = task.setup.placement.has_short_rows
+    return ColumnExchange(network, torch.int32 if short else torch.int64)
 
 
-def _refuse_split_runs(task: Task, firsts: Ints) -> None:
-    run = task.setup.run
-    for rank in np.flatnonzero((firsts[:-1] % run != 0) & (np.diff(firsts) > 0)):
+def _own_failure(task: Task, batch: Prefetched) -> BaseException | None:
+    try:
+        check_id_ranges(batch.local.columns, task.setup.spec, task.setup.needs)
+    except BatchError as error:
+        return error
+    return batch.local.failure
+
+
+def _refuse_split_groups(task: Task, firsts: Ints) -> None:
+    size = task.setup.sample_group
+    for rank in np.flatnonzero((firsts[:-1] % size != 0) & (np.diff(firsts) > 0)):
         raise EndOfRun(
             BatchError(
                 f"{task.name}: rank {rank}'s share begins at sample {firsts[rank]}, which splits a "
-                f"`group` of {run}; give every rank but the last a multiple of {run} samples"
+                f"`group` of {size}; give every rank but the last a multiple of {size} samples"
             )
         )

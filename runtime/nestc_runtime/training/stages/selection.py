@@ -1,16 +1,16 @@
 """Which keys meet an operation's condition on other batches."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
-import numpy as np
+import torch
+from torch import Tensor
 
-from nestc_runtime.core.arrays import Bools, Ints
-from nestc_runtime.core.keys import ABSENT, KeySet
-from nestc_runtime.plan import Keys
-from nestc_runtime.routing.owned import Owned
+from nestc_runtime.core.indexing.backend import ABSENT
+from nestc_runtime.plan import ROW_COPIES, Keys, Kind
+from nestc_runtime.routing.owned import Owned, OwnedGroup, Selection
 from nestc_runtime.training.engine.buffers import Lease
-from nestc_runtime.training.stages.values import Routed
+from nestc_runtime.training.stages.values import Routed, Setup
 
 
 @dataclass(frozen=True)
@@ -20,31 +20,43 @@ class Neighbours:
     owned: Lease[Owned] | None
     requests: Lease[Routed]
 
-    def places(self, batches: Iterable[int], group: int, rows: KeySet) -> dict[int, Ints]:
-        """By batch, each row's place among that batch's, or `ABSENT`."""
-        return {batch: self._places(batch, group, rows) for batch in batches}
-
-    def meet(self, keys: Keys, group: int, rows: KeySet) -> Bools:
-        return meet(keys, self.places(keys.batches - {0}, group, rows), len(rows.keys))
-
-    def _places(self, batch: int, group: int, rows: KeySet) -> Ints:
-        places = np.full_like(rows.keys, ABSENT)
+    def places(self, batch: int, group: int, rows: Tensor) -> Tensor:
+        """Each row's place among that batch's, or `ABSENT`."""
         if batch < 0:
             assert self.owned is not None, "a condition on an earlier batch declares `owned`"
             if self.owned.exists(batch) and group in self.owned.get(batch).groups:
-                return self.owned.get(batch).groups[group].rows.find(rows.keys)
+                return self.owned.get(batch).groups[group].rows.find(rows)
         elif self.requests.exists(batch):
-            ours = rows.find(self.requests.get(batch).rows_of(group))
-            shared = np.flatnonzero(ours != ABSENT)
-            places[ours[shared]] = shared
-        return places
+            return self.requests.get(batch).asked[group].distinct.find(rows)
+        return torch.full_like(rows, ABSENT)
+
+    def meets(self, keys: Keys, group: int, rows: Tensor) -> Tensor:
+        return _meets(keys, {b: self.places(b, group, rows) for b in keys.batches - {0}}, rows)
 
 
-def meet(keys: Keys, places: Mapping[int, Ints], count: int) -> Bools:
-    """Of so many rows of the operation's own batch, given their places in the other batches."""
-    kept = np.ones(count, np.bool_)
+def with_selections(
+    setup: Setup, neighbours: Neighbours, group: int, held: OwnedGroup
+) -> OwnedGroup:
+    """Adds what each update, and each copy of rows, works on. Only the copies wait for a device."""
+    rows, plan = held.rows.keys, setup.plan
+    updates = {update.condition for update in plan.of_kind(Kind.UPDATE) if setup.training}
+    copies = {copy.keys for copy in plan.of_kind(*ROW_COPIES) if group not in setup.resident}
+    batches = {batch for keys in updates | copies for batch in keys.batches} - {0}
+    elsewhere = {batch: neighbours.places(batch, group, rows) for batch in sorted(batches)}
+    updated, copied = dict.fromkeys(updates, held.places), {}
+    for keys in (keys for keys in updates if keys.batches):
+        updated[keys] = held.places.where(_meets(keys, elsewhere, rows), ABSENT)
+    for keys in copies:
+        places = _meets(keys, elsewhere, rows).nonzero()[:, 0].contiguous()
+        copied[keys] = Selection(places, rows.index_select(0, places))
+    return replace(held, updated=updated, copied=copied, elsewhere=elsewhere)
+
+
+def _meets(keys: Keys, places: Mapping[int, Tensor], rows: Tensor) -> Tensor:
+    """Of rows of the operation's own batch, given their places in the other batches."""
+    met = torch.ones_like(rows, dtype=torch.bool)
     for batch in keys.used - {0}:
-        kept &= places[batch] != ABSENT
+        met &= places[batch] != ABSENT
     for batch in keys.unused:
-        kept &= places[batch] == ABSENT
-    return kept
+        met &= places[batch] == ABSENT
+    return met

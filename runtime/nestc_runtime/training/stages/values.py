@@ -1,28 +1,40 @@
 """What a stage is told, and what stages leave for one another in the plan's buffers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple, TypeVar
 
+import torch
 from torch import Tensor
 
 from nestc_runtime.batches.columns import Columns
 from nestc_runtime.core.arrays import Ints
-from nestc_runtime.core.keys import KeySet
 from nestc_runtime.dense.attention_kernels import KernelsByShape
 from nestc_runtime.dense.graph import Output
+from nestc_runtime.devices import Device
 from nestc_runtime.fused.fusion import FusedPass
 from nestc_runtime.model.dense import Sums, SumsShape
-from nestc_runtime.plan import Operation, Plan
-from nestc_runtime.routing.requests import Requests
+from nestc_runtime.plan import Kind, Operation, Plan
+from nestc_runtime.routing.requests import Asked, Counts, Requests
 from nestc_runtime.routing.staging import Staged
 from nestc_runtime.spec import Pass, Spec
 from nestc_runtime.tables.kernels import GroupKernels, Rows
 from nestc_runtime.tables.placement import Placement
-from nestc_runtime.training.engine.memory import Memory
 from nestc_runtime.training.learning_rate import lr_factor
 
-Cache = Mapping[int, Rows]
-"""By group: the rows that `Gradients.places` index."""
+Stage = TypeVar("Stage", bound=Callable[..., "Totals | None"])
+STAGES: dict[Kind, Callable[..., "Totals | None"]] = {}
+
+
+def stage_of(*kinds: Kind) -> Callable[[Stage], Stage]:
+    """Makes a function the one that does the work of those kinds of operation."""
+
+    def register(function: Stage) -> Stage:
+        STAGES.update(dict.fromkeys(kinds, function))
+        return function
+
+    return register
 
 
 @dataclass(frozen=True)
@@ -31,6 +43,7 @@ class Setup:
 
     spec: Spec
     plan: Plan
+    device: Device
     placement: Placement
     kernels: Sequence[GroupKernels]
     sums_shape: SumsShape
@@ -45,16 +58,16 @@ class Setup:
         return self.pass_name == "train"
 
     @property
-    def run(self) -> int:
+    def sample_group(self) -> int:
         """How many consecutive samples must stay on one rank. Only training mixes samples."""
         return self.spec.sample_group if self.training else 1
 
-    @property
+    @cached_property
     def resident(self) -> list[int]:
         """The groups that stay on the device, and so need no cache."""
-        return [number for number, group in enumerate(self.spec.groups) if group.store == "device"]
+        return [number for number, group in enumerate(self.spec.groups) if group.is_resident]
 
-    @property
+    @cached_property
     def needs(self) -> Pass:
         return self.spec.passes[self.pass_name]
 
@@ -64,7 +77,6 @@ class Task:
     setup: Setup
     operation: Operation
     batch: int
-    scratch: Memory  # for what it copies to or from the device and shares with no other
 
     @property
     def micro_batch(self) -> int:
@@ -98,43 +110,33 @@ class Rebalance:
 
 @dataclass(frozen=True)
 class LocalBatch:
-    """The samples that this rank computes: those of its batch, unless there was a deal."""
+    """The samples that this rank computes. With no batch, or a bad one, it has none."""
 
     columns: Columns
     has_batch: bool
     failure: BaseException | None
-    given: int  # samples in its batch
-    deal: Rebalance | None = None
+    given: int  # the samples that the loader gave, before any rebalance
+    rebalance: Rebalance | None = None
 
 
 @dataclass(frozen=True)
-class StagedBatch:
-    """This rank's part of a global batch. With no batch, or a bad one, it has no samples."""
-
+class Prefetched:
+    local: LocalBatch
     staged: Staged
-    has_batch: bool
-    failure: BaseException | None
-    samples: int  # that it was given
-    loss_items: Sequence[int]  # how many samples or tokens each loss sums over here
-    deal: Rebalance | None
+    loss_items: Sequence[int]  # how many samples or tokens each loss sums over on this rank
 
 
 @dataclass(frozen=True)
 class Routed:
-    """What this rank learns of the others' shares."""
+    """What this rank learns of the others' batches. Mappings are by group."""
 
-    own: Requests  # of this rank to the owners,
-    asked: Requests  # and of all ranks to this one
-    unions: Mapping[int, KeySet]  # by group with other copies: the rows that any of them uses
-    has_batch: bool  # on this rank
+    prefetched: Prefetched
+    sent: Mapping[int, Counts]
+    own: Mapping[int, Requests]  # of this rank to the owners,
+    asked: Mapping[int, Asked]  # and of all ranks to this one
     first_place: int  # of this rank's samples in the global batch
     samples: int
     loss_items: Sequence[int]
-    deal: Rebalance | None
-
-    def rows_of(self, group: int) -> Ints:
-        """Those of this rank's rows that the batch uses, perhaps repeated."""
-        return self.unions[group].keys if group in self.unions else self.asked.rows_of(group)
 
 
 @dataclass(frozen=True)
@@ -151,13 +153,38 @@ class Partials:
     routed: Routed
     results: dict[int, PartResult] = field(default_factory=dict)
     failure: BaseException | None = None
+    used_all: bool = False  # whether some micro-batch gave every dense parameter a gradient
+
+
+class Verdict(NamedTuple):
+    """All that the host must know of a step."""
+
+    loss: Tensor  # not finite if any rank has failed
+    own_loss: float  # this rank's term of it
+    used: Sequence[bool]  # whether each dense parameter got a gradient
+
+    @property
+    def commits(self) -> bool:
+        return bool(torch.isfinite(self.loss))
 
 
 @dataclass(frozen=True)
 class Totals:
+    own: Partials
     sums: Sums  # the gradients already clipped
-    loss: Tensor  # a copy on the host, which the user may keep
-    used: Sequence[bool]  # whether each dense parameter got a gradient
     scale: Tensor  # what clipping multiplies every gradient by
-    routed: Routed
+    failed: Tensor  # one flag on the device, by which updates skip a step that does not commit
+    verdict: Callable[[], Verdict]  # it waits for the device
     results: Sequence[PartResult]
+
+    @property
+    def routed(self) -> Routed:
+        return self.own.routed
+
+
+@dataclass
+class Cache:
+    """One batch's rows of the groups that are not resident."""
+
+    groups: Mapping[int, Rows]
+    verdict: Callable[[], Verdict] | None = None  # of the step that has updated them

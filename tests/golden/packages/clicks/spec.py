@@ -33,6 +33,7 @@ SPEC = spec.Spec(
                     init=spec.Call("normal", options={"mean": 0.0, "std": 0.01}),
                 ),
             ),
+            store="auto",
         ),
     ),
     train=spec.Pass(

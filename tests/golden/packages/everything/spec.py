@@ -29,6 +29,7 @@ SPEC = spec.Spec(
                     init=spec.Call("normal", options={"mean": 0.0, "std": 0.01}),
                 ),
             ),
+            store="auto",
         ),
         spec.Group(
             dim=4,
@@ -41,6 +42,7 @@ SPEC = spec.Spec(
                     init=spec.Call("normal", options={"mean": 0.0, "std": 0.01}),
                 ),
             ),
+            store="auto",
         ),
         spec.Group(
             dim=2,
@@ -53,6 +55,7 @@ SPEC = spec.Spec(
                     init=spec.Call("normal", options={"mean": 0.0, "std": 0.01}),
                 ),
             ),
+            store="auto",
         ),
     ),
     train=spec.Pass(

@@ -6,10 +6,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nestc_runtime.core.arrays import Ints
+from nestc_runtime.core.hashing import mix
+from nestc_runtime.core.indexing.backend import ABSENT
+from nestc_runtime.core.indexing.loops import compiled
 from nestc_runtime.core.jit import host_kernel
 from nestc_runtime.core.simd import count_bits, prefetch
 
-ABSENT = -1
+_mix = compiled(mix, is_kernel=False)
 Cells = NDArray[np.int32] | Ints
 Words = NDArray[np.uint64]
 _AHEAD = 16  # how many keys before its turn a cell is fetched from memory
@@ -66,18 +69,9 @@ def empty_cells(keys: int) -> Ints:
     return np.full(cell_count(keys), ABSENT, np.int64)
 
 
-@host_kernel
-def mix(value: int | np.int64) -> np.uint64:
-    """SplitMix64's finalizer (Steele, Lea and Flood, 2014): every bit depends on every other."""
-    bits = np.uint64(value) + np.uint64(0x9E3779B97F4A7C15)
-    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return bits ^ (bits >> np.uint64(31))
-
-
 @host_kernel(allocates=False)
 def _home(key: int, cells: Cells) -> np.uint64:
-    return mix(key) & np.uint64(len(cells) - 1)
+    return np.uint64(_mix(key) & (len(cells) - 1))
 
 
 @host_kernel(allocates=False)
@@ -141,18 +135,28 @@ def _places_by_bits(words: Words, wanted: Ints) -> Ints:
 
 
 @host_kernel
-def counting_sort(labels: Ints, items: Ints, label_count: int) -> tuple[Ints, Ints]:
-    """The items sorted by label, stably, and where each label's begin."""
-    starts = np.zeros(label_count + 2, np.int64)
+def counting_sort(labels: Ints, count: int) -> tuple[Ints, Ints]:
+    """As `IndexBackend.counting_sort`."""
+    starts = np.zeros(count + 3, np.int64)
     for label in labels:
         starts[np.uint64(label + 2)] += 1
-    for label in range(label_count):
+    for label in range(count):
         starts[label + 2] += starts[label + 1]
-    collected = np.empty_like(items)
-    for place in range(len(items)):
-        later = labels[min(place + _AHEAD, len(items) - 1)]
-        prefetch(collected, starts[np.uint64(later + 1)], 1)
+    order = np.empty_like(labels)
+    for place in range(len(labels)):
+        later = labels[min(place + _AHEAD, len(labels) - 1)]
+        prefetch(order, starts[np.uint64(later + 1)], 1)
         cursor = np.uint64(labels[place] + 1)
-        collected[np.uint64(starts[cursor])] = items[place]
+        order[np.uint64(starts[cursor])] = place
         starts[cursor] += 1
-    return collected, starts[:-1]
+    return order, starts[: count + 1]
+
+
+@host_kernel
+def segment_ids(starts: Ints, total: int) -> Ints:
+    """As `IndexBackend.segment_ids`."""
+    ids = np.full(total, len(starts) - 1, np.int64)
+    for segment in range(len(starts) - 1):
+        for place in range(starts[segment], min(starts[segment + 1], total)):
+            ids[np.uint64(place)] = segment
+    return ids

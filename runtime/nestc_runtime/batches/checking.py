@@ -1,0 +1,170 @@
+"""Checks a user's batch against the program's inputs."""
+
+import difflib
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nestc_runtime.batches.columns import Columns
+from nestc_runtime.batches.snapshots import Array, Snapshot
+from nestc_runtime.core.arrays import Floats, starts_of
+from nestc_runtime.core.hashing import bucket
+from nestc_runtime.core.indexing.backend import TORCH, IndexBackend, index_kernel
+from nestc_runtime.core.jagged import Jagged
+from nestc_runtime.errors import BatchError
+from nestc_runtime.spec import Input, Pass, Spec
+
+_Value = Array | tuple[Array, ...]
+
+
+def checked(batch: Snapshot, spec: Spec, needs: Pass, backend: IndexBackend = TORCH) -> Columns:
+    """For work on the host, where looking at every id needs no wait."""
+    columns = columns_of(batch, spec, needs, backend)
+    check_id_ranges(columns, spec, needs)
+    return columns
+
+
+def columns_of(batch: Snapshot, spec: Spec, needs: Pass, backend: IndexBackend) -> Columns:
+    """Checks all but the ids themselves, which `backend` cuts to their `max` and hashes."""
+    floats, lists, counts, too_long = {}, {}, {}, []
+    for declared in spec.inputs_of(needs):
+        name, value = declared.name, batch.get(declared.name)
+        if value is None:
+            nearest = difflib.get_close_matches(name, [k for k in batch if batch[k] is None], n=1)
+            hint = f"; is it `{nearest[0]}`?" if nearest else ""
+            raise BatchError(f"the batch has no input `{name}`{hint}")
+        if "float" in declared.kind:
+            floats[name] = _floats(declared, value)
+            counts[name] = len(floats[name])
+        else:
+            lists[name], longest = _lists(declared, value)
+            counts[name] = lists[name].size
+            if longest > declared.size:
+                too_long.append(declared)
+    columns = Columns(_common_count(counts), floats, lists).to(backend)
+    lists = dict(columns.lists)
+    lists |= {each.name: lists[each.name].last(each.size, backend) for each in too_long}
+    columns = replace(columns, lists=lists | _hashed(lists, spec, backend))
+    _check_alignment(columns, needs)
+    return columns
+
+
+def no_samples(spec: Spec, needs: Pass, backend: IndexBackend) -> Columns:
+    """The batch of a rank whose batches have run out."""
+    inputs = spec.inputs_of(needs)
+    floats = {i.name: np.empty((0, i.size), np.float32) for i in inputs if "float" in i.kind}
+    lists = {i.name: Jagged.cat([]) for i in inputs if i.name not in floats}
+    return Columns(0, floats, lists).to(backend)
+
+
+def check_id_ranges(columns: Columns, spec: Spec, needs: Pass) -> None:
+    """This waits for a device, so a step calls it only to word a fault that the device found."""
+    rows = {table.name: table.rows for group in spec.groups for table in group.tables}
+    bounds = [(x.ids, rows[x.table], f"table `{x.table}` has rows") for x in needs.lookups]
+    bounds += [(x.ids, x.classes, "the classes are") for x in needs.targets]
+    for ids, count, what in bounds:
+        if count is None or ids.input not in columns.lists:
+            continue
+        values = columns.view(ids).values.cpu().numpy()
+        if values.size and values.view(np.uint64).max() >= count:
+            wrong = values[(values < 0) | (values >= count)][0]
+            raise BatchError(f"input `{ids.input}` has id {wrong}, but {what} 0 to {count - 1}")
+
+
+def _common_count(counts: Mapping[str, int]) -> int:
+    first, samples = next(iter(counts.items()), ("", 0))
+    for name, count in counts.items():
+        if count != samples:
+            raise BatchError(f"input `{first}` has {samples} samples, but `{name}` has {count}")
+    return samples
+
+
+def _floats(declared: Input, value: _Value) -> Floats:
+    with np.errstate(over="ignore"):
+        floats = np.asarray(_shaped(declared.name, value, declared.size), np.float32)
+    floats = floats.reshape(len(floats), declared.size)
+    if declared.missing is not None:
+        floats = np.where(np.isnan(floats), np.float32(declared.missing), floats)
+    if not np.isfinite(floats).all():
+        sample, column = np.argwhere(~np.isfinite(floats))[0]
+        found = floats[sample, column]
+        hint = "; declare `missing = VALUE` to replace it" if np.isnan(found) else ""
+        raise BatchError(f"input `{declared.name}` has {found} in sample {sample}{hint}")
+    return floats
+
+
+def _lists(declared: Input, value: _Value) -> tuple[Jagged, int]:
+    """The lists, and the length of the longest."""
+    name = declared.name
+    if declared.kind == "id":
+        values = _integers(name, _single_ids(name, value))
+        return Jagged(values, torch.arange(len(values) + 1)), 1
+    if not (isinstance(value, tuple) and len(value) == 2):
+        raise BatchError(f"input `{name}` is a list of ids, so it must be (values, lengths)")
+    values, lengths = _integers(name, value[0]), _integers(name, value[1]).numpy()
+    count, starts, longest = len(values), starts_of(lengths), lengths.view(np.uint64).max(initial=0)
+    if longest > count:
+        raise BatchError(f"input `{name}` has lengths outside 0 to its {count} values")
+    if starts[-1] != count:
+        raise BatchError(f"input `{name}` has {count} values, but lengths that sum to {starts[-1]}")
+    return Jagged(values, torch.from_numpy(starts)), int(longest)
+
+
+def _single_ids(name: str, value: _Value) -> _Value:
+    """TorchRec gives even these as lists."""
+    if not (isinstance(value, tuple) and len(value) == 2):
+        return value
+    values, lengths = value
+    if values.shape[:1] != lengths.shape[:1] or (lengths != 1).any():
+        raise BatchError(f"input `{name}` is one id a sample; to give lists, declare it `ids`")
+    return values
+
+
+def _integers(name: str, value: _Value) -> Tensor:
+    array = _shaped(name, value, 1)
+    if isinstance(array, Tensor):
+        return array.flatten().long()
+    if array.dtype.kind == "f" and array.size:
+        raise BatchError(f"input `{name}` must be integers, not {array.dtype}")
+    return torch.from_numpy(array.ravel().astype(np.int64, copy=False))
+
+
+def _shaped(name: str, value: _Value, width: int) -> Array:
+    wanted = "[B]" if width == 1 else f"[B, {width}]"
+    if isinstance(value, tuple):
+        raise BatchError(f"input `{name}` must be one tensor of shape {wanted}")
+    shape = tuple(value.shape)
+    if shape[1:] != (width,) and not (len(shape) == 1 and (width == 1 or not shape[0])):
+        raise BatchError(f"input `{name}` must have shape {wanted}, not {list(shape)}")
+    return value
+
+
+def _hashed(lists: Mapping[str, Jagged], spec: Spec, backend: IndexBackend) -> dict[str, Jagged]:
+    """The inputs that have a `hash`, all in one launch."""
+    buckets = {each.name: each.hash for each in spec.inputs if each.hash and each.name in lists}
+    if not buckets:
+        return {}
+    ids, sizes = [lists[name].values for name in buckets], [len(lists[n].values) for n in buckets]
+    edges = torch.from_numpy(starts_of(np.array(sizes)))
+    edges, counts = backend.upload([edges, torch.tensor(list(buckets.values()))])
+    whole = torch.cat(ids)
+    backend.run(_hash, len(whole), whole, backend.segment_ids(edges, len(whole)), counts)
+    pieces = zip(buckets, whole.split_with_sizes(sizes), strict=True)
+    return {name: Jagged(values, lists[name].starts) for name, values in pieces}
+
+
+@index_kernel
+def _hash(i: Tensor, ids: Tensor, inputs: Tensor, buckets: Tensor) -> None:
+    ids[i] = bucket(ids[i], buckets[inputs[i]])
+
+
+def _check_alignment(columns: Columns, needs: Pass) -> None:
+    for left, right in needs.aligned:
+        if len(differing := (columns.lengths(left) != columns.lengths(right)).nonzero()):
+            raise BatchError(
+                f"inputs `{left.input}` and `{right.input}` are combined token by token, "
+                f"but their lengths differ in sample {int(differing[0])}"
+            )

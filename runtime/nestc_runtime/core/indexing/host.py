@@ -1,0 +1,51 @@
+"""The CPU's back end: index kernels become loops, and keys are hashed and counted, not sorted."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from nestc_runtime.core.indexing import keys as host_keys
+from nestc_runtime.core.indexing.backend import Distinct, IndexBackend, IndexKernel
+from nestc_runtime.core.indexing.loops import compiled
+
+
+class HostBackend(IndexBackend):
+    def run(self, kernel: IndexKernel, count: int, *arguments: Tensor | int) -> None:
+        if count:
+            compiled(kernel)(count, *(x.numpy() if isinstance(x, Tensor) else x for x in arguments))
+
+    def segment_ids(self, starts: Tensor, total: int) -> Tensor:
+        return torch.from_numpy(host_keys.segment_ids(starts.numpy(), total))
+
+    def counting_sort(self, labels: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        order, starts = host_keys.counting_sort(labels.numpy(), count)
+        return torch.from_numpy(order), torch.from_numpy(starts)
+
+    def distinct(self, keys: Tensor) -> Distinct:
+        found, inverse = host_keys.deduplicate(keys.numpy())
+        return _Unpadded(found, torch.from_numpy(found.keys), torch.from_numpy(inverse))
+
+
+HOST = HostBackend()
+
+
+@dataclass(frozen=True)
+class _Unpadded:
+    index: host_keys.KeySet
+    keys: Tensor
+    inverse: Tensor
+
+    @property
+    def last_place(self) -> Tensor:
+        return torch.tensor([len(self.keys) - 1])
+
+    def occurrences(self) -> tuple[Tensor, Tensor]:
+        return HOST.counting_sort(self.inverse, len(self.keys))
+
+    def find(self, keys: Tensor) -> Tensor:
+        return torch.from_numpy(self.index.find(keys.numpy()))
+
+    def unpadded(self) -> Self:
+        return self
