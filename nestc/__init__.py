@@ -14,7 +14,7 @@ _MODULES = {
     "nestc_runtime.devices": "VirtualDevice",
     "nestc_runtime.errors": """
         BatchError DataError DeviceError DeviceWarning ModuleError NestError NestWarning
-        NetworkError PackageError PlanError RankError StateError StepError StorageError
+        NetworkError NoDataError PackageError PlanError RankError StateError StepError StorageError
     """,
     "nestc_runtime.model.sharded": "ShardedModel",
     "nestc_runtime.spec": "Input",
