@@ -50,7 +50,7 @@ def histories(
 
     local_files(log, show_note)
     columns = LogColumns(user, item, None if time == "none" else time, time_format, only)
-    events = read_log(log, columns, *text_options(header, quote))
+    events = read_log(log, columns, **text_options(header, quote))
     summary = write_histories(events, output, shortest, longest)
     lines = [
         f"wrote train.parquet, test.parquet and items.parquet in {output}",

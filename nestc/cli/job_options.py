@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-DATA_HELP = "Parquet or delimited text: a file, a folder or a quoted glob."
+DATA_HELP = "Parquet, delimited text or JSON Lines: a file, a folder, a quoted glob or a URL."
 Ranks = Annotated[
     int | None, Option(metavar="N", min=1, help="Processes on this machine; one if left out.")
 ]

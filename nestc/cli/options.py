@@ -2,7 +2,7 @@
 
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, TypedDict
 
 import typer
 
@@ -42,9 +42,15 @@ Quote = Annotated[
 ]
 
 
-def text_options(header: Header, quote: Quote) -> tuple[bool | None, bool]:
-    """Whether text files have a header, if that is settled, and whether they quote cells."""
-    return None if header is None else header == _YesOrNo.YES, quote != _Quoting.NONE
+class TextOptions(TypedDict):
+    header: bool | None
+    quotes: bool
+
+
+def text_options(header: Header, quote: Quote) -> TextOptions:
+    """As the keywords of a task that reads files."""
+    has_header = None if header is None else header == _YesOrNo.YES
+    return {"header": has_header, "quotes": quote != _Quoting.NONE}
 
 
 def overrides(settings: list[str] | None) -> dict[str, str]:

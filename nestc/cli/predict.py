@@ -11,7 +11,7 @@ from typer import Option
 
 from nestc.cli.job_options import DATA_HELP, Device, Ranks, Trained
 from nestc.cli.launch import local_ranks, run_job
-from nestc.cli.options import AsJson, ProgramFile, Settings, overrides
+from nestc.cli.options import AsJson, Header, ProgramFile, Quote, Settings, overrides, text_options
 from nestc.cli.output import count, show, show_note, torchrun_rank
 from nestc_runtime.checkpoints.reading import open_checkpoint
 from nestc_runtime.core.whole_files import whole_file
@@ -38,6 +38,8 @@ def evaluate(
     file: ProgramFile,
     checkpoint: Trained,
     data: Sources,
+    header: Header = None,
+    quote: Quote = None,
     ranks: Ranks = None,
     device: Device = "auto",
     settings: Settings = None,
@@ -53,7 +55,7 @@ def evaluate(
     open_checkpoint(checkpoint.expanduser())  # the ranks choose for themselves: a run may go on
     from nestc.compiler import compile_program
 
-    task = Evaluation(str(checkpoint.expanduser()), data)
+    task = Evaluation(str(checkpoint.expanduser()), data, **text_options(header, quote))
     if report := run_job(file, compile_program(program), task, processes, device):
         width = max(map(len, report["metrics"]))
         lines = [f"evaluated {report['checkpoint']} on {count(report['samples'], 'sample')}"]
@@ -68,6 +70,8 @@ def predict(
     output: Output,
     keep: Keep = None,
     only: Only = None,
+    header: Header = None,
+    quote: Quote = None,
     ranks: Ranks = None,
     device: Device = "auto",
     settings: Settings = None,
@@ -82,7 +86,8 @@ def predict(
     kept = list(dict.fromkeys(keep or ()))
     package = trained_program(file, overrides(settings), checkpoint, only, kept)
     with nullcontext(output) if torchrun_rank() else whole_file(output) as draft:
-        task = Inference(str(checkpoint.expanduser()), data, str(draft), kept)
+        reading = text_options(header, quote)
+        task = Inference(str(checkpoint.expanduser()), data, str(draft), kept, **reading)
         report = run_job(file, package, task, processes, device)
     if report:
         rows = count(report["samples"], "row")

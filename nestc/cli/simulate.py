@@ -6,7 +6,16 @@ import typer
 from typer import Option
 
 from nestc.cli.job_options import Device, Ranks
-from nestc.cli.options import AsJson, ClusterFile, PlanFile, Settings, overrides
+from nestc.cli.options import (
+    AsJson,
+    ClusterFile,
+    Header,
+    PlanFile,
+    Quote,
+    Settings,
+    overrides,
+    text_options,
+)
 from nestc.cli.output import count, show, show_note
 from nestc.cli.results import check_writable, is_picture
 from nestc.cli.study import Calibrate, Data, Sources, Workers
@@ -37,6 +46,8 @@ def simulate(
     workers: Workers = None,
     data: Data = None,
     calibrate: Calibrate = False,
+    header: Header = None,
+    quote: Quote = None,
     ranks: Ranks = None,
     device: Device = "auto",
     plot: Plot = None,
@@ -49,7 +60,7 @@ def simulate(
     from nestc_dsl import load
     from nestc_runtime.plan.timeline import trace_text
 
-    sources = Sources(cluster, workers, data, calibrate, ranks, device)
+    sources = Sources(cluster, workers, data, calibrate, ranks, device, text_options(header, quote))
     inputs = [file, cluster, plan, *(Path(each) for each in (costs, data) if each)]
     for result in (plot, trace):
         check_writable(result, inputs)

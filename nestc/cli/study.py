@@ -10,6 +10,7 @@ from typer import Option
 
 from nestc.cli.job_options import DATA_HELP
 from nestc.cli.launch import local_ranks, run_job
+from nestc.cli.options import TextOptions
 from nestc.cli.output import count, show_note
 from nestc.cluster import DEFAULT_CLUSTER, MAX_WORKERS, Cluster, read_cluster
 from nestc_runtime.data.paths import local_files
@@ -39,6 +40,7 @@ class Sources:
     calibrates: bool
     ranks: int | None
     device: str
+    text: TextOptions
 
     def __post_init__(self) -> None:
         if not self.calibrates and (self.ranks or self.device != "auto"):
@@ -62,8 +64,10 @@ class Sources:
         if self.data is None and not self.calibrates:
             return Simulator(cluster)
         if self.data is not None:
-            local_files(self.data)
-        task = Study(self.data, -(-program.train.batch // cluster.workers), self.calibrates)
+            local_files(self.data, show_note)
+        task = Study(
+            self.data, -(-program.train.batch // cluster.workers), self.calibrates, **self.text
+        )
         package = compile_program(program, cluster=cluster)
         if not (report := run_job(file, package, task, local_ranks(self.ranks), self.device)):
             return None

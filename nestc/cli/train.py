@@ -7,7 +7,17 @@ from pathlib import Path
 from nestc.cli import train_options as options
 from nestc.cli.job_options import Device, Ranks
 from nestc.cli.launch import local_ranks, run_job
-from nestc.cli.options import AsJson, ClusterFile, PlanFile, ProgramFile, Settings, overrides
+from nestc.cli.options import (
+    AsJson,
+    ClusterFile,
+    Header,
+    PlanFile,
+    ProgramFile,
+    Quote,
+    Settings,
+    overrides,
+    text_options,
+)
 from nestc.cli.output import count, show, show_note
 from nestc.cli.results import check_writable
 from nestc.cli.viz import drawn_afterwards
@@ -39,6 +49,8 @@ def train(
     log: options.Log = None,
     tensorboard: options.TensorBoard = None,
     trace: options.Trace = None,
+    header: Header = None,
+    quote: Quote = None,
     ranks: Ranks = None,
     seed: options.Seed = 0,
     device: Device = "auto",
@@ -72,6 +84,7 @@ def train(
         resume_from=resume_from,
         new_only=new_only or follow,
         follow=follow,
+        **text_options(header, quote),
     )
     program = load(file, overrides(settings))
     if keep_best is not None:

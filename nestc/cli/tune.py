@@ -1,7 +1,16 @@
 from typing import TYPE_CHECKING
 
 from nestc.cli.job_options import Device, Ranks
-from nestc.cli.options import AsJson, ClusterFile, ProgramFile, Settings, overrides
+from nestc.cli.options import (
+    AsJson,
+    ClusterFile,
+    Header,
+    ProgramFile,
+    Quote,
+    Settings,
+    overrides,
+    text_options,
+)
 from nestc.cli.output import count, show
 from nestc.cli.study import Calibrate, Data, Sources, Workers
 
@@ -15,6 +24,8 @@ def tune(
     workers: Workers = None,
     data: Data = None,
     calibrate: Calibrate = False,
+    header: Header = None,
+    quote: Quote = None,
     ranks: Ranks = None,
     device: Device = "auto",
     settings: Settings = None,
@@ -23,7 +34,10 @@ def tune(
     """Search proved schedules for the fastest, and print its block. What --set gives is kept."""
     from nestc_dsl import load
 
-    sources, fixed = Sources(cluster, workers, data, calibrate, ranks, device), overrides(settings)
+    sources, fixed = (
+        Sources(cluster, workers, data, calibrate, ranks, device, text_options(header, quote)),
+        overrides(settings),
+    )
     if (simulator := sources.simulator(file, load(file, fixed))) is None:
         return
     from nestc import tuner

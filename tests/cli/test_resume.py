@@ -59,6 +59,12 @@ def test_sigterm_saves_and_the_resumed_run_equals_an_unbroken_one(nestc_here, st
     assert saved() == [7, 10, 15]
 
 
+def test_a_shuffled_epoch_does_not_go_on_under_another_max(nestc_here, stopped, program):
+    program.write_text(program.read_text().replace("max = 3", "max = 2"))
+    result = nestc_here(f"{RUN} run --epochs 3")
+    assert result.status == 1 and "the order of --shuffle" in result.err and saved() == [5, 7]
+
+
 def test_a_finished_run_repeats_its_report_goes_on_or_takes_new_data(nestc_here):
     first, again = (nestc_here(f"{RUN} run").json for _ in range(2))
     assert [again[key] for key in ("steps", "samples", "loss")] == [5, 35, first["loss"]]

@@ -50,7 +50,7 @@ def read_blocks(path: DataPath) -> Generator[Block, None, None]:
         with path.open("rb") as raw, _decoded(_decompressed(raw)) as stream:
             size = path.stat().st_size
             while data := _next_lines(path, stream, line):
-                blank = 0 if data.lstrip(_BLANK) else blank + len(data)
+                blank = blank + len(data) if holds_only(_BLANK, data) else 0
                 if blank > limits.BLANK_BYTES:
                     limit = f"the limit of {limits.BLANK_BYTES:,} bytes"
                     raise DataError(f"{path}:{line}: the blank lines up to here are past {limit}")
@@ -60,6 +60,10 @@ def read_blocks(path: DataPath) -> Generator[Block, None, None]:
     except _DAMAGE as error:
         cause = getattr(error, "strerror", None) or error
         raise DataError(f"{path}: cannot be read from line {line} on: {cause}") from error
+
+
+def holds_only(characters: bytes, text: bytes) -> bool:
+    return not (text[:64].strip(characters) or text.translate(None, characters))
 
 
 def first_block(path: DataPath) -> Block | None:

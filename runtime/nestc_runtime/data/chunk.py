@@ -1,6 +1,6 @@
 """Rows as a file holds them, before they are turned into numbers."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol, TypeVar
 
@@ -14,6 +14,7 @@ from nestc_runtime.spec import Input
 
 Rows = NDArray[np.int64]
 Value = TypeVar("Value")
+JOINED_BYTES = 1 << 18
 
 
 class Cells(Protocol):
@@ -21,6 +22,10 @@ class Cells(Protocol):
 
     @property
     def nbytes(self) -> int: ...
+
+    @property
+    def types(self) -> Hashable:
+        """Equal for grids whose columns can be joined."""
 
     def parse_fast_path(self, rows: Rows, inputs: Sequence[Input]) -> dict[int, pa.Array]:
         """What `read_column` would give, for those columns that have a faster way."""
@@ -39,6 +44,10 @@ class ArrowCells:
     @property
     def nbytes(self) -> int:
         return sum(column.get_total_buffer_size() for column in self.columns)
+
+    @property
+    def types(self) -> Hashable:
+        return tuple(column.type for column in self.columns)
 
     def parse_fast_path(self, rows: Rows, inputs: Sequence[Input]) -> dict[int, pa.Array]:
         return {}
@@ -73,6 +82,65 @@ class Chunk:
 
     def describe(self, column: int, name: str, fault: CellError) -> str:
         return f"{self.cells.locate(int(self.rows[fault.row]), column)} (`{name}`): {fault}"
+
+
+def joined(chunks: Iterable[Chunk]) -> Iterator[Chunk]:
+    """The same rows in fewer chunks. Converting one costs much the same however small it is."""
+    parts: list[Chunk] = []
+    size = 0
+    for chunk in chunks:
+        size += (nbytes := chunk.cells.nbytes)
+        if parts and (size > JOINED_BYTES or chunk.cells.types != parts[0].cells.types):
+            yield _join(parts)
+            parts, size = [], nbytes
+        parts.append(chunk)
+    if parts:
+        yield _join(parts)
+
+
+def _join(parts: list[Chunk]) -> Chunk:
+    if len(parts) == 1:
+        return parts[0]
+    starts = np.cumsum([0, *map(len, parts)])
+    has_escapes = any(part.has_escapes for part in parts)
+    return Chunk(_JoinedCells(parts, starts), np.arange(starts[-1]), has_escapes)
+
+
+@dataclass(frozen=True)
+class _JoinedCells:
+    parts: list[Chunk]
+    starts: Rows
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.cells.nbytes for part in self.parts)
+
+    @property
+    def types(self) -> Hashable:
+        return self.parts[0].cells.types
+
+    def parse_fast_path(self, rows: Rows, inputs: Sequence[Input]) -> dict[int, pa.Array]:
+        done = [cells.parse_fast_path(own, inputs) for cells, own in self._divided(rows)]
+        columns = set(done[0]).intersection(*done)
+        return {column: pa.concat_arrays([each[column] for each in done]) for column in columns}
+
+    def column(self, rows: Rows, column: int) -> pa.Array:
+        return pa.concat_arrays([cells.column(own, column) for cells, own in self._divided(rows)])
+
+    def locate(self, row: int, column: int) -> str:
+        ((cells, own),) = self._divided(np.array([row]))
+        return cells.locate(int(own[0]), column)
+
+    def _divided(self, rows: Rows) -> list[tuple[Cells, Rows]]:
+        """Rows, which are in order, as those of the parts that hold them; at least one part."""
+        shares = zip(
+            self.parts,
+            np.split(rows, rows.searchsorted(self.starts[1:-1])),
+            self.starts,
+            strict=False,
+        )
+        found = [(part.cells, part.rows[own - start]) for part, own, start in shares if len(own)]
+        return found or [(self.parts[0].cells, rows)]
 
 
 class DataFile(Protocol):

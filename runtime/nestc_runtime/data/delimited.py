@@ -6,16 +6,16 @@ Any other goes through Python's csv module, a row at a time.
 
 import re
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
 
 from nestc_runtime.data import scan
-from nestc_runtime.data.blocks import Block, first_block, read_blocks
+from nestc_runtime.data.blocks import Block, first_block, holds_only, read_blocks
 from nestc_runtime.data.chunk import Chunk, Rows
 from nestc_runtime.data.files import DataPath
 from nestc_runtime.data.layout import Layout, drops_empty_cells, sample_records
@@ -41,8 +41,8 @@ class DelimitedFile:
         layout = self._layout
         with closing(read_blocks(self._path)) as blocks:
             for block in blocks:
-                block = block.from_line(layout.first_line)
-                if self._has_no_rows(block):
+                block = self._without_blank_end(block.from_line(layout.first_line))
+                if not block.count:
                     continue
                 plain = self._split_plain(block)
                 cells, lines = plain or self._split_any(block, blocks)
@@ -53,9 +53,16 @@ class DelimitedFile:
                     chunk.convert(column, name, refuse_thousands_points)
                 yield chunk
 
-    def _has_no_rows(self, block: Block) -> bool:
+    def _without_blank_end(self, block: Block) -> Block:
+        """A spreadsheet may save a million lines of bare separators after its last row."""
         delimiter = "" if self._request.keeps_empty_rows else self._layout.dialect.delimiter
-        return not block.text.lstrip(f" \n{delimiter}".encode())
+        blank, text = f" \n{delimiter}".encode(), block.text
+        if holds_only(blank, text):
+            return replace(block, text=b"", count=0)
+        end = text.index(b"\n", len(text.rstrip(blank))) + 1
+        if end == len(text) or b'"' in text:  # the blank lines may be in a quoted cell
+            return block
+        return replace(block, text=text[:end], count=block.count - text.count(b"\n", end))
 
     def _split_plain(self, block: Block) -> tuple[pa.StringArray, Rows] | None:
         layout, (separator, quotes) = self._layout, self._layout.dialect
@@ -157,6 +164,10 @@ class _TextCells:
     @property
     def nbytes(self) -> int:
         return int(self.cells.get_total_buffer_size())
+
+    @property
+    def types(self) -> Hashable:
+        return pa.string()
 
     def parse_fast_path(self, rows: Rows, inputs: Sequence[Input]) -> dict[int, pa.Array]:
         columns = [self.places.index(place) for place in self.kept]

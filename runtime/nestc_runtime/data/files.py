@@ -34,6 +34,11 @@ def find_files(sources: Sources, may_be_empty: bool = False) -> tuple[DataPath, 
     return tuple(files.values())
 
 
+def data_path(name: str) -> DataPath:
+    """The file for which `os.fspath` gave this."""
+    return RemotePath.from_url(name) if is_url(name) else Path(name)
+
+
 def _distinct(files: Sequence[DataPath]) -> dict[Hashable, DataPath]:
     """A file keeps the name with the fewest links, so `latest` does not move it in the order."""
     real_folder = functools.cache(Path.resolve)

@@ -91,7 +91,7 @@ class _Opener:
             self._json_keys.update(dict.fromkeys(file.names))
             self._json_path = self._json_path or path
             return file
-        inputs = tuple(each.name for each in request.declared)
+        inputs = tuple(each.name for each in (*request.declared, *request.needed))
         if not (inputs in self._layouts and self._layouts[inputs].suits(first)):
             if request.text.header is None:
                 refuse_sparse_rows(path, first)

@@ -1,6 +1,6 @@
 """Columns that a file's path holds, as in `logs/day=1/part-0.parquet`."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from urllib.parse import unquote
 
@@ -21,8 +21,13 @@ def partition_values(path: DataPath, request: Request) -> dict[Input, str]:
     if not (values := {unquote(name): unquote(value) for name, value in folders}):
         return {}
     names, texts = ColumnNames(str(path), list(values), request), list(values.values())
-    places = {each: names.find(each) for each in request.declared if not column_number(each)}
+    inputs = dict.fromkeys([*request.declared, *request.needed])
+    places = {each: names.find(each) for each in inputs if not column_number(each)}
     return {each: texts[place] for each, place in places.items() if place is not None}
+
+
+def _cell(value: str) -> pa.StringScalar:
+    return pa.scalar(b"" if value == _NULL else value.encode(errors="replace"), pa.string())
 
 
 class PartitionedFile:
@@ -32,7 +37,7 @@ class PartitionedFile:
         self, path: DataPath, file: DataFile, needed: Sequence[Input], values: Mapping[Input, str]
     ) -> None:
         self._path, self._file = path, file
-        self._values = {n: values[each] for n, each in enumerate(needed) if each in values}
+        self._values = {n: _cell(values[each]) for n, each in enumerate(needed) if each in values}
         self._in_file = [n for n, each in enumerate(needed) if each not in values]
         self.names, self.estimated_rows = file.names, file.estimated_rows
 
@@ -46,11 +51,15 @@ class _Cells:
     path: DataPath
     cells: Cells
     in_file: list[int]  # the columns that `cells` has
-    values: dict[int, str]  # of the others
+    values: dict[int, pa.StringScalar]  # of the others
 
     @property
     def nbytes(self) -> int:
         return self.cells.nbytes
+
+    @property
+    def types(self) -> Hashable:
+        return self.cells.types, tuple(self.in_file)
 
     def parse_fast_path(self, rows: Rows, inputs: Sequence[Input]) -> dict[int, pa.Array]:
         done = self.cells.parse_fast_path(rows, [inputs[column] for column in self.in_file])
@@ -59,7 +68,7 @@ class _Cells:
     def column(self, rows: Rows, column: int) -> pa.Array:
         if column not in self.values:
             return self.cells.column(rows, self.in_file.index(column))
-        return pa.repeat("" if self.values[column] == _NULL else self.values[column], len(rows))
+        return pa.repeat(self.values[column], len(rows))
 
     def locate(self, row: int, column: int) -> str:
         if column not in self.values:

@@ -12,7 +12,7 @@ import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 
-from nestc_runtime.data.chunk import Chunk
+from nestc_runtime.data.chunk import Chunk, joined
 from nestc_runtime.data.converter import Converter
 from nestc_runtime.data.files import find_files
 from nestc_runtime.data.opening import open_files
@@ -84,7 +84,7 @@ class FileData:
         for _ in range(windows_done if random else 0):
             _order(window_rows, random)
         chunks = (chunk for file in files for chunk in file.chunks())
-        pieces = map(self._compact, _after(chunks, windows_done * window_rows))
+        pieces = map(self._compact, joined(_after(chunks, windows_done * window_rows)))
         for window in _windows(pieces, window_rows):
             order = _order(sum(map(len, window)), random)
             batches = [order[first : first + size] for first in range(0, len(order), size)]

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import PurePosixPath
 from typing import Literal, NamedTuple, Self
+from urllib.parse import quote
 
 import pyarrow as pa
 from pyarrow import fs
@@ -29,12 +30,26 @@ class Status(NamedTuple):
 class RemotePath:
     """As much of `pathlib.Path` as reading needs."""
 
-    scheme: str
+    origin: str = field(compare=False, repr=False)  # the URL up to `path`, with any password
     path: PurePosixPath
+    options: str = field(repr=False)  # the URL's query, with its `?`
     system: fs.FileSystem = field(compare=False, repr=False)
 
+    @classmethod
+    def from_url(cls, url: str) -> Self:
+        system, path = fs.FileSystem.from_uri(url)
+        address, mark, options = url.partition("?")
+        # A bucket is part of pyarrow's path, and a host is not.
+        origin = r"[^/]*//[^/]*" if path.startswith("/") else r"[^/]*//(?:[^/]*@)?"
+        found = re.match(origin, address)
+        return cls(found[0] if found else "", PurePosixPath(path), mark + options, system)
+
+    def __fspath__(self) -> str:
+        """The whole URL, by which another rank finds the same file."""
+        return f"{self.origin}{quote(str(self.path), safe='/=')}{self.options}"
+
     def __str__(self) -> str:
-        return f"{self.scheme}://{self.path}"
+        return describe(f"{self.origin}{self.path}")
 
     def __truediv__(self, name: str) -> Self:
         return replace(self, path=self.path / name)
@@ -77,27 +92,24 @@ class RemotePath:
 
 def remote_files(url: str, note: Note | None) -> list[RemotePath]:
     """The files of a URL that names a file, a folder or a glob, in the order of their names."""
-    scheme = url.partition("://")[0]
     address, mark, options = url.partition("?")
     wildcard = _WILDCARD.search(address)
-    root = address[: address.rindex("/", 0, wildcard.start())] if wildcard else address
+    folder = address[: address.rindex("/", 0, wildcard.start())] if wildcard else address
     try:
-        system, path = fs.FileSystem.from_uri(root + mark + options)
-        info = system.get_file_info(path)
+        root = RemotePath.from_url(folder + mark + options)
+        info = root.system.get_file_info(str(root.path))
         if info.is_file:
-            return [RemotePath(scheme, PurePosixPath(path), system)]
+            return [root]
         if info.type != fs.FileType.Directory:
-            raise DataError(f"{describe(root)}: no such file or folder")
-        listed = system.get_file_info(fs.FileSelector(path, recursive=True))
+            raise DataError(f"{root}: no such file or folder")
+        listed = root.system.get_file_info(fs.FileSelector(str(root.path), recursive=True))
     except (OSError, pa.ArrowException, ImportError) as error:
-        cause = str(error).replace(root + mark + options, describe(root))
+        cause = str(error).replace(folder + mark + options, describe(folder))
         raise DataError(f"{describe(url)}: pyarrow cannot reach it: {cause}") from None
-    pattern = PurePosixPath(address[len(root) :].strip("/"))
-    names = (PurePosixPath(each.path).relative_to(path) for each in listed if each.is_file)
-    found = [f"{path.rstrip('/')}/{name}" for name in names if _is_wanted(pattern, name)]
-    return [
-        RemotePath(scheme, PurePosixPath(each), system) for each in data_among(url, found, note)
-    ]
+    pattern = PurePosixPath(address[len(folder) :].strip("/"))
+    names = (PurePosixPath(each.path).relative_to(root.path) for each in listed if each.is_file)
+    found = [str(name) for name in names if _is_wanted(pattern, name)]
+    return [root / name for name in data_among(url, found, note)]
 
 
 def _is_wanted(pattern: PurePosixPath, name: PurePosixPath) -> bool:

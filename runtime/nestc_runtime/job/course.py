@@ -8,7 +8,7 @@ from typing import Protocol
 
 from nestc_runtime.checkpoints.lineage import Lineage, TrainedFile
 from nestc_runtime.checkpoints.manifest import Manifest
-from nestc_runtime.data.files import find_files
+from nestc_runtime.data.files import DataPath, find_files
 from nestc_runtime.data.generated import GeneratedData
 from nestc_runtime.data.reader import FileData
 from nestc_runtime.data.shares import Batch, Data
@@ -25,7 +25,7 @@ class Epoch:
 
     title: str
     data: Data
-    paths: Sequence[Path]
+    paths: Sequence[DataPath]
     files: Sequence[TrainedFile]  # the same, if the run keeps checkpoints
     lineage: Lineage  # before it
     start: Position
@@ -100,12 +100,11 @@ class Epochs:
         return Epoch(title, self._data, self._paths, self._files, lineage, position, is_final)
 
 
-def training_files(rank: Rank, task: Training, sources: Sequence[str | Path]) -> FileData:
-    spec, seed = rank.spec, task.seed if task.shuffle else None
-    return FileData(sources, spec.inputs, spec.inputs_of(spec.train), rank.share, seed)
+def training_files(rank: Rank, task: Training, sources: Sequence[str | DataPath]) -> FileData:
+    return rank.files(task, sources, rank.spec.train, task.seed if task.shuffle else None)
 
 
-def start_of(data: FileData, paths: Sequence[Path], rank: Rank, task: Training) -> Position:
+def start_of(data: FileData, paths: Sequence[DataPath], rank: Rank, task: Training) -> Position:
     window = data.window_rows if task.shuffle else None
     return Position(fingerprint(paths), task.shuffle, rank.spec.batch, window=window)
 

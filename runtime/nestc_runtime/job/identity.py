@@ -5,9 +5,9 @@ import os
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
-from pathlib import Path
 
 from nestc_runtime.checkpoints.lineage import TrainedFile
+from nestc_runtime.data.files import DataPath
 from nestc_runtime.distributed.agreement import together
 from nestc_runtime.distributed.network import Network
 
@@ -15,12 +15,12 @@ _SAMPLED_BYTES = 1 << 16
 _SETTLED_NANOSECONDS = 2 * 10**9  # file times are this coarse on some file systems
 
 
-def fingerprint(files: Sequence[Path]) -> str:
+def fingerprint(files: Sequence[DataPath]) -> str:
     """Of each file's size and two ends. It is quick, so every rank can check its own copy."""
     return ["", *running_fingerprints(files)][-1]
 
 
-def running_fingerprints(files: Sequence[Path]) -> Iterator[str]:
+def running_fingerprints(files: Sequence[DataPath]) -> Iterator[str]:
     """Those of the first file, of the first two, and so on."""
     digest = hashlib.sha256()
     for path in files:
@@ -33,7 +33,7 @@ def running_fingerprints(files: Sequence[Path]) -> Iterator[str]:
 
 
 def identify(
-    network: Network, files: Sequence[Path], known: Iterable[TrainedFile] = ()
+    network: Network, files: Sequence[DataPath], known: Iterable[TrainedFile] = ()
 ) -> list[TrainedFile]:
     """A collective, in which the ranks share out the reading of every byte.
 
@@ -52,7 +52,7 @@ def content_of(files: Iterable[TrainedFile]) -> str:
     return hashlib.sha256("".join(file.sha256 for file in files).encode()).hexdigest()[:32]
 
 
-def stamp_of(path: Path) -> str | None:
+def stamp_of(path: DataPath) -> str | None:
     """It changes whenever the file does. A file that was written just now has none yet."""
     status = path.stat()
     if 0 <= time.time_ns() - status.st_ctime_ns < _SETTLED_NANOSECONDS:
@@ -60,12 +60,12 @@ def stamp_of(path: Path) -> str | None:
     return f"{status.st_size}-{status.st_ino}-{status.st_mtime_ns}-{status.st_ctime_ns}"
 
 
-def checksum(path: Path) -> str:
+def checksum(path: DataPath) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _identified(path: Path, by_stamp: dict[tuple[str, str], TrainedFile]) -> TrainedFile:
+def _identified(path: DataPath, by_stamp: dict[tuple[str, str], TrainedFile]) -> TrainedFile:
     name, stamp = str(path.resolve()), stamp_of(path)
     if stamp and (name, stamp) in by_stamp:
         return replace(by_stamp[name, stamp], finished=False)

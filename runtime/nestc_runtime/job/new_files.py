@@ -1,14 +1,14 @@
 """`--new-only` and `--follow`: each file is trained on once, as an epoch of its own."""
 
+import os
 import warnings
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from nestc_runtime.checkpoints.lineage import Lineage, TrainedFile
 from nestc_runtime.checkpoints.manifest import Manifest
-from nestc_runtime.data.files import find_files
+from nestc_runtime.data.files import DataPath, data_path, find_files
 from nestc_runtime.errors import DataError, NestWarning, NoDataError
 from nestc_runtime.job.course import Epoch, start_of, training_files
 from nestc_runtime.job.identity import content_of, identify, running_fingerprints, stamp_of
@@ -27,7 +27,7 @@ class NewFiles:
 
     def __init__(self, rank: Rank, task: Training) -> None:
         self._rank, self._task = rank, task
-        self._waiting: deque[tuple[Path, TrainedFile]] = deque()
+        self._waiting: deque[tuple[DataPath, TrainedFile]] = deque()
         self._files: Sequence[TrainedFile] = ()  # those of the last look
         self._stamps: dict[str, str | None] | None = None  # the same, on rank 0
         self._passed: list[TrainedFile] = []  # trained on, though the lineage does not say so
@@ -74,12 +74,12 @@ class NewFiles:
             return Epoch(str(path), data, [path], [file], lineage, start, not self._waiting)
         return None
 
-    def _look(self, lineage: Lineage) -> list[Path] | None:
+    def _look(self, lineage: Lineage) -> list[DataPath] | None:
         """The files that are there now, unless they are as they were at the last look."""
         names = self._rank.on_rank0("", self._changed_listing)
         if names is None:
             return None
-        paths = list(map(Path, names))
+        paths = list(map(data_path, names))
         self._files = identify(self._rank.network, paths, [*lineage.files, *self._files])
         return paths
 
@@ -95,9 +95,11 @@ class NewFiles:
 
     def _listing(self) -> dict[str, str | None]:
         paths = find_files(self._task.data or (), may_be_empty=self._task.follow)
-        return {str(path): stamp_of(path) for path in paths if not path.name.endswith(_UNFINISHED)}
+        return {
+            os.fspath(path): stamp_of(path) for path in paths if not path.name.endswith(_UNFINISHED)
+        }
 
-    def _choose(self, paths: Sequence[Path], lineage: Lineage) -> None:
+    def _choose(self, paths: Sequence[DataPath], lineage: Lineage) -> None:
         """Queues the files that have not been trained on, under this name or an earlier one."""
         listed = {file.path for file in self._files}
         by_path, by_content = defaultdict(set), defaultdict(list)
@@ -136,7 +138,7 @@ class NewFiles:
             raise earlier.refusal("the file that it was reading has changed or is gone")
         raise earlier.refusal("the run was saved without --new-only")
 
-    def _recognize_unlisted(self, paths: Sequence[Path], earlier: Position) -> None:
+    def _recognize_unlisted(self, paths: Sequence[DataPath], earlier: Position) -> None:
         """A checkpoint of nestc 0.1.0 has only a fingerprint of its last data."""
         for count, found in enumerate(running_fingerprints(paths), 1):
             if found == earlier.data:

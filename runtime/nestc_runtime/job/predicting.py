@@ -8,7 +8,6 @@ from torch import Tensor
 
 from nestc_runtime.checkpoints.reading import Checkpoint
 from nestc_runtime.data.kept import KeptColumns
-from nestc_runtime.data.reader import FileData
 from nestc_runtime.data.shares import Batch
 from nestc_runtime.dense.graph import Output
 from nestc_runtime.distributed.network import Network
@@ -21,7 +20,7 @@ from nestc_runtime.model.ranking import require_finite
 
 def evaluate(rank: Rank, task: Evaluation) -> Report:
     spec, network = rank.spec, rank.network
-    data = FileData(task.data, spec.inputs, spec.inputs_of(spec.evaluate), rank.share)
+    data = rank.files(task, task.data, spec.evaluate)
     samples = torch.zeros(1, dtype=torch.int64)
 
     def counted(batch: Batch) -> Batch:
@@ -37,7 +36,7 @@ def evaluate(rank: Rank, task: Evaluation) -> Report:
 def predict(rank: Rank, task: Inference) -> Report:
     """Rank 0 writes every rank's outputs, in the order of the data."""
     spec, network = rank.spec, rank.network
-    data = FileData(task.data, spec.inputs, spec.inputs_of(spec.predict), rank.share)
+    data = rank.files(task, task.data, spec.predict)
     kept = KeptColumns(data, task.keep) if task.keep and rank.leads else None
     with ExitStack() as stack:
         file = stack.enter_context(output_file(Path(task.output))) if rank.leads else None

@@ -6,18 +6,21 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 from rich.console import Console
 
 from nestc_runtime.checkpoints.loading import load_for_inference
 from nestc_runtime.checkpoints.reading import Checkpoint
+from nestc_runtime.data.paths import Sources
+from nestc_runtime.data.reader import FileData
 from nestc_runtime.data.shares import Share
 from nestc_runtime.distributed.agreement import run_on_rank0
 from nestc_runtime.distributed.network import Network
 from nestc_runtime.errors import printable
-from nestc_runtime.job.tasks import Job
+from nestc_runtime.job.tasks import Inference, Job, Reading
 from nestc_runtime.model.package import import_package
-from nestc_runtime.spec import Spec
+from nestc_runtime.spec import Pass, Spec
 from nestc_runtime.training.trainer import Trainer
 
 
@@ -32,6 +35,8 @@ class Rank:
         self.trainer_class: type[Trainer] = self._package.Trainer
         self.spec: Spec = importlib.import_module(".spec", self._package.__name__).SPEC
         self.share = Share(self.spec.batch, network.rank, network.size, self.spec.sample_group)
+        self._open_files: WeakSet[FileData] = WeakSet()
+        self._has_old_keys = False
 
     def note(self, text: str) -> None:
         self.console.out(f"note: {printable(text)}", highlight=False)
@@ -39,6 +44,28 @@ class Rank:
     def on_rank0(self, failing: str, work: Callable[[], object]) -> Any:
         """What `work` gives on rank 0, through JSON. If it fails, every rank raises."""
         return run_on_rank0(self.network, failing, work)
+
+    def files(
+        self, task: Reading, sources: Sources, needs: Pass, shuffle_seed: int | None = None
+    ) -> FileData:
+        """This rank's share of the inputs that a pass needs."""
+        data = FileData(
+            *(sources, self.spec.inputs, self.spec.inputs_of(needs), self.share, shuffle_seed),
+            header=task.header,
+            quotes=task.quotes,
+            for_prediction=isinstance(task, Inference),
+        )
+        if self._has_old_keys:
+            data.warn_of_changed_keys()
+        self._open_files.add(data)
+        return data
+
+    def took_weights_from(self, checkpoint: Checkpoint) -> None:
+        """nestc 0.1.0, which recorded no program, gave a few kinds of cells other keys."""
+        if checkpoint.manifest.program is None and not self._has_old_keys:
+            self._has_old_keys = True
+            for data in self._open_files:
+                data.warn_of_changed_keys()
 
     @contextmanager
     def trainer(self, seed: int) -> Iterator[Trainer]:
@@ -52,4 +79,6 @@ class Rank:
     def trained(self, folder: str) -> Iterator[tuple[Trainer, Checkpoint]]:
         """A trainer that predicts as the newest checkpoint there would, and that checkpoint."""
         with self.trainer(seed=0) as trainer:
-            yield trainer, load_for_inference(trainer.model, Path(folder))
+            checkpoint = load_for_inference(trainer.model, Path(folder))
+            self.took_weights_from(checkpoint)
+            yield trainer, checkpoint

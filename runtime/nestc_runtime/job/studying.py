@@ -22,7 +22,11 @@ def study(rank: Rank, task: Study) -> Report:
         share = Share(samples * ranks, own, ranks, spec.sample_group)
         if task.data is None:
             return GeneratedData(spec, share, seed=0).batches()
-        return FileData(task.data, spec.inputs, spec.inputs_of(spec.train), share).batches()
+        needed = spec.inputs_of(spec.train)
+        data = FileData(
+            task.data, spec.inputs, needed, share, header=task.header, quotes=task.quotes
+        )
+        return data.batches()
 
     report = {"survey": asdict(survey(spec, batches(task.samples, own=0, ranks=1)))}
     if task.calibrates:

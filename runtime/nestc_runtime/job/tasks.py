@@ -12,8 +12,16 @@ Best = Literal["max", "min", "one"]
 """Which values of a metric are the best: the highest, the lowest, or the nearest to 1."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    """A task that reads data files."""
+
+    header: bool | None = None  # whether text files have one; None finds out
+    quotes: bool = True  # False reads `"` as text
+
+
 @dataclass(frozen=True)
-class Training:
+class Training(Reading):
     data: Sequence[str] | None = None
     eval: Sequence[str] | None = None
     epochs: int = 1
@@ -39,13 +47,13 @@ class Training:
 
 
 @dataclass(frozen=True)
-class Evaluation:
+class Evaluation(Reading):
     checkpoint: str
     data: Sequence[str]
 
 
 @dataclass(frozen=True)
-class Inference:
+class Inference(Reading):
     checkpoint: str
     data: Sequence[str]
     output: str
@@ -60,7 +68,7 @@ class Export:
 
 
 @dataclass(frozen=True)
-class Study:
+class Study(Reading):
     data: str | None
     samples: int  # of one worker in a step
     calibrates: bool

@@ -56,12 +56,14 @@ def _take_up(rank: Rank, trainer: Trainer, task: Training, saved: Checkpoint | N
         if task.warm_start and not saved.manifest.lineage.warm_start:
             unused = f"--warm-start is not used, because {saved.folder} is there to resume from"
             warnings.warn(unused, NestWarning, stacklevel=1)
+        rank.took_weights_from(saved)
         rank.note(f"resuming from {saved.folder}")
     if saved or task.warm_start is None:
         return {}
     with reading_together(rank.network, Path(task.warm_start)) as start:
         if not task.data:
             refuse_generated_data(start.folder, start.manifest, task)
+        rank.took_weights_from(start)
         return {"warm_start": asdict(trainer.load(start.folder, partial=True))}
 
 

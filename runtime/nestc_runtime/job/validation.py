@@ -13,9 +13,8 @@ from pathlib import Path
 from nestc_runtime.checkpoints.fit import program_of
 from nestc_runtime.checkpoints.lineage import Lineage
 from nestc_runtime.checkpoints.reading import Scores
-from nestc_runtime.data.files import find_files
+from nestc_runtime.data.files import DataPath, find_files
 from nestc_runtime.data.generated import GeneratedData
-from nestc_runtime.data.reader import FileData
 from nestc_runtime.data.shares import Data
 from nestc_runtime.errors import NestWarning
 from nestc_runtime.job.identity import checksum, content_of, fingerprint, identify
@@ -35,21 +34,21 @@ class HeldOut:
         spec, share = rank.spec, rank.share
         self.paths = find_files(task.eval) if task.eval and spec.metrics else ()
         self.fingerprint = fingerprint(self.paths)
-        self._by_size: dict[int, list[Path]] = {}
+        self._by_size: dict[int, list[DataPath]] = {}
         for path in self.paths if rank.leads else ():
             if size := path.stat().st_size:
                 self._by_size.setdefault(size, []).append(path)
         self.data: Data | None = None
         if task.eval and self.paths:
-            self.data = FileData(task.eval, spec.inputs, spec.inputs_of(spec.evaluate), share)
+            self.data = rank.files(task, task.eval, spec.evaluate)
         elif spec.metrics and not task.data:
             self.data = GeneratedData(spec, share, task.seed, held_out=True)
 
-    def warn_of_overlap(self, training: Iterable[Path]) -> None:
+    def warn_of_overlap(self, training: Iterable[DataPath]) -> None:
         """Only files of one size are compared."""
         for trained in training if self._by_size else ():
             for path in self._by_size.get(trained.stat().st_size, ()):
-                if path.samefile(trained) or filecmp.cmp(path, trained, shallow=False):
+                if _have_same_bytes(path, trained):
                     _warn_of_training_on(path, trained.resolve())
 
     def warn_of_earlier_overlap(self, lineage: Lineage) -> None:
@@ -57,11 +56,17 @@ class HeldOut:
         for trained in lineage.files:
             for path in self._by_size.get(trained.bytes, ()):
                 if checksum_once(path) == trained.sha256:
-                    _warn_of_training_on(path, Path(trained.path))
+                    _warn_of_training_on(path, trained.path)
 
 
-def _warn_of_training_on(held_out: Path, trained: Path) -> None:
-    also = "" if held_out.resolve() == trained else f", as {trained}"
+def _have_same_bytes(first: DataPath, second: DataPath) -> bool:
+    if isinstance(first, Path) and isinstance(second, Path):
+        return first.samefile(second) or filecmp.cmp(first, second, shallow=False)
+    return fingerprint([first]) == fingerprint([second]) and checksum(first) == checksum(second)
+
+
+def _warn_of_training_on(held_out: DataPath, trained: DataPath | str) -> None:
+    also = "" if str(held_out.resolve()) == str(trained) else f", as {trained}"
     warnings.warn(
         f"the --eval file {held_out} is also trained on{also}, so the metrics are too good",
         NestWarning,

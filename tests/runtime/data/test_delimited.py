@@ -164,7 +164,7 @@ def test_whatever_the_csv_module_writes_is_read_back(write, rows, separator, for
     keys = read_column(pa.array([text for text, _ in rows]), inputs[0]).to_pylist()
     numbers = pa.array([float(number) for _, number in rows], pa.float32()).to_pylist()
     expected = list(zip(keys, numbers, strict=True))
-    assert read_rows(write(file.getvalue() + blank), inputs) == expected
+    assert read_rows(write(file.getvalue().replace("\n", "\n" + blank, 1)), inputs) == expected
 
 
 def test_criteo_as_it_is(public_data):

@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from nestc_runtime.data import blocks, reader
+from nestc_runtime.data import blocks, chunk, reader
 from nestc_runtime.data.files import find_files
 from nestc_runtime.data.reader import FileData
 from nestc_runtime.data.shares import Share
@@ -21,6 +21,7 @@ ROWS = [(row, [row] * (row % 3)) for row in range(53)]
 @pytest.fixture(autouse=True)
 def small_windows(monkeypatch):
     monkeypatch.setattr(blocks, "BLOCK_CHARACTERS", 50)
+    monkeypatch.setattr(chunk, "JOINED_BYTES", 200)
     monkeypatch.setattr(reader, "WINDOW_VALUES", 40)
     monkeypatch.setattr(reader, "SHUFFLE_VALUES", 80)
 
@@ -92,6 +93,13 @@ def test_every_file_is_checked_before_the_first_batch(folder, write):
     write("row,tag\n1,2\n", "part-11.csv")
     with pytest.raises(DataError, match=r"part-11.csv:1: there is no column `tags`"):
         FileData(folder, INPUTS, INPUTS, Share(6))
+
+
+def test_a_wrong_cell_among_many_small_files_is_located(folder, write):
+    write("row,tags\n1,2\n", "part-11.csv")
+    write("tags,row\n\n1,2\n1,x\n", "part-12.csv")
+    with pytest.raises(DataError, match=r"part-12.csv:4: column 2 \(`row`\)"):
+        global_batches(folder, 2, seed=1)
 
 
 def test_a_rank_converts_only_its_own_rows(write):

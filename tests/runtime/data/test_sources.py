@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from nestc_runtime.data import blocks, reader
+from nestc_runtime.data import blocks, chunk, reader
 from nestc_runtime.data.paths import local_files
 from nestc_runtime.data.reader import FileData
 from nestc_runtime.data.shares import Share
@@ -74,6 +74,7 @@ def test_a_file_that_changes_between_epochs(write, change):
 
 def test_a_file_that_changes_while_it_is_read(write, monkeypatch):
     monkeypatch.setattr(blocks, "BLOCK_CHARACTERS", 50)
+    monkeypatch.setattr(chunk, "JOINED_BYTES", 200)
     monkeypatch.setattr(reader, "WINDOW_VALUES", 8)
     batches = FileData(write("user\n" + "1\n" * 9000), [USER], [USER], Share(4)).batches()
     next(batches)

@@ -1,11 +1,13 @@
 """`s3://`, against a stand-in on loopback that knows HEAD, ranged GET and listing."""
 
+import os
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
 
 import pytest
 
+from nestc_runtime.data.files import data_path, find_files
 from nestc_runtime.errors import DataError
 from nestc_runtime.spec import Input
 from tests.support.data_files import read_rows
@@ -77,6 +79,13 @@ def test_a_folder_a_file_and_a_glob(s3):
     assert read_rows(s3("logs"), INPUTS) == [(1, 1), (2, 1), (3, 2)]
     assert read_rows(s3("logs/day=1/part-0.parquet"), INPUTS) == [(1, 1), (2, 1)]
     assert read_rows(s3("logs/**/*.csv"), INPUTS) == [(3, 2)]
+
+
+def test_another_rank_finds_a_file_by_its_name(s3, write):
+    write("user\n4\n", "bucket/logs/day=4/a b%20c.csv")
+    files = find_files(s3("logs"))
+    assert [data_path(os.fspath(file)) for file in files] == list(files)
+    assert read_rows(files[1:], INPUTS) == [(3, 2), (4, 4)]
 
 
 def test_messages_name_the_url_without_its_keys(s3):
