@@ -11,6 +11,7 @@ DType = Literal["fp32", "fp16", "bf16"]
 RANK = "rank"  # the pass that gives the outputs from cached prefixes
 Precision = Literal["fp32", "tf32", "bf16"]  # what a matrix product rounds its factors to
 TABLES_SHARE_OF_DEVICE = 0.5  # of its memory, for those whose `store` is left to nestc
+SUM_CHUNK = 256  # a Triton kernel adds up a longer list in chunks of this many, side by side
 GAP_BUCKETS = 128  # of a bias by time gap: two for each doubling of a 64-bit gap
 
 

@@ -90,6 +90,15 @@ class Formula:
         first = self.operands[0]
         return first.role == "product" and not self.pooled and first.name not in self.read_again
 
+    @property
+    def unaligned(self) -> list[str]:
+        """The kernels' arguments that hold no rows of the width, and so may begin anywhere."""
+        offsets = [f"{x.name}_offsets" for x in self.operands if x.role == "gathered"]
+        narrow = [
+            f"{x.name}_{end}" for x in self.operands if x.narrow for end in ("in", "gradient")
+        ]
+        return ["starts", *offsets, *narrow]
+
     def _recomputes(self, term: Term) -> bool:
         return term.name in self.read_again and not (term.name == self.result and self.reads_result)
 

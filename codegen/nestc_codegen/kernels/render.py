@@ -13,7 +13,7 @@ from nestc_codegen.kernels.attention import Attention
 from nestc_codegen.kernels.formulas import Formula, Pairs
 from nestc_codegen.kernels.optimizers import Rule, rule_of
 from nestc_codegen.syntax import GENERATED, Import, import_lines
-from nestc_runtime.spec import GAP_BUCKETS, DType, Group, Precision
+from nestc_runtime.spec import GAP_BUCKETS, SUM_CHUNK, DType, Group, Precision
 
 FILES = ("kernels_host.py", "kernels_triton.py")
 _VECTOR_FUNCTIONS = ("dot", "gate", "load", "prefetch", "sqrt", "store", "zeros")
@@ -91,7 +91,7 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    templates.globals.update(tiles=tiles, GAP_BUCKETS=GAP_BUCKETS)
+    templates.globals.update(tiles=tiles, GAP_BUCKETS=GAP_BUCKETS, SUM_CHUNK=SUM_CHUNK)
     templates.tests["pairs"] = lambda kernel: isinstance(kernel, Pairs)
     templates.filters["in_triton"] = _in_triton
     return templates

@@ -12,9 +12,9 @@ from nestc_runtime.core.jagged import Jagged
 from nestc_runtime.dense.attention_kernels import KernelsByShape
 from nestc_runtime.fused.fusion import FusedPass
 from nestc_runtime.sequences.kernels import operand_dtype
-from nestc_runtime.spec import GAP_BUCKETS, Group
+from nestc_runtime.spec import GAP_BUCKETS, SUM_CHUNK, Group
 from nestc_runtime.tables.kernels import GroupKernels, Rows
-from nestc_runtime.tables.rows import empty_rows
+from nestc_runtime.tables.rows import DTYPES
 
 
 def warm_up_fused(fused: FusedPass | None, device: torch.device) -> None:
@@ -43,18 +43,34 @@ def warm_up_attention(attention: KernelsByShape, device: torch.device) -> None:
 
 def warm_up(groups: Sequence[Group], kernels: Sequence[GroupKernels], device: torch.device) -> None:
     """On one row, since a launch of none is skipped. No kernel is specialized to a count."""
-    index, scale = torch.zeros(1, dtype=torch.int64, device=device), torch.ones(1, device=device)
-    lists = Jagged(index, torch.arange(2, device=device))
-    for group, kernel in zip(groups, kernels, strict=True):
-        rows, other = (Rows(*map(torch.zeros_like, empty_rows(group, 1, device))) for _ in range(2))
-        flat, vectors = scale.new_zeros(group.dim), scale.new_zeros(1, group.dim)
-        kernel.copy(rows, index, other, index)
-        kernel.gather(rows.weights, index, flat, index)
-        kernel.gather_sums(rows.weights, lists, flat, index)
-        kernel.pool(flat, lists, vectors)
-        if not group.frozen:
-            # autograd may hand over a slice, and a kernel is compiled for its rows' alignment.
-            for gradients in (vectors, scale.new_zeros(1, 1 + group.dim)[:, 1:]):
-                kernel.reduce(gradients, lists, flat, index)
-            kernel.squared_norms(flat, lists, torch.empty_like(scale))
-            kernel.update(rows, index, flat, lists, scale, 0.0, 1)
+    # Ascend's kernels have 32-bit offsets unless they are given an array too large for those.
+    for apparent_rows in (1, 2**31) if device.type == "npu" else (1,):
+        for group, kernel in zip(groups, kernels, strict=True):
+            _warm_up_group(group, kernel, device, apparent_rows)
+
+
+def _warm_up_group(
+    group: Group, kernel: GroupKernels, device: torch.device, apparent_rows: int
+) -> None:
+    def zeros(width: int, dtype: torch.dtype = torch.float32, shift: int = 0) -> torch.Tensor:
+        row = torch.zeros(shift + width, dtype=dtype, device=device)[shift:]
+        return row.expand(apparent_rows, width)
+
+    items = torch.zeros(SUM_CHUNK, dtype=torch.int64, device=device)  # enough to look for a chunk
+    index, scale = items[:1], torch.ones(1, device=device)
+    lists, flat = Jagged(items, torch.arange(2, device=device)), zeros(group.dim).squeeze(0)
+    rows, other = (
+        Rows(zeros(group.dim, DTYPES[group.dtype]), zeros(group.state_width)) for _ in range(2)
+    )
+    # A slice of rows may begin anywhere, and a kernel is compiled for its rows' alignment.
+    slices = zeros(group.dim), zeros(group.dim, shift=1)
+    kernel.copy(rows, index, other, index)
+    kernel.gather(rows.weights, index, flat, index)
+    kernel.gather_sums(rows.weights, lists, flat, index)
+    for out in slices[: 2 if group.dim % 4 else 1]:
+        kernel.pool(flat, lists, out)
+    if not group.frozen:
+        for gradients in slices:
+            kernel.reduce(gradients, lists, flat, index)
+        kernel.squared_norms(flat, lists, torch.empty_like(scale))
+        kernel.update(rows, index, flat, lists, scale, 0.0, 1)

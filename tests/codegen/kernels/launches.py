@@ -14,7 +14,9 @@ from nestc_runtime.model.warm_up import warm_up_attention
 from nestc_runtime.tables.rows import DTYPES
 from tests.codegen.kernels.samples import KERNELS, Arguments, load
 
-POINTERS = {torch.int64: "*i64"} | {dtype: f"*{name}" for name, dtype in DTYPES.items()}
+POINTERS = {torch.int32: "*i32", torch.int64: "*i64"} | {
+    dtype: f"*{name}" for name, dtype in DTYPES.items()
+}
 
 
 class Device(NamedTuple):
@@ -49,7 +51,9 @@ def compile_all(
     )
     assert run.returncode == 0, run.stderr
     return [
-        Compiled(name, *given[-3:], next(x for x in given[1:] if x != "*i64")[1:], folder)
+        Compiled(
+            name, *given[-3:], next(x for x in given[1:] if x not in ("*i32", "*i64"))[1:], folder
+        )
         for name, (_, given) in launches.items()
     ]
 
@@ -58,11 +62,13 @@ def record(groups, folder, fused, attention, precision, device):
     """Each distinct launch, by name: its kernel and arguments, a tensor standing as its type."""
     module, launches = load("triton", groups, folder, fused, attention, precision), {}
 
-    def note(kernel, tile, count, *arguments):
+    ascend = device.type == "npu"
+
+    def note(kernel, tile, count, *arguments, variant=(ascend, ascend)):
         plain = [POINTERS[value.dtype] if torch.is_tensor(value) else value for value in arguments]
         sizes = [value for value in plain if isinstance(value, int)]
         name = "-".join(map(str, (kernel.fn.__name__, *sizes, *tile, plain[0][1:])))
-        launches[name] = kernel.fn.__name__, [count, *plain, *tile]
+        launches[name] = kernel.fn.__name__, [count, *plain, *variant, *tile]
 
     module.launch = note
     for group, kernels in zip(groups, module.KERNELS, strict=True):
@@ -73,9 +79,12 @@ def record(groups, folder, fused, attention, precision, device):
             module.FUSED[name] = partial(note, *launcher.args)
         module.warm_up_fused(torch.empty(0), torch.empty(0, dtype=torch.int64))
     if attention:
-        module.launch_attention = lambda kernel, of, across, *arguments: note(
-            kernel, (of.precision, of.heads, *of.tile), 1, *arguments
-        )
+
+        def note_attention(kernel, of, across, tiles, *arguments):
+            tiles, constants = tiles.int() if ascend else tiles, (of.precision, of.heads, *of.tile)
+            note(kernel, constants, 1, tiles, *arguments, variant=())
+
+        module.launch_attention = note_attention
         kernels = module.ATTENTION if precision == "fp32" else module.training_attention(device)
         warm_up_attention(kernels, torch.device("cpu"))
     return launches

@@ -183,6 +183,6 @@ def assert_equals_twin(tested, group, kernel, lengths, seed=0, watch=lambda argu
         watch(copies)
         getattr(kernels, kernel)(*copies)
         results.append(tree_map_only(torch.Tensor, lambda view: view._base, copies))
-    # Sums run in list order, so all but squares and roots agree to the bit.
+    # Sums shorter than a chunk run in list order, so all but squares and roots agree to the bit.
     tolerance = 2e-6 if kernel in ("squared_norms", "update") else 0
     torch.testing.assert_close(*results, rtol=tolerance, atol=tolerance)

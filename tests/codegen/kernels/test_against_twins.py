@@ -8,6 +8,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from nestc_runtime.core.jagged import Jagged
+from nestc_runtime.devices.virtual import interpreter
 from nestc_runtime.tables.kernels import Rows
 from nestc_runtime.tables.rows import DTYPES
 from tests.codegen.kernels import samples
@@ -61,6 +62,22 @@ def test_more_rows_than_a_grid_or_a_prefetch_reaches(module, kernel, monkeypatch
 @pytest.mark.parametrize("group", GROUPS, ids=label)
 def test_triton_may_lose_the_mask_of_any_load(triton, group, kernel, monkeypatch):
     compare(triton, group, kernel, lengths=[0, 5, 1, 0], seed=1, watch=lose_masks(monkeypatch))
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_triton_as_ascend_runs_it(triton, kernel, monkeypatch):
+    """Offsets have 32 bits, and a skipped row's lane writes the row that it repeats."""
+    monkeypatch.setattr(triton, "variant_for", lambda arguments: (True, True))
+    monkeypatch.setattr(interpreter._Accesses, "note", lambda *access: None)
+    compare(triton, GROUPS[3], kernel, lengths=[0, 5, 1, 2, 0, 3], watch=lose_masks(monkeypatch))
+
+
+def test_ascend_keeps_64_bit_offsets_for_an_array_that_needs_them(triton, monkeypatch):
+    small = torch.zeros(1)
+    assert triton.variant_for([small, 1.0]) == (False, False)
+    monkeypatch.setattr(triton, "on_ascend", lambda device: True)
+    assert triton.variant_for([small, 1.0]) == (True, True)
+    assert triton.variant_for([small, small.expand(2**31)]) == (True, False)
 
 
 def untouched(rows, dim):

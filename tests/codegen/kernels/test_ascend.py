@@ -18,12 +18,18 @@ VIEW = re.compile(r"tensor\.(insert|extract)|memref\.(subview|reinterpret_cast)"
 
 
 @pytest.fixture(scope="module")
-def kernels(tmp_path_factory):
+def exact(tmp_path_factory):
     if not (python := os.environ.get("NESTC_TEST_ASCEND_PYTHON")):
         pytest.skip("triton-ascend needs an environment of its own: run .ci/other-tritons")
     groups = (*GROUPS, group("rowwise_adagrad", 1), group("adam", 128), group("adam", 1280))
     folder = tmp_path_factory.mktemp("ascend")
     return compile_all(groups, folder, "Ascend910B3", python, FUSED, ATTENTION)
+
+
+@pytest.fixture(scope="module")
+def kernels(exact, tmp_path_factory):
+    python, folder = os.environ["NESTC_TEST_ASCEND_PYTHON"], tmp_path_factory.mktemp("bf16")
+    return exact + compile_all([], folder, "Ascend910B3", python, None, ATTENTION, "bf16")
 
 
 def lines(kernel, stage):
@@ -93,6 +99,59 @@ def test_last_axes_are_multiples_of_32_bytes(kernels):
 def test_nothing_unsupported_is_used(kernels, unsupported):
     for kernel in kernels:
         assert not [line for line in lines(kernel, "ttir") if re.search(unsupported, line)]
+
+
+def definitions(kernel):
+    """Each value's operation and operands. A name is used again once its scope has ended."""
+    known = {}
+    for line in lines(kernel, "ttir"):
+        if found := re.match(r"\s*(%\w+) = ([\w.]+)(?: (\w+),)?(.*)", line):
+            operation = " ".join(filter(None, found.group(2, 3)))
+            known[found[1]] = operation, [known.get(x) for x in re.findall(r"%\w+", found[4])]
+        yield line, known
+
+
+def is_range_of_lanes(mask):
+    """What every release keeps whole: lanes compared with a number by `<` or `>=`."""
+    operation, operands = mask
+    if operation in ("arith.andi", "tt.broadcast", "tt.expand_dims"):
+        return all(map(is_range_of_lanes, operands))
+    if operation in ("arith.cmpi slt", "arith.cmpi sge"):
+        return is_lanes(operands[0]) and is_number(operands[1])
+    return False
+
+
+def is_number(value):
+    return value[0] in ("tt.splat", "arith.constant")
+
+
+def is_lanes(value):
+    operation, operands = value
+    if operation == "arith.addi":
+        return any(map(is_lanes, operands)) and any(map(is_number, operands))
+    return operation == "tt.make_range"
+
+
+def test_every_store_is_masked_by_a_range_of_lanes(kernels):
+    """Releases after 3.2.0 turn any other mask into a load, a select and a whole store. A lane
+    that repeats another's row would then put the old values back.
+    """
+    masks = 0
+    for kernel in kernels:
+        for line, known in definitions(kernel):
+            if found := re.match(r"\s*tt.store %\S+, %\S+, (%\w+)", line):
+                assert is_range_of_lanes(known[found[1]]), (kernel.name, line)
+                masks += 1
+    assert masks >= len(kernels)
+
+
+def test_offsets_that_fit_take_no_64_bit_vector_arithmetic(kernels):
+    """It would run one lane at a time. Indices are loaded in 64 bits, and times subtracted so."""
+    for kernel in kernels:
+        wide = re.findall(
+            r"arith\.(\w+) .*: tensor<\S*xi64>$", "\n".join(lines(kernel, "ttir")), re.M
+        )
+        assert set(wide) <= ({"subi"} if "timed" in kernel.name else set()), kernel.name
 
 
 @pytest.mark.parametrize(
