@@ -55,8 +55,8 @@ class Flow:
 
     def pays(self, node: Node, floats: int) -> bool:
         """Whether to fuse work on that many floats for each sample or token of the node."""
-        if self._program.train.autocast or self._program.train.compile:
-            return False  # both work on torch's own operations
+        if self._program.train.compile:
+            return False  # it works on torch's own operations
         if self._program.schedule.fuse is not None:
             return self._program.schedule.fuse
         tokens = node.type.tokens

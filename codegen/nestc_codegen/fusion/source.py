@@ -136,6 +136,8 @@ class _FusedMethod(Method):
         if block.looked_up:
             supplies = (self._part.supplied[node] for node in block.nodes)
             return call(attribute(_LOOKUPS, "stack"), self._places(supplies))
+        if len(block.nodes) == 1:
+            return call(attribute(self.value(block.nodes[0]), "unsqueeze"), 0)
         return call(attribute(imported("torch"), "stack"), list(map(self.value, block.nodes)))
 
     def _unpack_lookups(self, names: dict[Lookup | Target, Expression]) -> None:

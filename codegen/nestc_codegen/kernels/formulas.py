@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from nestc_codegen.operations import ELEMENTWISE
-from nestc_runtime.fused.kernels import Role
+from nestc_runtime.fused.kernels import Role, rounds
 
 
 @dataclass(frozen=True)
@@ -89,6 +89,10 @@ class Formula:
         """Whether the result may take the place of the matrix product that it is made from."""
         first = self.operands[0]
         return first.role == "product" and not self.pooled and first.name not in self.read_again
+
+    @property
+    def rounds(self) -> bool:
+        return rounds([operand.role for operand in self.operands], self.pooled)
 
     @property
     def unaligned(self) -> list[str]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from nestc_runtime.fused.backend import packed
 from nestc_runtime.fused.steps import Step
 from nestc_runtime.fused.tiles import Tile
 
@@ -27,10 +28,11 @@ class Chain:
 
     def forward(self, source: Tensor | None, like: Tensor) -> Tensor:
         """A result that takes several tiles, or that is added up, needs its memory in advance."""
+        *others, last = self.steps
         whole = None
         if self.pooled or len(self.tiles) != 1:
-            whole = like.new_zeros(self.shape) if self.pooled else like.new_empty(self.shape)
-        *others, last = self.steps
+            make = like.new_zeros if self.pooled else like.new_empty
+            whole = make(self.shape, dtype=last.dtype)
         for tile in self.tiles:
             values = [like if source is None else source[tile.rows]]
             for step in others:
@@ -41,8 +43,10 @@ class Chain:
 
     def backward(self, gradient: Tensor, of_source: bool) -> list[Tensor | None]:
         """The last tile goes first, since the cache may still hold it."""
-        for step in self.steps:
-            step.begin_backward()
+        sizes = [step.zeros for step in self.steps]
+        zeros = gradient.new_zeros(sum(sizes), dtype=torch.float32)
+        for step, own in zip(self.steps, zeros.split(sizes), strict=True):
+            step.begin_backward(own)
         parts = []
         for tile in reversed(self.tiles):
             values, passed = self._kept.pop(), self._part(gradient, tile)
@@ -70,5 +74,5 @@ class _Node(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         chain, ctx.chain = ctx.chain, None
-        source, *others = chain.backward(gradient.detach().contiguous(), ctx.needs_input_grad[1])
+        source, *others = chain.backward(packed(gradient), ctx.needs_input_grad[1])
         return None, ctx.no_rows if source is None else source, *others

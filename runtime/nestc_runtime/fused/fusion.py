@@ -9,7 +9,7 @@ from torch.autograd.function import once_differentiable
 
 from nestc_runtime.dense.graph import MicroBatch
 from nestc_runtime.dense.lists import Lists
-from nestc_runtime.fused.backend import Backend
+from nestc_runtime.fused.backend import Backend, packed
 from nestc_runtime.fused.chain import Chain
 from nestc_runtime.fused.kernels import Kernel
 from nestc_runtime.fused.lookups import InPlace, Lookups
@@ -43,6 +43,7 @@ class Fusion:
         self.lookups = lookups
         self._backend = backend
         self._totals = totals
+        self.products = torch.float32  # the type of matrix products
 
     def chain(
         self,
@@ -69,7 +70,7 @@ class Fusion:
     def pairs(self, kernel: str, blocks: Sequence[Tensor]) -> Tensor:
         """`dot_interaction` of the vectors in blocks of `[vectors, rows, width]`."""
         homes = [self.lookups.homes.get(block) for block in blocks]
-        arguments = self._backend, kernel, homes, *blocks
+        arguments = self._backend, kernel, homes, *(block.float() for block in blocks)
         products: Tensor = _Pairs.apply(*arguments)  # type: ignore[no-untyped-call]
         return products
 
@@ -87,7 +88,7 @@ class Fusion:
         """Samples are few and their layers wide, and a device wants all its work at once."""
         if per_token and self._backend.on_host:
             return list(host_tiles(starts.numpy(), max(link.width for link in links)))
-        return one_tile(self._backend.array(starts), rows, steady=not per_token)
+        return one_tile(self._backend.array(starts), rows, steady=self._backend.on_host)
 
     def _steps(self, links: Sequence[Link], tokens: Tokens, passes_back: bool) -> Iterator[Step]:
         offsets = iter(tokens.offsets)
@@ -98,7 +99,9 @@ class Fusion:
                 total = (
                     torch.zeros_like(layer.weight) if link.shared else self._totals[layer.weight]
                 )
-                yield Product(layer, total, link.kernel is None, passes_back or place > 0)
+                yield Product(
+                    layer, total, link.kernel is None, passes_back or place > 0, self.products
+                )
             if link.kernel is None:
                 continue
             if tokens.repeats is not None and link.kernel.pooled:
@@ -107,16 +110,32 @@ class Fusion:
             operands = [
                 Operand(role, x.leaf, x.rows, next(offsets))
                 if isinstance(x, InPlace)
-                else Operand(role, x)
+                else Operand(role, x.float())
                 for role, x in zip(roles, given, strict=True)
             ]
-            yield Formula(link.kernel, operands, len(tokens.starts) - 1, self._backend)
+            yield Formula(
+                link.kernel, operands, len(tokens.starts) - 1, self._backend, self.products
+            )
+
+
+Losses = Callable[[Any, MicroBatch, Fusion], Sequence[Tensor]]
+
+
+def under_autocast(losses: Losses) -> Losses:
+    """The pass with its matrix products in bfloat16, in torch's operations and in chains alike."""
+
+    def rounded(graph: Any, batch: MicroBatch, fusion: Fusion) -> Sequence[Tensor]:
+        fusion.products = torch.bfloat16
+        with torch.autocast(batch.places.device.type, torch.bfloat16):
+            return losses(graph, batch, fusion)
+
+    return rounded
 
 
 class FusedPass(NamedTuple):
     """A package's `fused.losses`, which gives what its `Dense.losses` does, and the kernels."""
 
-    losses: Callable[[Any, MicroBatch, Fusion], Sequence[Tensor]]
+    losses: Losses
     backend: Backend
     warm_up: Callable[[Tensor, Tensor], None] | None  # Triton's; given floats and indices
 
@@ -147,4 +166,4 @@ class _Pairs(torch.autograd.Function):
 
 def _launch(backend: Backend, kernel: str, *tensors: Tensor) -> None:
     if rows := tensors[0].shape[1]:
-        backend.kernels[kernel](rows, *(backend.array(t.detach().contiguous()) for t in tensors))
+        backend.kernels[kernel](rows, *(backend.array(packed(t)) for t in tensors))

@@ -11,12 +11,17 @@ A formula works on the rows of `count` lists, list i being `starts[i]:starts[i +
 Whatever has a row for each list is added to: a pooled `out`, and the gradients of `lists` and
 `bias` operands. All else is overwritten. Sums run in a fixed order, with no atomic additions.
 
+Under autocast a `product` and its gradient are in bfloat16, and so are `out` and its gradient if
+the formula `rounds`. All else is float32, as is the arithmetic. Where the width is a multiple of 4,
+arrays of such rows begin on a boundary of 16 bytes.
+
 Pairs work on `count` samples, whose vectors come in blocks `[vectors, count, width]`:
 
     NAME(count, *blocks, out)
     NAME_backward(count, *blocks, out_gradient, *gradients)
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -28,6 +33,11 @@ Role = Literal[
     "lists",  # a row for each list
     "gathered",  # two arrays: the received rows, and each row's offset in them
 ]
+
+
+def rounds(roles: Sequence[Role], pooled: bool) -> bool:
+    """As in torch, a result has 16 bits if it comes from a linear layer and nothing else."""
+    return tuple(roles) == ("product", "bias") and not pooled
 
 
 @dataclass(frozen=True)

@@ -14,27 +14,30 @@ from nestc_runtime.core import internals
 _WORTH_A_CALL = 2**20  # multiplications
 
 
-def product(x: Tensor, weight: Tensor, steady: bool) -> Tensor:
-    """`x @ weight.T`. It is `steady` if its shape will recur."""
+def product(x: Tensor, weight: Tensor, steady: bool, bias: Tensor | None = None) -> Tensor:
+    """`x @ weight.T + bias`. It is `steady` if its shape will recur."""
     if steady and _suits_onednn(x, weight):
-        return _onednn_product(x, weight)
-    return torch.nn.functional.linear(x, weight)
+        return _onednn_product(x, weight, bias)
+    return torch.nn.functional.linear(x, weight, bias)
 
 
 def add_weight_gradient(total: Tensor, x: Tensor, gradient: Tensor, steady: bool) -> None:
     """`total += gradient.T @ x`."""
-    if steady and _suits_onednn(x, total):
+    if x.dtype != total.dtype:
+        total += gradient.T @ x
+    elif steady and _suits_onednn(x, total):
         total += _onednn_product(gradient.T, x.T)
     else:
         total.addmm_(gradient.T, x)
 
 
 def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
-    return x.is_cpu and len(x) * weight.numel() >= _WORTH_A_CALL and _has_wide_onednn()
+    large = x.is_cpu and len(x) * weight.numel() >= _WORTH_A_CALL
+    return large and x.dtype == torch.float32 and _has_wide_onednn()
 
 
-def _onednn_product(x: Tensor, weight: Tensor) -> Tensor:
-    result: Tensor = internals.onednn_linear(x, weight, None, "none", [], "")
+def _onednn_product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    result: Tensor = internals.onednn_linear(x, weight, bias, "none", [], "")
     return result
 
 

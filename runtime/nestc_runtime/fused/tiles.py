@@ -1,6 +1,7 @@
 """Cuts lists into tiles of rows, so that a chain's values pass from step to step in the cache."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -23,15 +24,16 @@ class Tile(NamedTuple):
     lists: slice
     list_count: int
     starts: Array  # of the lists, counted from the tile's first row
-    steady: bool  # other tiles and steps are likely to have as many rows
+    steady: bool  # it is on the host, and other tiles and steps are likely to have as many rows
 
 
 def starts_of(lengths: Tensor) -> Tensor:
     return torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
 
 
+@lru_cache(maxsize=16)
 def blocks_of(samples: int, device: torch.device) -> Tensor:
-    """The starts of equal runs of samples."""
+    """The starts of equal runs of samples. They are kept, since making them takes two launches."""
     return torch.arange(0, samples + _BLOCK, _BLOCK, device=device).clamp_(max=samples)
 
 

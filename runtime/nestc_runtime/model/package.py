@@ -19,7 +19,7 @@ from nestc_runtime.dense.graph import DenseGraph
 from nestc_runtime.devices.base import KernelSet
 from nestc_runtime.errors import DeviceError, PlanError
 from nestc_runtime.fused.backend import Backend
-from nestc_runtime.fused.fusion import FusedPass
+from nestc_runtime.fused.fusion import FusedPass, under_autocast
 from nestc_runtime.model.first_contract import CompactingKernels, Float32Attention
 from nestc_runtime.plan import Plan, parse_plan, plan_digest
 from nestc_runtime.spec import Spec
@@ -140,6 +140,8 @@ def _fused(package: str, kernel_set: KernelSet) -> FusedPass | None:
         return None
     on_host = kernel_set == "host"
     losses = import_module(f"{package}.fused").losses
+    if import_module(f"{package}.spec").SPEC.autocast:
+        losses = under_autocast(losses)
     return FusedPass(
         losses, Backend(module.FUSED, on_host), None if on_host else module.warm_up_fused
     )
