@@ -28,7 +28,7 @@ def total(terms: Tensor, sample_weight: Tensor | None = None, mask: Tensor | Non
         terms = _kept(terms, mask) * _kept(sample_weight, mask)
     elif mask is not None:
         terms = _kept(terms, mask)
-    return terms.sum() / terms.shape[1]
+    return _over_width(terms.sum(), terms.shape[1])
 
 
 @in_float32
@@ -96,9 +96,14 @@ def _elementwise(
     loss: Callable[..., Tensor], values: Tensor, targets: Tensor, weighting: Weighting
 ) -> Tensor:
     if not weighting:
-        return loss(values, targets, reduction="sum") / values.shape[1]
+        return _over_width(loss(values, targets, reduction="sum"), values.shape[1])
     mask = weighting.get("mask")
     return total(loss(_kept(values, mask), _kept(targets, mask), reduction="none"), **weighting)
+
+
+def _over_width(total: Tensor, width: int) -> Tensor:
+    """Dividing by 1 would cost a launch in each pass."""
+    return total if width == 1 else total / width
 
 
 def _kept(x: Tensor, mask: Tensor | None) -> Tensor:

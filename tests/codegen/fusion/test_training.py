@@ -90,3 +90,19 @@ def test_as_a_device_runs_it():
 def test_in_triton():
     pytest.importorskip("triton")
     assert_as_unfused(train(device=VirtualDevice, steps=1, micro_batches=1), steps=1)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error::nestc_runtime.errors.DeviceWarning")
+@pytest.mark.parametrize("device", [lambda: "cpu", VirtualDevice], ids=["host", "triton"])
+def test_under_autocast_it_differs_by_bfloat16s_rounding(device, monkeypatch):
+    """Each weight's change is compared. On the host, chains take several tiles."""
+    pytest.importorskip("triton")
+    monkeypatch.setattr(tiles, "_TILE_FLOATS", 0)
+    monkeypatch.setattr(tiles, "_FEWEST_ROWS", 64)
+    first, losses, last = train(device=device, steps=1, micro_batches=1, autocast="true")
+    expected_losses, expected = unfused(1)
+    assert losses == pytest.approx(expected_losses, rel=2**-7)
+    assert losses != pytest.approx(expected_losses, rel=1e-6)
+    for name, weight in expected.items():
+        assert (last[name] - weight).norm() <= 2**-4 * (first[name] - weight).norm(), name

@@ -1,5 +1,7 @@
 """What the dense pass launches on a device. These are counts on `virtual`, made without a GPU."""
 
+import inspect
+from importlib import import_module
 from itertools import islice
 from pathlib import Path
 
@@ -22,7 +24,6 @@ def batches(trainer, samples, count):
 
 
 def second_dense_pass(text, samples, monkeypatch, **settings):
-    """Triton's kernels are not run, so fresh memory is cleared to keep the loss finite."""
     recorder = Recorder(monkeypatch, run_kernels=False)
     recorder.watch_dense_passes(monkeypatch)
     package = build(text, batch=samples, micro_batches=1, lookahead=0, **settings)
@@ -30,14 +31,49 @@ def second_dense_pass(text, samples, monkeypatch, **settings):
         for batch in batches(trainer, samples, 2):
             recorder.launches.clear()
             list(trainer.train([batch]))
-    return [launch.name for launch in recorder.launches]
+    poisoning = "fill_"  # of freed memory, which only the virtual device does
+    return [launch.name for launch in recorder.launches if launch.name != poisoning]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("autocast", "most"), [("false", 55), ("true", 75)])
+@pytest.mark.parametrize(("autocast", "most"), [("false", 57), ("true", 79)])
 def test_multihot_s_fused_dense_pass_takes_few_launches(autocast, most, monkeypatch):
+    """One of those counted, which finds the samples' places, is the host's own."""
     text = (ROOT / "benchmarks/programs/multihot.nest").read_text().replace("100_000", "100")
     launches = second_dense_pass(text, 64, monkeypatch, fuse="true", autocast=autocast)
-    print(len(launches), launches)
     assert sum(name.startswith("fused_") for name in launches) == 12
-    assert len(launches) <= most
+    assert len(launches) <= most, " ".join(launches)
+
+
+def specialization(module, launch):
+    """What Triton compiles a kernel anew for: types, constants, and multiples of 16 or a 1."""
+    kernel = getattr(module, launch.name)
+    declared = inspect.signature(kernel.fn).parameters.values()
+    key = [launch.name]
+    for parameter, given in zip(declared, launch.arguments, strict=True):
+        fixed = parameter.name not in kernel.kwargs["do_not_specialize"]
+        if "constexpr" in str(parameter.annotation):
+            key.append(given)
+        elif torch.is_tensor(given):
+            key.append((given.dtype, fixed and given.data_ptr() % 16 == 0))
+        elif isinstance(given, int):
+            key.append(fixed and (given == 1, given % 16 == 0))
+    return tuple(key)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("dim", "autocast"), [(18, "false"), (12, "true")])
+def test_no_kernel_is_compiled_after_the_warm_up(dim, autocast, monkeypatch):
+    """At odd widths and counts, slices of rows begin on every boundary."""
+    text = (ROOT / "tests/codegen/fusion/fusions.nest").read_text().replace("12", str(dim))
+    package = build(text, autocast=autocast, micro_batches=3, batch=7)
+    module = import_module(f"{package.__name__}.kernels_triton")
+    recorder = Recorder(monkeypatch, run_kernels=False)
+    with recorder.recording(), package.Trainer(device=VirtualDevice()) as trainer:
+        warmed = {specialization(module, x) for x in recorder.launches if hasattr(module, x.name)}
+        recorder.launches.clear()
+        for samples in (7, 3, 33):
+            list(trainer.train(batches(trainer, samples, 1)))
+    used = {specialization(module, x) for x in recorder.launches if hasattr(module, x.name)}
+    assert len(used) > 20
+    assert not used - warmed

@@ -2,7 +2,8 @@
 
 A program works on a tile of ROWS rows, COLUMNS columns at a time, then on the tile a
 whole grid further. Ascend drops the mask of a gather, so lanes past the end repeat a
-real row or column, and no result depends on the mask of a load.
+real row or column, and no result depends on the mask of a load. The mask of a store is
+a range of lanes there, written with `<` and `>=` alone, since it parses no other.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from nestc_runtime.generated import GroupKernels
 
 MAX_PROGRAMS = 65_535
+MAX_NARROW = 2**31 - 2**23  # 32-bit offsets reach this far, and then a grid further
 NVIDIA_OPTIONS = {"maxnreg": 255}  # left to choose, ptxas spills to fit more programs
 
 
@@ -32,10 +34,21 @@ def settings_for(device):
     if device.type == "cpu":  # the interpreter
         return MAX_PROGRAMS, {}
     driver = triton.runtime.driver.active
-    if device.type == "npu":  # one program a core; a GPU balances many by itself
+    if on_ascend(device):  # one program a core; a GPU balances many by itself
         return driver.utils.get_device_properties(device.index)["num_vectorcore"], {}
     on_nvidia = driver.get_current_target().backend == "cuda"
     return MAX_PROGRAMS, NVIDIA_OPTIONS if on_nvidia else {}
+
+
+def on_ascend(device):
+    return device.type == "npu"
+
+
+def variant_for(arguments):
+    """ASCEND and NARROW. Ascend has no vector arithmetic on 64-bit offsets."""
+    if not on_ascend(arguments[0].device):
+        return False, False
+    return True, all(x.numel() <= MAX_NARROW for x in arguments if hasattr(x, "numel"))
 
 
 def launch(kernel, tile, count, *arguments):
@@ -43,15 +56,21 @@ def launch(kernel, tile, count, *arguments):
     if count > 0:
         most, options = settings_for(arguments[0].device)
         grid = (min(triton.cdiv(count, tile.rows), most),)
-        kernel[grid](count, *arguments, *tile, **options)
+        kernel[grid](count, *arguments, *variant_for(arguments), *tile, **options)
+
+
+@triton.jit
+def program_number(NARROW: tl.constexpr):
+    """Every row number and offset takes its type from this."""
+    return tl.program_id(0).to(tl.int32 if NARROW else tl.int64)
 
 
 @triton.jit
 def tile_rows(first, count, ROWS: tl.constexpr):
     """The rows of a tile, and which of them exist."""
     lane = tl.arange(0, ROWS)
-    last = tl.minimum(count - first, ROWS).to(tl.int32) - 1
-    return first + tl.minimum(lane, last), lane <= last
+    real = tl.minimum(count - first, ROWS).to(tl.int32)
+    return first + tl.minimum(lane, real - 1), lane < real
 
 
 @triton.jit
@@ -68,9 +87,9 @@ def tile_columns(first, DIM: tl.constexpr, COLUMNS: tl.constexpr):
 
 
 @triton.jit
-def row_offsets(pointers, DIM: tl.constexpr, STRIDE: tl.constexpr):
+def row_offsets(offsets, at, DIM: tl.constexpr, STRIDE: tl.constexpr):
     """Loads offsets or row numbers. Rows known to be aligned move in 128-bit words."""
-    offset = tl.load(pointers)
+    offset = tl.load(offsets + at).to(at.dtype)
     if STRIDE == 1 and DIM % 4 == 0:
         offset = tl.multiple_of(offset, 4)
     return (offset * STRIDE)[:, None]
@@ -96,9 +115,95 @@ def store_rounded(pointers, value, mask):
     tl.store(pointers, value, mask)
 
 
+CHUNK = tl.constexpr(256)
+
+
+def chunks_of(tile, values, lists, stride, index=None):
+    """Row k is the sum of the whole chunk that begins among items k * CHUNK and after.
+
+    A list's chunks are counted from its own start, so its sum does not depend on where
+    it lies. With `index`, lists whose entry is negative are left out.
+    """
+    items, starts = lists
+    count = len(items) // CHUNK.value if len(starts) > 1 else 0
+    chunks = values.new_empty(count, tile.dim)
+    skips = index is not None
+    given = (values, items, starts, index if skips else starts, len(starts) - 1)
+    launch(sum_chunks, tile, count, *given, chunks, stride, skips)
+    return items, starts, chunks
+
+
+def longest_loop(tile, starts, index=None):
+    """The most rows that one program adds in turn, on a GPU, to sum these lists.
+
+    `tile` is a group's, and `index` is that of an `update`. A program's lists advance
+    side by side, so each of its tiles counts for its longest.
+    """
+    lengths = starts.diff() if index is None else starts.diff() * (index >= 0)
+    if not lengths.any():
+        return 0
+    programs = min(triton.cdiv(len(lengths), tile.rows), MAX_PROGRAMS)
+    turns = triton.cdiv(len(lengths), programs * tile.rows)
+    tiles = lengths.new_zeros(turns, programs, tile.rows)
+    tiles.view(-1)[: len(lengths)] = lengths
+    chunks, rests = (tiles // CHUNK.value).amax(2), (tiles % CHUNK.value).amax(2)
+    return max(int((chunks + rests).sum(0).max()), CHUNK.value * int(chunks.any()))
+
+
+@triton.jit
+def only_live(first, row, live, ASCEND: tl.constexpr):
+    """Points the other lanes at a live row, if the tile has any."""
+    lane = tl.arange(0, row.shape[0])
+    last = tl.max(tl.where(live, lane, -1))
+    row = first + tl.where(live, lane, last)
+    if ASCEND:
+        # It keeps a store's mask only if that is a range. It has no warps that could
+        # race, so the lanes in between may write the row that they repeat.
+        live = lane < last + 1
+    return row, live, last >= 0
+
+
+@triton.jit
+def is_wanted(index, row):
+    return tl.load(index + row).to(row.dtype) >= 0
+
+
 @triton.jit
 def list_lengths(starts, row):
-    return (tl.load(starts + row + 1) - tl.load(starts + row)).to(tl.int32)
+    return tl.load(starts + row + 1).to(tl.int32) - tl.load(starts + row).to(tl.int32)
+
+
+@triton.jit
+def add_runs(
+    total,
+    values,
+    items,
+    start,
+    length,
+    column,
+    DIM: tl.constexpr,
+    STRIDE: tl.constexpr,
+):
+    """Adds, in order, the rows named by each lane's run of items, or with no items its
+    run of rows. Four loads are in flight while there are that many.
+    """
+    longest = tl.max(length)
+    done = 0
+    if longest > 0:
+        spare = tl.max(tl.where(length > 0, start.to(tl.int32), 0))  # for finished runs
+        for UNROLL in tl.static_range(4, 0, -3):
+            while done + UNROLL <= longest:
+                for ahead in tl.static_range(UNROLL):
+                    live = done + ahead < length
+                    at = tl.where(live, start.to(tl.int32) + done + ahead, spare)
+                    if items is None:
+                        offset = at.to(start.dtype)[:, None] * DIM
+                    else:
+                        offset = row_offsets(items, at.to(start.dtype), DIM, STRIDE)
+                    value = tl.load(values + offset + column, mask=live[:, None])
+                    total += tl.where(live[:, None], widened(value), 0.0)
+                done += UNROLL
+    return total
 
 
 @triton.jit
@@ -106,28 +211,69 @@ def list_sums(
     values,
     items,
     starts,
+    chunks,
     row,
     column,
     DIM: tl.constexpr,
     STRIDE: tl.constexpr,
-    UNROLL: tl.constexpr,
 ):
-    """Adds up each row's list in order, with UNROLL loads in flight."""
-    start = tl.load(starts + row).to(tl.int32)
-    length = list_lengths(starts, row)
-    longest = tl.max(length)
-    real_item = tl.max(tl.where(length > 0, start, 0))  # where a finished list points
+    """Adds up each row's list: the sums of its whole chunks, and then the rest."""
+    start, length = tl.load(starts + row).to(row.dtype), list_lengths(starts, row)
     total = tl.zeros((row.shape[0], column.shape[1]), tl.float32)
-    done = 0
-    while done < longest:
-        for ahead in tl.static_range(UNROLL):
-            live = done + ahead < length
-            item = tl.where(live, start + done + ahead, real_item)
-            offset = row_offsets(items + item, DIM, STRIDE)
-            value = tl.load(values + offset + column, mask=live[:, None])
-            total += tl.where(live[:, None], widened(value), 0.0)
-        done += UNROLL
-    return total
+    if chunks is not None:
+        slot, whole = (start.to(tl.int32) // CHUNK).to(row.dtype), length // CHUNK
+        total = add_runs(total, chunks, None, slot, whole, column, DIM, DIM)
+        start, length = start + whole * CHUNK, length - whole * CHUNK
+    return add_runs(total, values, items, start, length, column, DIM, STRIDE)
+
+
+@triton.jit
+def list_holding(starts, lists, item):
+    """The last list that starts at or before each item, or else the first."""
+    found = tl.zeros_like(item)
+    while lists > 1:
+        middle = found + lists // 2
+        found = tl.where(tl.load(starts + middle).to(tl.int32) <= item, middle, found)
+        lists -= lists // 2
+    return found
+
+
+@triton.jit(do_not_specialize=["count", "items", "starts", "index", "lists"])
+def sum_chunks(
+    count,
+    values,
+    items,
+    starts,
+    index,
+    lists,
+    chunks,
+    STRIDE: tl.constexpr,
+    SKIPS: tl.constexpr,
+    ASCEND: tl.constexpr,
+    NARROW: tl.constexpr,
+    DIM: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    first = program_number(NARROW) * ROWS
+    while first < count:
+        row, live = tile_rows(first, count, ROWS)
+        # A whole chunk that begins in this row's stretch of items holds the last of them.
+        item = row.to(tl.int32) * CHUNK + (CHUNK - 1)
+        owner = list_holding(starts, lists, item)
+        start = tl.load(starts + owner).to(tl.int32)
+        begin = item - ((item - start) & (CHUNK - 1))
+        whole = (start <= item) & (begin + CHUNK <= start + list_lengths(starts, owner))
+        if SKIPS:
+            whole &= is_wanted(index, owner.to(row.dtype))
+        begin, length = begin.to(row.dtype), tl.where(whole, CHUNK, 0)
+        for first_column in range(0, DIM, COLUMNS):
+            column, exists = tile_columns(first_column, DIM, COLUMNS)
+            total = tl.zeros((ROWS, COLUMNS), tl.float32)
+            total = add_runs(total, values, items, begin, length, column, DIM, STRIDE)
+            cells = chunks + row[:, None] * DIM + column
+            tl.store(cells, total, live[:, None] & exists)
+        first += tl.num_programs(0) * ROWS
 
 
 @triton.jit(do_not_specialize=["count", "index", "places"])
@@ -138,16 +284,18 @@ def move_rows(
     target,
     places,
     STRIDE: tl.constexpr,
+    ASCEND: tl.constexpr,
+    NARROW: tl.constexpr,
     DIM: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
-    first = tl.program_id(0).to(tl.int64) * ROWS
+    first = program_number(NARROW) * ROWS
     while first < count:
         row, live = tile_rows(first, count, ROWS)
         # `places` holds offsets or, if STRIDE is the width, row numbers.
-        origin = source + row_offsets(index + row, DIM, DIM)
-        place = target + row_offsets(places + row, DIM, STRIDE)
+        origin = source + row_offsets(index, row, DIM, DIM)
+        place = target + row_offsets(places, row, DIM, STRIDE)
         for first_column in range(0, DIM, COLUMNS):
             column, exists = tile_columns(first_column, DIM, COLUMNS)
             value = tl.load(origin + column)
@@ -165,17 +313,19 @@ def sum_rows(
     starts,
     flat,
     offsets,
+    ASCEND: tl.constexpr,
+    NARROW: tl.constexpr,
     DIM: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
-    first = tl.program_id(0).to(tl.int64) * ROWS
+    first = program_number(NARROW) * ROWS
     while first < count:
         row, live = tile_rows(first, count, ROWS)
-        place = flat + row_offsets(offsets + row, DIM, 1)
+        place = flat + row_offsets(offsets, row, DIM, 1)
         for first_column in range(0, DIM, COLUMNS):
             column, exists = tile_columns(first_column, DIM, COLUMNS)
-            total = list_sums(weights, items, starts, row, column, DIM, DIM, 4)
+            total = list_sums(weights, items, starts, None, row, column, DIM, DIM)
             tl.store(place + column, total, live[:, None] & exists)
         first += tl.num_programs(0) * ROWS
 
@@ -186,17 +336,20 @@ def pool_rows(
     flat,
     items,
     starts,
+    chunks,
     out,
+    ASCEND: tl.constexpr,
+    NARROW: tl.constexpr,
     DIM: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
-    first = tl.program_id(0).to(tl.int64) * ROWS
+    first = program_number(NARROW) * ROWS
     while first < count:
         row, live = tile_rows(first, count, ROWS)
         for first_column in range(0, DIM, COLUMNS):
             column, exists = tile_columns(first_column, DIM, COLUMNS)
-            total = list_sums(flat, items, starts, row, column, DIM, 1, 4)
+            total = list_sums(flat, items, starts, chunks, row, column, DIM, 1)
             tl.store(out + row[:, None] * DIM + column, total, live[:, None] & exists)
         first += tl.num_programs(0) * ROWS
 
@@ -204,26 +357,28 @@ def pool_rows(
 @triton.jit(do_not_specialize=["count", "items", "starts", "offsets"])
 def reduce_rows(
     count,
-    gradients,
+    values,
     items,
     starts,
+    chunks,
     flat,
     offsets,
+    ASCEND: tl.constexpr,
+    NARROW: tl.constexpr,
     DIM: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
-    first = tl.program_id(0).to(tl.int64) * ROWS
+    first = program_number(NARROW) * ROWS
     while first < count:
         row, live = tile_rows(first, count, ROWS)
         live &= list_lengths(starts, row) > 0
-        last_live = tl.max(tl.where(live, tl.arange(0, ROWS), -1))
-        if last_live >= 0:
-            row = tl.where(live, row, first + last_live)
-            place = flat + row_offsets(offsets + row, DIM, 1)
+        row, live, any_live = only_live(first, row, live, ASCEND)
+        if any_live:
+            place = flat + row_offsets(offsets, row, DIM, 1)
             for first_column in range(0, DIM, COLUMNS):
                 column, exists = tile_columns(first_column, DIM, COLUMNS)
-                total = list_sums(gradients, items, starts, row, column, DIM, DIM, 4)
+                total = list_sums(values, items, starts, chunks, row, column, DIM, DIM)
                 total += tl.load(place + column)
                 tl.store(place + column, total, live[:, None] & exists)
         first += tl.num_programs(0) * ROWS
@@ -235,18 +390,21 @@ def row_norms(
     flat,
     items,
     starts,
+    chunks,
     norms,
+    ASCEND: tl.constexpr,
+    NARROW: tl.constexpr,
     DIM: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
-    first = tl.program_id(0).to(tl.int64) * ROWS
+    first = program_number(NARROW) * ROWS
     while first < count:
         row, live = tile_rows(first, count, ROWS)
         squared_norm = tl.zeros((ROWS,), tl.float32)
         for first_column in range(0, DIM, COLUMNS):
             column, exists = tile_columns(first_column, DIM, COLUMNS)
-            total = list_sums(flat, items, starts, row, column, DIM, 1, 1)
+            total = list_sums(flat, items, starts, chunks, row, column, DIM, 1)
             squared_norm += tl.sum(tl.where(exists, total * total, 0.0), axis=1)
         tl.store(norms + row, squared_norm, live)
         first += tl.num_programs(0) * ROWS
@@ -261,25 +419,27 @@ def rowwise_adagrad_4(
     flat,
     items,
     starts,
+    chunks,
     scale,
     lr,
+    ASCEND: tl.constexpr,
+    NARROW: tl.constexpr,
     DIM: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
-    first = tl.program_id(0).to(tl.int64) * ROWS
+    first = program_number(NARROW) * ROWS
     while first < count:
         row, live = tile_rows(first, count, ROWS)
-        live &= tl.load(index + row) >= 0
-        last_live = tl.max(tl.where(live, tl.arange(0, ROWS), -1))
-        if last_live >= 0:
-            row = tl.where(live, row, first + last_live)
-            place = tl.load(index + row)[:, None]
+        live &= is_wanted(index, row)
+        row, live, any_live = only_live(first, row, live, ASCEND)
+        if any_live:
+            place = tl.load(index + row).to(row.dtype)[:, None]
             weights_row = weights + place * DIM
             state_row = state + place
             column, exists = tile_columns(0, DIM, COLUMNS)
-            gradient = list_sums(flat, items, starts, row, column, DIM, 1, 1)
-            gradient *= tl.load(scale)
+            sums = list_sums(flat, items, starts, chunks, row, column, DIM, 1)
+            gradient = sums * tl.load(scale)
             square = tl.where(exists, gradient * gradient, 0.0)
             squared_norm = tl.sum(square, axis=1)[:, None]
             squares = tl.load(state_row)
@@ -303,25 +463,27 @@ def adam_4(
     flat,
     items,
     starts,
+    chunks,
     scale,
     lr,
+    ASCEND: tl.constexpr,
+    NARROW: tl.constexpr,
     DIM: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
-    first = tl.program_id(0).to(tl.int64) * ROWS
+    first = program_number(NARROW) * ROWS
     while first < count:
         row, live = tile_rows(first, count, ROWS)
-        live &= tl.load(index + row) >= 0
-        last_live = tl.max(tl.where(live, tl.arange(0, ROWS), -1))
-        if last_live >= 0:
-            row = tl.where(live, row, first + last_live)
-            place = tl.load(index + row)[:, None]
+        live &= is_wanted(index, row)
+        row, live, any_live = only_live(first, row, live, ASCEND)
+        if any_live:
+            place = tl.load(index + row).to(row.dtype)[:, None]
             weights_row = weights + place * DIM
             state_row = state + place * 8
             column, exists = tile_columns(0, DIM, COLUMNS)
-            gradient = list_sums(flat, items, starts, row, column, DIM, 1, 1)
-            gradient *= tl.load(scale)
+            sums = list_sums(flat, items, starts, chunks, row, column, DIM, 1)
+            gradient = sums * tl.load(scale)
             mask = live[:, None] & exists
             weight = widened(tl.load(weights_row + column))
             mean = tl.load(state_row + column)
@@ -346,25 +508,27 @@ def rowwise_adagrad_2(
     flat,
     items,
     starts,
+    chunks,
     scale,
     lr,
+    ASCEND: tl.constexpr,
+    NARROW: tl.constexpr,
     DIM: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
-    first = tl.program_id(0).to(tl.int64) * ROWS
+    first = program_number(NARROW) * ROWS
     while first < count:
         row, live = tile_rows(first, count, ROWS)
-        live &= tl.load(index + row) >= 0
-        last_live = tl.max(tl.where(live, tl.arange(0, ROWS), -1))
-        if last_live >= 0:
-            row = tl.where(live, row, first + last_live)
-            place = tl.load(index + row)[:, None]
+        live &= is_wanted(index, row)
+        row, live, any_live = only_live(first, row, live, ASCEND)
+        if any_live:
+            place = tl.load(index + row).to(row.dtype)[:, None]
             weights_row = weights + place * DIM
             state_row = state + place
             column, exists = tile_columns(0, DIM, COLUMNS)
-            gradient = list_sums(flat, items, starts, row, column, DIM, 1, 1)
-            gradient *= tl.load(scale)
+            sums = list_sums(flat, items, starts, chunks, row, column, DIM, 1)
+            gradient = sums * tl.load(scale)
             square = tl.where(exists, gradient * gradient, 0.0)
             squared_norm = tl.sum(square, axis=1)[:, None]
             squares = tl.load(state_row)
@@ -399,14 +563,17 @@ class Kernels:
         launch(sum_rows, self.tile, len(offsets), weights, *lists, flat, offsets)
 
     def pool(self, flat, bags, out):
-        launch(pool_rows, self.tile, len(bags.starts) - 1, flat, *bags, out)
+        lists = chunks_of(self.tile, flat, bags, 1)
+        launch(pool_rows, self.tile, len(bags.starts) - 1, flat, *lists, out)
 
     def reduce(self, gradients, uses, flat, offsets):
         count = len(uses.starts) - 1
-        launch(reduce_rows, self.tile, count, gradients, *uses, flat, offsets)
+        lists = chunks_of(self.tile, gradients, uses, self.tile.dim)
+        launch(reduce_rows, self.tile, count, gradients, *lists, flat, offsets)
 
     def squared_norms(self, flat, arrivals, out):
-        launch(row_norms, self.tile, len(arrivals.starts) - 1, flat, *arrivals, out)
+        lists = chunks_of(self.tile, flat, arrivals, 1)
+        launch(row_norms, self.tile, len(arrivals.starts) - 1, flat, *lists, out)
 
 
 class RowwiseAdagrad4(Kernels):
@@ -414,7 +581,8 @@ class RowwiseAdagrad4(Kernels):
     state_tile = Tile(dim=1, rows=64, columns=8)
 
     def update(self, rows, index, flat, arrivals, scale, lr, step):
-        arguments = (*rows, index, flat, *arrivals, scale, float(lr))
+        lists = chunks_of(self.tile, flat, arrivals, 1, index)
+        arguments = (*rows, index, flat, *lists, scale, float(lr))
         launch(rowwise_adagrad_4, self.tile, len(index), *arguments)
 
 
@@ -425,7 +593,8 @@ class Adam4(Kernels):
     def update(self, rows, index, flat, arrivals, scale, lr, step):
         lr *= (1 - 0.999**step) ** 0.5
         lr /= 1 - 0.9**step
-        arguments = (*rows, index, flat, *arrivals, scale, float(lr))
+        lists = chunks_of(self.tile, flat, arrivals, 1, index)
+        arguments = (*rows, index, flat, *lists, scale, float(lr))
         launch(adam_4, self.tile, len(index), *arguments)
 
 
@@ -434,7 +603,8 @@ class RowwiseAdagrad2(Kernels):
     state_tile = Tile(dim=1, rows=64, columns=8)
 
     def update(self, rows, index, flat, arrivals, scale, lr, step):
-        arguments = (*rows, index, flat, *arrivals, scale, float(lr))
+        lists = chunks_of(self.tile, flat, arrivals, 1, index)
+        arguments = (*rows, index, flat, *lists, scale, float(lr))
         launch(rowwise_adagrad_2, self.tile, len(index), *arguments)
 
 
