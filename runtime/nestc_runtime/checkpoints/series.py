@@ -52,6 +52,20 @@ class Series:
         """The checkpoint with the most steps."""
         return next(reversed(self.checkpoints()), None)
 
+    def with_best(self) -> dict[Path, int]:
+        """The same as `checkpoints`, after `best` if there is one."""
+        best = self.folder / BEST
+        has_best = (best / files.MANIFEST).exists()
+        return ({best: read_manifest(best).steps} if has_best else {}) | self.checkpoints()
+
+    def at_step(self, steps: int) -> Path:
+        """The checkpoint of that step. One that a rollback has abandoned does not count."""
+        by_step = {number: folder for folder, number in self.with_best().items()}
+        if steps not in by_step:
+            known = ", ".join(map(str, sorted(by_step))) or "none"
+            raise StateError(f"it has no checkpoint of step {steps}; it has {known}")
+        return by_step[steps]
+
     @contextmanager
     def writing(self) -> Iterator[None]:
         """Makes the folder, and is its one writer. A thread that is inside may enter again."""

@@ -40,16 +40,10 @@ def roll_back(series: Series, steps: int | None) -> str | None:
         return None
     if mark.exists() and mark.read_text(encoding="utf-8").strip() == str(steps):
         return f"--resume-from {steps} has been applied already; to roll back again, remove {mark}"
-    saved = series.checkpoints()
-    if ((best := series.folder / BEST) / files.MANIFEST).exists():
-        saved = {best: Checkpoint.at(best).manifest.steps} | saved
-    target = {number: folder for folder, number in saved.items()}.get(steps)
-    if target is None:
-        known = ", ".join(map(str, sorted(set(saved.values())))) or "none"
-        raise StateError(f"it has no checkpoint of step {steps}; it has {known}")
+    saved, target = series.with_best(), series.at_step(steps)
     Checkpoint.at(target).check_sizes()  # so that nothing is moved for the sake of a broken one
-    if target == best:
-        _copy(best, series.name(steps))
+    if target == series.folder / BEST:
+        _copy(target, series.name(steps))
     later = [folder for folder, number in saved.items() if number > steps]
     for folder in reversed(later):
         _abandon(series, folder, saved[folder])

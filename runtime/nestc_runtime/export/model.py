@@ -13,7 +13,7 @@ from nestc_runtime.batches.snapshots import snapshot
 from nestc_runtime.dense.graph import DenseGraph, Output
 from nestc_runtime.dense.state import graph_state, load_graph_state
 from nestc_runtime.dense.whole_batch import looked_up
-from nestc_runtime.errors import NestError
+from nestc_runtime.errors import NestError, StateError
 from nestc_runtime.export.tables import DynamicTable, FixedTable
 from nestc_runtime.sequences.queries import Search, best_rows
 from nestc_runtime.spec import Prediction, Spec, Table
@@ -24,9 +24,12 @@ class ExportedModel(nn.Module):
 
     def __init__(self, spec: Spec, dense: Callable[[int], DenseGraph], weights: Path) -> None:
         super().__init__()
-        with safe_open(weights, "pt") as file:
-            seed = int(file.metadata()["seed"])
-            saved = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        saved, facts = _read(weights)
+        if "since" in facts:
+            raise StateError(f"{weights} holds only changes; give it to `apply_changes`")
+        seed, self._checkpoint = int(facts["seed"]), facts.get("checkpoint")
+        self.step = int(facts["steps"])
+        """How many steps of training the weights hold."""
         tables = [table for group in spec.groups for table in group.tables]
         tables = [table for table in tables if f"{table.name}.weight" in saved]  # with --only, some
         self.spec = spec
@@ -39,6 +42,26 @@ class ExportedModel(nn.Module):
     def train(self, mode: bool = True) -> Self:
         """It only predicts, so it has no training mode."""
         return super().train(False)
+
+    def apply_changes(self, changes: str | Path) -> None:
+        """Takes up a file of `nestc export --since`, in place. No call may be running meanwhile."""
+        saved, facts = _read(Path(changes))
+        if "since" not in facts:
+            raise StateError(f"{changes} was not written by `nestc export --since`")
+        if facts["since"] != self._checkpoint:
+            another = "another checkpoint of " if facts["since_steps"] == str(self.step) else ""
+            raise StateError(
+                f"{changes} has the changes since {another}step {facts['since_steps']}, "
+                f"but this model holds step {self.step}"
+            )
+        if lacking := [name for name in self._table_places if f"{name}.ids" not in saved]:
+            raise StateError(f"{changes} lacks table `{lacking[0]}`; export with the same --only")
+        load_graph_state(self.dense, saved)
+        for name, place in self._table_places.items():
+            ids = saved[f"{name}.ids"]
+            given = ids, saved[f"{name}.weight"], saved.get(f"{name}.evicted", ids[:0])
+            cast(FixedTable, self.tables[place]).update(*(x.to(self._device) for x in given))
+        self.step, self._checkpoint = int(facts["steps"]), facts["checkpoint"]
 
     def forward(self, batch: object) -> dict[str, Output]:
         if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
@@ -69,6 +92,12 @@ class ExportedModel(nn.Module):
     @property
     def _device(self) -> torch.device:
         return next((weight.device for weight in self.parameters()), torch.device("cpu"))
+
+
+def _read(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    with safe_open(path, "pt") as file:
+        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        return tensors, file.metadata() or {}
 
 
 def _table(table: Table, saved: Mapping[str, Tensor], seed: int) -> nn.Module:

@@ -15,6 +15,9 @@ class FixedTable(nn.Module):
     def forward(self, ids: Tensor) -> Tensor:
         return self.weight[ids].float()
 
+    def update(self, ids: Tensor, rows: Tensor, evicted: Tensor) -> None:
+        self.weight[ids] = rows
+
 
 class DynamicTable(FixedTable):
     """The rows that training made. Any other id reads as the row that it would begin with."""
@@ -34,3 +37,8 @@ class DynamicTable(FixedTable):
         unseen = initial_weights(self._table, ids[~known].cpu(), rows.shape[1], self._seed)
         rows[~known] = unseen.to(rows)
         return rows.float()
+
+    def update(self, ids: Tensor, rows: Tensor, evicted: Tensor) -> None:
+        stays = ~torch.isin(self.ids, torch.cat([ids, evicted]))
+        self.ids, order = torch.cat([self.ids[stays], ids]).sort()
+        self.weight.data = torch.cat([self.weight[stays], rows])[order]

@@ -65,6 +65,7 @@ class Export:
     checkpoint: str
     output: str  # the file of weights
     all_tables: bool = True  # or else those that the outputs read
+    since: str | None = None  # a checkpoint, if only the changes since then are wanted
 
 
 @dataclass(frozen=True)

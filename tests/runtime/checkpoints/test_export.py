@@ -2,12 +2,16 @@
 
 import ast
 import importlib
+import json
 import sys
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from nestc.cli import app
+from nestc_runtime.checkpoints.series import Series
+from nestc_runtime.checkpoints.upkeep import roll_back
 from nestc_runtime.errors import StateError
 from tests.support.commands import run_ranks_here
 from tests.support.ranks import build
@@ -128,3 +132,38 @@ def test_tracing_an_export_is_refused_since_it_would_freeze_the_batch(export, tm
     batch = {name: x for name, x in batch.items() if name != "seen"}
     with pytest.raises(Exception, match=r"torch.jit.trace would keep this batch's ids"):
         torch.jit.trace(export(PROGRAM, tmp_path / "saved"), (batch,), strict=False)
+
+
+def test_changes_bring_an_export_to_a_later_step_of_its_own_lineage(export, tmp_path, capsys):
+    text = PROGRAM.replace("rows = ROWS,", "rows = dynamic, evict_after = 2,")
+    run = Series(tmp_path / "run")
+
+    def changes_since(step):
+        line = f"export {tmp_path}/model.nest --checkpoint {run.folder} -o {tmp_path}/to --json"
+        capsys.readouterr()
+        app.run(f"{line} --since {step}".split())
+        return json.loads(capsys.readouterr().out)
+
+    with build(text.replace("rows = 13", "rows = 500")).Trainer() as trainer:
+        asked = batches(trainer, 0, 5)
+        for first, stop in ((0, 2), (2, 5)):
+            train(trainer, first, stop)
+            trainer.save(run.name(stop))
+        wanted, weights = list(trainer.predict(asked)), trainer.state_dict()
+        model = export(text.replace("rows = 13", "rows = 500"), run.name(2))
+        path = changes_since(2)["changes"]
+        changes = load_file(path)
+        assert len(changes["users.evicted"]) > 0
+        assert 0 < len(changes["cities.ids"]) <= 11
+        model.apply_changes(path)
+        assert (model.step, model.tables[0].ids.tolist()) == (5, weights["users.ids"].tolist())
+        assert_same(list(map(model, asked)), wanted, 1e-6)
+        with pytest.raises(Exception, match="since step 2, but this model holds step 5"):
+            model.apply_changes(path)
+        roll_back(run, 2)
+        assert "it has no checkpoint of step 5; it has 2" in changes_since(5)["error"]
+        trainer.load(run.folder)
+        train(trainer, 6, 9)
+        trainer.save(run.name(5))
+    with pytest.raises(Exception, match="since another checkpoint of step 5"):
+        model.apply_changes(changes_since(5)["changes"])
