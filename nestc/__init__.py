@@ -8,6 +8,7 @@ from importlib import import_module
 _MODULES = {
     "nestc.prover": "Refuted",
     "nestc_dsl": "Program ProgramError load parse",
+    "nestc_runtime.checkpoints.warm_start": "WarmStart",
     "nestc_runtime.data.hashing": "bucket",
     "nestc_runtime.data.reader": "FileData",
     "nestc_runtime.data.shares": "Share",

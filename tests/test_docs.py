@@ -1,5 +1,6 @@
 """Every shipped program, plan and snippet works. docs/development.md gives the conventions."""
 
+import importlib
 import json
 import re
 import shlex
@@ -103,6 +104,7 @@ def run_blocks(blocks):
             for line in text.replace("\\\n", " ").splitlines():
                 run_line(shlex.split(line, comments=True))
         elif language == "python":
+            importlib.invalidate_caches()  # a folder on the path may have been made since
             exec(compile(text, "a block of the page", "exec"), namespace)
     return namespace
 
