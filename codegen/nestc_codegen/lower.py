@@ -85,8 +85,8 @@ def _costs(nodes: Iterable[ir.Node]) -> tuple[Cost, ...]:
 
 
 def _inputs(program: ir.Program) -> tuple[Input, ...]:
-    binary = (node.args[1] for node in program.nodes if OPERATIONS[node.op].target == "binary")
-    reached = set(binary)
+    labelled = (n for n in program.nodes if OPERATIONS[n.op].target in ("binary", "probability"))
+    reached = {node.args[1] for node in labelled}
     for node in reversed(program.nodes):  # what is compared to make a label is not itself one
         if node in reached and not OPERATIONS[node.op].compares:
             reached.update(node.args)

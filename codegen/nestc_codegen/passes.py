@@ -7,7 +7,7 @@ from typing import cast
 from nestc_dsl import program as ir
 from nestc_dsl.operations import OPERATIONS
 from nestc_dsl.program import Node, Program
-from nestc_runtime.spec import Draw, Ids, Lookup, Pass, Target
+from nestc_runtime.spec import Draw, Ids, Label, Lookup, Pass, Target
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,7 @@ def slice_of(program: Program, found: Iterable[Node], given: Collection[Node] = 
         lookups=tuple(dict.fromkeys(lookups.values())),
         targets=tuple(dict.fromkeys(targets.values())),
         aligned=tuple(dict.fromkeys(pairs)),
+        labels=tuple(dict.fromkeys(label for node in reading for label in _labels(node))),
         draws=tuple(_draw(program, node) for node in nodes if node.op == "negatives"),
     )
     return Slice(roots, nodes, {**lookups, **targets}, needs)
@@ -99,6 +100,25 @@ def _targets(node: Node) -> Iterator[tuple[Node, Target]]:
         for argument in node.args:
             if argument.op in ("ids", "negatives"):
                 yield argument if argument.op == "ids" else node, Target(_ids(argument))
+
+
+def _labels(node: Node) -> Iterator[Label]:
+    """The inputs that a node takes, as they are, for probabilities.
+
+    A mask that is computed may be there to hide the other values, so then nothing is checked.
+    """
+    if OPERATIONS[node.op].target != "probability":
+        return
+    mask = node.keywords.get("mask")
+    masks = list(_copied_inputs(mask)) if mask else [None]
+    yield from (Label(name, by) for name in _copied_inputs(node.args[1]) for by in masks)
+
+
+def _copied_inputs(node: Node) -> Iterator[str]:
+    if node.op == "input":
+        yield str(node.options["name"])
+    elif OPERATIONS[node.op].copies:
+        yield from (name for argument in node.args for name in _copied_inputs(argument))
 
 
 def _draw(program: Program, node: Node) -> Draw:

@@ -21,6 +21,8 @@ from nestc_dsl.options import (
 )
 
 Role: TypeAlias = Literal["function", "operator", "loss", "metric", "output", "implicit"]
+Target: TypeAlias = Literal["probability", "binary", "class"]
+"""A label from 0 to 1; any number, which is cut at 0.5; or a class's id."""
 
 
 @dataclass(frozen=True)
@@ -52,12 +54,13 @@ class Operation:
     broadcasts: bool = True  # if any operand is for each token, the others are made so
     open_keywords: bool = False  # other keywords become options["keywords"]: (name, value) pairs
     pooling: Literal["sum", "mean"] | None = None  # straight over a lookup, the table does it
-    target: Literal["binary", "class"] | None = None  # the second operand is 0 or 1, or a class id
+    target: Target | None = None  # what the second operand is
     fills_target: bool = False  # a number as the last operand becomes a `full_like` of the first
     has_condition: bool = False  # a number as the first operand becomes a `constant`
     compares: bool = False  # its operands may be ids
     reads_lengths: bool = False  # of its operand, and nothing else, so that becomes an `ids` node
     passes_gradient: bool = True
+    copies: bool = False  # its result holds every value of its operands, unchanged
     scores_table: bool = False  # the second operand is a table, and any third its target ids
     has_positions: bool = False  # options["longest"] is the `max` of the first operand's list
     has_parameters: bool = False  # then it takes `like = NAME`
@@ -97,7 +100,7 @@ _PER_TERM = (SAMPLE_WEIGHT,)
 _loss = partial(Operation, options=(_WEIGHT,), role="loss", keywords=_PER_TERM)
 _metric = partial(Operation, role="metric", keywords=(SAMPLE_WEIGHT, MASK))
 _binary_metric = partial(
-    _metric, operands=("logit", "label"), shape=shapes.binary_metric, target="binary"
+    _metric, operands=("logit", "label"), shape=shapes.binary_metric, target="probability"
 )
 COMPARISONS = {
     "<": "less",
@@ -114,7 +117,7 @@ _ALL = (
     Operation("number", role="implicit"),  # `type.value`; only ever an operand of an operator
     Operation("ids", role="implicit"),  # `type.ids`: a whole id expression, with no arguments
     Operation("lookup", ("ids",), role="implicit"),  # rows of the table options["table"]
-    Operation("broadcast", _X, role="implicit"),  # each sample's vector, over `type.tokens`
+    Operation("broadcast", _X, role="implicit", copies=True),  # x, over `type.tokens`
     Operation("full_like", _X, role="implicit"),  # options["value"], in the shape of x
     Operation("constant", role="implicit"),  # options["value"], for each sample
     # The rows of options["table"] that a step draws: options["count"] of them, or with None all.
@@ -138,7 +141,7 @@ _ALL = (
     Operation("last", _X, shapes.last),
     Operation("drop_first", _X, shapes.drop(1, 0), mixes_tokens=True),
     Operation("drop_last", _X, shapes.drop(0, 1)),
-    Operation("concat", ("a",), shapes.concat, variadic=True),
+    Operation("concat", ("a",), shapes.concat, variadic=True, copies=True),
     Operation("slice", _X, shapes.columns, (Option("start", _COLUMN), Option("stop", _COLUMN))),
     Operation("dot", _AB, shapes.one_of_equals),
     Operation("dot_interaction", _AB, shapes.pairs, variadic=True),
@@ -215,7 +218,9 @@ _ALL = (
         has_parameters=True,
     ),
     # A loss has one value for each sample or token; where it is wider, that is its mean.
-    _loss("bce", ("logits", "target"), shapes.against_target, target="binary", fills_target=True),
+    _loss(
+        "bce", ("logits", "target"), shapes.against_target, target="probability", fills_target=True
+    ),
     _loss("mse", ("prediction", "target"), shapes.against_target, fills_target=True),
     _loss("cross_entropy", ("logits", "target"), shapes.cross_entropy, target="class"),
     _loss("average", _X, shapes.average),
@@ -260,7 +265,7 @@ _ALL = (
         )
         for op in ("hit_rate", "ndcg")
     ),
-    _binary_metric("auc", keywords=(Keyword("by", "id"), SAMPLE_WEIGHT, MASK)),
+    _binary_metric("auc", target="binary", keywords=(Keyword("by", "id"), SAMPLE_WEIGHT, MASK)),
     *map(_binary_metric, ("logloss", "ne", "calibration")),
     _metric(
         "mse_metric",

@@ -115,6 +115,14 @@ class Target:
 
 
 @dataclass(frozen=True)
+class Label:
+    """A float input that must lie from 0 to 1, except where the input `mask` is 0."""
+
+    input: str
+    mask: str | None = None
+
+
+@dataclass(frozen=True)
 class Draw:
     """A step's negatives. `Ids` may name them as if an input, and every micro-batch gets all."""
 
@@ -143,6 +151,7 @@ class Pass:
     aligned: tuple[tuple[Ids, Ids], ...] = ()  # lists combined token by token: equal in length
     draws: tuple[Draw, ...] = ()
     costs: tuple[Cost, ...] = ()  # by which a plan with `balance` deals the samples
+    labels: tuple[Label, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ def table(*options):
 CASES = {
     "metrics": [
         "metric m = auc(label, label, by = label)",
+        "loss bce(label, -1)",
         "metric m = ne(label, label, by = user)",
         "metric m = calibration(items[user], label)",
         "metric m = auc(label, label, mask = dot(items[user], items[user]))",

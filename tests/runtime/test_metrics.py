@@ -191,3 +191,33 @@ def test_what_is_not_finite_is_an_error_on_every_rank_that_names_its_row_unless_
     for outcome in outcomes_on_ranks(logged, 2, lambda t: t.evaluate(own[t.rank])):
         with pytest.raises(BatchError, match="the metric `a` is nan for row 94 of the data"):
             outcome.result()
+
+
+LABELLED = """
+pipeline labelled
+input score : float
+input label : float
+input soft  : float
+input kept  : float
+graph { logit = linear(score, 2) }
+loss bce(logit, concat(soft, label))
+metric ranked = auc(score, label)
+metric masked = ne(score, soft, mask = kept)
+metric hidden = logloss(score, label, mask = label >= 0)
+"""
+
+
+def test_a_label_outside_0_to_1_is_refused_where_it_counts():
+    def batch(label=1.0, soft=0.3, kept=1.0):
+        columns = {"score": [0, 1], "label": [label, 1], "soft": [1, soft], "kept": [1, kept]}
+        return [{name: torch.tensor(x, dtype=torch.float32) for name, x in columns.items()}]
+
+    with build(LABELLED).Trainer() as trainer:
+        assert len(list(trainer.train(batch()))) == 1
+        for label in (-1, 5):
+            with pytest.raises(BatchError, match=f"input `label` has {label}.0 in sample 0, but"):
+                list(trainer.train(batch(label)))
+        assert trainer.steps == 1
+        with pytest.raises(BatchError, match=r"input `soft` has 1\.1 in sample 1"):
+            trainer.evaluate(batch(soft=1.1))
+        assert trainer.evaluate(batch(label=-1, soft=7, kept=0))["ranked"] == 1

@@ -112,6 +112,9 @@ class Nodes:
     def _as_needed(self, operation: Operation, args: list[Node], span: Span) -> list[Node]:
         """Makes a number a vector where one is needed, and a list that is only counted its ids."""
         if operation.fills_target and isinstance(target := args[-1].type, Number):
+            if operation.target == "probability" and not 0 <= target.value <= 1:
+                cause = f"`{operation.spelling}` needs a label from 0 to 1, not {target.value:g}"
+                raise ProgramError(cause, span)
             fill = {"value": float(target.value)}
             args[-1] = self._shared("full_like", (args[0],), fill, args[0].type, span)
         if operation.has_condition:

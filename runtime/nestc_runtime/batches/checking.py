@@ -45,6 +45,7 @@ def columns_of(batch: Snapshot, spec: Spec, needs: Pass, backend: IndexBackend) 
             if longest > declared.size:
                 too_long.append(declared)
     columns = Columns(_common_count(counts), floats, lists).to(backend)
+    _check_labels(floats, needs)
     lists = dict(columns.lists)
     lists |= {each.name: lists[each.name].last(each.size, backend) for each in too_long}
     columns = replace(columns, lists=lists | _hashed(lists, spec, backend))
@@ -94,6 +95,20 @@ def _floats(declared: Input, value: _Value) -> Floats:
         hint = "; declare `missing = VALUE` to replace it" if np.isnan(found) else ""
         raise BatchError(f"input `{declared.name}` has {found} in sample {sample}{hint}")
     return floats
+
+
+def _check_labels(floats: Mapping[str, Floats], needs: Pass) -> None:
+    for label in needs.labels:
+        values = floats[label.input]
+        wrong = (values < 0) | (values > 1)
+        if label.mask:
+            wrong &= floats[label.mask] != 0
+        if wrong.any():
+            sample, column = np.argwhere(wrong)[0]
+            raise BatchError(
+                f"input `{label.input}` has {values[sample, column]!s} in sample {sample}, but a "
+                f"label must be from 0 to 1; compare it, as in `{label.input} > 0`, or use a `mask`"
+            )
 
 
 def _lists(declared: Input, value: _Value) -> tuple[Jagged, int]:

@@ -43,6 +43,7 @@ SPEC = spec.Spec(
             spec.Lookup("videos", ids=spec.Ids("video_id")),
             spec.Lookup("tabs", ids=spec.Ids("tab")),
         ),
+        labels=(spec.Label("is_click"),),
     ),
     evaluate=spec.Pass(
         inputs=("user_id", "video_id", "tab", "duration_ms", "is_click"),

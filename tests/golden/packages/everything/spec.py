@@ -83,6 +83,7 @@ SPEC = spec.Spec(
             spec.Cost(tokens=spec.Ids("history", drop_last=1), each=30),
             spec.Cost(tokens=spec.Ids("history", drop_first=1), each=4),
         ),
+        labels=(spec.Label("label"),),
     ),
     evaluate=spec.Pass(
         inputs=("user", "history", "actions", "counts", "label"),
@@ -101,6 +102,7 @@ SPEC = spec.Spec(
             spec.Cost(tokens=spec.Ids("history", drop_last=1), each=4),
             spec.Cost(tokens=spec.Ids("history", drop_first=1), each=4),
         ),
+        labels=(spec.Label("label"),),
     ),
     predict=spec.Pass(
         inputs=("user", "history", "actions", "counts"),
