@@ -5,7 +5,7 @@ import pytest
 
 import nestc_dsl
 from nestc_codegen.lower import lower
-from nestc_runtime.spec import Cost, Ids, Lookup, Loss, Pass, Target
+from nestc_runtime.spec import Cost, Ids, Label, Lookup, Loss, Pass, Target
 from tests.support.dense_graphs import defined, files_of
 
 EVERYTHING = Path(__file__).parent / "everything.nest"
@@ -62,7 +62,8 @@ def test_each_pass_needs_only_what_it_reaches():
     """
     spec = lower(nestc_dsl.parse(text))
     pooled = Lookup("t", Ids("a"), pooled=True), Lookup("t", Ids("b", last=True), pooled=True)
-    assert replace(spec.train, costs=()) == Pass(("a", "b", "label"), pooled)
+    labels = (Label("label"),)
+    assert replace(spec.train, costs=()) == Pass(("a", "b", "label"), pooled, labels=labels)
     assert spec.evaluate == Pass(())
     rows = Lookup("t", Ids("a")), Lookup("t", Ids("b"))
     aligned, costs = ((Ids("a"), Ids("b")),), (Cost(Ids("a"), each=3), Cost(Ids("b"), each=1))

@@ -9,7 +9,7 @@ from sklearn import metrics as sk
 
 from nestc import BatchError
 from nestc_runtime.model.metrics import auc
-from tests.support.ranks import build, on_ranks, outcomes_on_ranks
+from tests.support.ranks import build, hostile, on_ranks, outcomes_on_ranks
 from tests.support.reference import shares
 
 KINDS = {
@@ -67,9 +67,9 @@ def batches_of(columns, size=50):
     return [{name: x[first : first + size] for name, x in tensors.items()} for first in firsts]
 
 
-def evaluate(package, ranks, batches):
+def evaluate(package, ranks, batches, **options):
     own = shares(batches, ranks, 1)
-    first, *others = on_ranks(package, ranks, lambda t: t.evaluate(own[t.rank]))
+    first, *others = on_ranks(package, ranks, lambda t: t.evaluate(own[t.rank]), **options)
     assert all(str(other) == str(first) for other in others)
     return first
 
@@ -133,12 +133,17 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("ranks", [1, 3])
+@pytest.mark.parametrize("ranks", [1, pytest.param(3, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("case", CASES)
 def test_metrics_equal_scikit_learn_s(package, case, ranks, monkeypatch):
     monkeypatch.setattr(auc, "_SORTED_AT_ONCE", 16)
     columns = samples(120, **CASES[case])
     assert evaluate(package, ranks, batches_of(columns)) == expected(columns)
+
+
+def test_metrics_are_the_same_over_an_accelerator_s_network(package):
+    columns = samples(120)
+    assert evaluate(package, 2, batches_of(columns), device=hostile()) == expected(columns)
 
 
 def test_fewer_samples_than_ranks(package):

@@ -68,8 +68,9 @@ def _top_k(search: Search, own: int, top_k: TopK, shard: Shard, network: Network
     sizes = torch.cat(list(network.all_gather(torch.tensor([own])))).tolist()
     sent = best_rows(search, _pieces(top_k.table, shard), top_k.k)
     scores, ids = received = Ranked.empty(network.size * own, top_k.k)
-    for column, arriving in zip(sent, received, strict=True):
-        network.exchange(column, sizes, arriving, [own] * network.size)
+    for column, into in zip(sent, received, strict=True):
+        leaving, arriving = column.view(torch.int64), into.view(torch.int64)  # Ascend lacks float64
+        network.exchange(leaving, sizes, arriving, [own] * network.size)
     queries = torch.arange(own).repeat_interleave(top_k.k).repeat(network.size)
     return Ranked.empty(own, top_k.k).merged([(queries, scores.flatten(), ids.flatten())]).ids
 

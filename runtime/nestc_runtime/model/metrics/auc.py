@@ -69,7 +69,7 @@ def _whole_auc(rows: _Rows, network: Network) -> float:
 def _mean_auc(rows: _Rows, network: Network) -> float:
     sums = np.zeros(2)
     count = min(len(rows.scores) // _SORTED_AT_ONCE + 1, 1 << 16)
-    buckets = (mix(rows.groups.numpy()) >> np.uint64(32)) % np.uint64(count)
+    buckets = (mix(rows.groups.numpy()) >> 32) % count
     for places in _places_of_each(buckets.astype(np.uint16), count):
         positives, negatives, won = _pairs(rows.take(places))
         both = positives * negatives > 0
@@ -96,7 +96,8 @@ def _pairs(rows: _Rows) -> Doubles:
 
 
 def _by_id(rows: _Rows, ranks: int) -> NDArray[np.integer]:
-    return mix(rows.groups.numpy()) % np.uint64(ranks)
+    owners: NDArray[np.int64] = mix(rows.groups.numpy()) % ranks
+    return owners
 
 
 def _by_score(rows: _Rows, network: Network) -> NDArray[np.integer]:
