@@ -58,7 +58,7 @@ def simulate(
 ) -> None:
     """Predict a step's time, what limits it, and each worker's memory."""
     from nestc_dsl import load
-    from nestc_runtime.plan.timeline import trace_text
+    from nestc_runtime.plan.timeline.chrome import trace_text
 
     sources = Sources(cluster, workers, data, calibrate, ranks, device, text_options(header, quote))
     inputs = [file, cluster, plan, *(Path(each) for each in (costs, data) if each)]

@@ -26,7 +26,7 @@ from nestc_runtime.data.paths import local_files
 from nestc_runtime.errors import NestError
 from nestc_runtime.job.folder import Report
 from nestc_runtime.job.tasks import KEEP, Training
-from nestc_runtime.plan.timeline import Breakdown
+from nestc_runtime.plan.timeline.breakdown import Breakdown
 
 
 def train(

@@ -83,7 +83,7 @@ def drawn_afterwards(
         return
     from nestc.drawing.files import write_drawing
     from nestc.drawing.subjects import from_trace
-    from nestc_runtime.plan.timeline import read_trace
+    from nestc_runtime.plan.timeline.chrome import read_trace
 
     with tempfile.TemporaryDirectory(prefix="nestc-") as scratch:
         yield (trace := Path(scratch) / "trace.json")
@@ -99,13 +99,13 @@ def _refuse(beside: str, options: dict[str, object]) -> None:
 
 def _of_trace(file: Path, steps: int | None, first: int | None) -> "Drawing":
     from nestc.drawing.subjects import from_trace
-    from nestc_runtime.plan.timeline import read_trace
+    from nestc_runtime.plan.timeline.chrome import read_trace
 
     return from_trace(read_trace(file), None, steps, first)
 
 
 def _of_plan(file: Path, costs: str | None, steps: int | None) -> "Drawing":
-    from nestc.drawing.timing import of_plan
+    from nestc.drawing.subjects import of_plan
     from nestc.simulator.costs import read_costs
     from nestc_runtime.plan import read_plan
 
@@ -125,7 +125,7 @@ def _of_program(
     from nestc_dsl import load
 
     program, machines = load(file, overrides(settings)), read_cluster(cluster)
-    from nestc.drawing.timing import NOMINAL_COSTS, of_program
+    from nestc.drawing.subjects import NOMINAL_COSTS, of_program
     from nestc.simulator.costs import read_costs
     from nestc.simulator.memory import DoesNotFit
 

@@ -9,7 +9,8 @@ from typing import NamedTuple
 from nestc.drawing.model import Drawing, Panel
 from nestc.drawing.words import effects, milliseconds, share_name
 from nestc_runtime.plan import Operation, Plan, batch_name
-from nestc_runtime.plan.timeline import Category, Exposure, Span, exposures
+from nestc_runtime.plan.timeline.breakdown import Category, Exposure, exposures
+from nestc_runtime.plan.timeline.model import Span
 
 COLOURS = 7  # for batches, in turn
 

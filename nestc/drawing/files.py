@@ -6,14 +6,14 @@ from collections.abc import Callable
 from pathlib import Path
 
 from nestc.drawing import words
-from nestc.drawing.graph_svg import graph_svg
-from nestc.drawing.graphs import model_graph, stage_graph
+from nestc.drawing.graphs import graph_svg, model_graph, stage_graph
 from nestc.drawing.markup import template
 from nestc.drawing.model import Drawing
 from nestc.drawing.timeline_svg import timeline_svg
 from nestc_runtime.core.whole_files import write_text
 from nestc_runtime.plan import format_plan
-from nestc_runtime.plan.timeline import Category, chrome_trace
+from nestc_runtime.plan.timeline.breakdown import Category
+from nestc_runtime.plan.timeline.chrome import chrome_trace
 
 
 def _chrome(drawing: Drawing) -> str:

@@ -7,7 +7,8 @@ from nestc.prover import Counterexample, Proof
 from nestc.scheduler.sharding import Choice
 from nestc_dsl.program import Program
 from nestc_runtime.plan import Plan
-from nestc_runtime.plan.timeline import Breakdown, Timeline
+from nestc_runtime.plan.timeline.breakdown import Breakdown
+from nestc_runtime.plan.timeline.model import Timeline
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,26 @@
-"""Chooses what to show of a simulated run, a measured one, or a plan that is refuted."""
+"""Makes the `Drawing` of a program, a plan, a measured run or a counterexample."""
 
+from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise
+from pathlib import Path
 
 import networkx as nx
 
+from nestc.cluster import Cluster
+from nestc.compiler import proved_plan
 from nestc.drawing.model import Drawing, Panel
-from nestc.prover import Counterexample, Proof, prove
+from nestc.prover import Counterexample, Proof, Refuted, prove
 from nestc.prover.separability import with_separability
-from nestc.simulator.prediction import Estimate
+from nestc.scheduler import Settings, dependency_graph, schedule, settings_for
+from nestc.simulator.costs import Costs, work_from
+from nestc.simulator.memory import DoesNotFit
+from nestc.simulator.prediction import Estimate, Simulator, predict, unpipelined
 from nestc_dsl.program import Program
 from nestc_runtime.errors import NestError
-from nestc_runtime.plan import Operation, Plan
-from nestc_runtime.plan.timeline import Span, Timeline, breakdown, issued_predecessors
+from nestc_runtime.plan import Kind, Operation, Plan, read_plan
+from nestc_runtime.plan.timeline.breakdown import breakdown
+from nestc_runtime.plan.timeline.model import Span, Timeline, issued_predecessors
 
 STEPS = 2
 _MOST_STEPS = 6  # that are shown only so that a whole unpipelined step fits beside them
@@ -23,8 +31,65 @@ _AROUND = 3  # iterations that a failing run has before and after its events
 
 _Job = tuple[Operation, int]
 
+# Made up, so that every stage is wide enough to see and the dense work is the longest.
+NOMINAL_COSTS: Costs = {
+    Kind.BALANCE: 2,
+    Kind.PREFETCH: 12,
+    Kind.H2D: 6,
+    Kind.ROUTE: 4,
+    Kind.RETRIEVE: 12,
+    Kind.SYNC: 2,
+    Kind.ROWS: 12,
+    Kind.DENSE: 40,
+    Kind.GRADIENTS: 12,
+    Kind.ALLREDUCE: 2,
+    Kind.UPDATE: 2,
+    Kind.WRITEBACK: 8,
+}
 
-def simulated(
+
+def of_program(
+    program: Program,
+    plan_path: Path | None,
+    cluster: Cluster,
+    costs: Costs | None,
+    steps: int | None,
+) -> Drawing:
+    settings, simulator = settings_for(program, cluster), Simulator(cluster)
+
+    def timed(program: Program, plan_path: Path | None = None) -> Estimate:
+        if costs is None:
+            return simulator.predict(program, plan_path)
+        return simulator.from_costs(program, costs, plan_path)
+
+    try:
+        plan, proof = proved_plan(program, settings, plan_path)
+    except Refuted as error:
+        if plan_path is None:
+            raise
+        drawing = refuted(read_plan(plan_path), error.counterexample)
+    else:
+        beside = None
+        with suppress(DoesNotFit):  # one micro-batch holds all the activations at once
+            beside = timed(unpipelined(program)) if _is_pipelined(plan) else None
+        workers = f"simulated on {cluster.workers:,} worker{'' if cluster.workers == 1 else 's'}"
+        source = workers if costs is None else _source(costs)
+        drawing = _simulated(timed(program, plan_path), beside, proof, source, steps)
+    return replace(drawing, program=program, sharding=settings.sharding)
+
+
+def of_plan(plan: Plan, costs: Costs | None, steps: int | None) -> Drawing:
+    try:
+        proof = with_separability(prove(plan), None)
+    except Refuted as error:
+        return refuted(plan, error.counterexample)
+    costs = NOMINAL_COSTS if costs is None else costs
+    plain = _unpipelined(plan) if _is_pipelined(plan) else None
+    beside = predict(plain, work_from(costs, plain)) if plain else None
+    return _simulated(predict(plan, work_from(costs, plan)), beside, proof, _source(costs), steps)
+
+
+def _simulated(
     prediction: Estimate,
     unpipelined: Estimate | None,
     proof: Proof,
@@ -57,7 +122,7 @@ def from_trace(
 
 
 def refuted(plan: Plan, counterexample: Counterexample) -> Drawing:
-    timeline = failing_run(plan, counterexample)
+    timeline = _failing_run(plan, counterexample)
     events = (timeline.find(0, event.operation, event.batch) for event in counterexample.events)
     shown = list(filter(None, events)) or timeline.between(0, 0).spans
     start = min((span.start for span in shown), default=0)
@@ -67,7 +132,7 @@ def refuted(plan: Plan, counterexample: Counterexample) -> Drawing:
     return _with_margin(Drawing(panel, ms, "refuted; widths are not times", counterexample))
 
 
-def is_pipelined(plan: Plan) -> bool:
+def _is_pipelined(plan: Plan) -> bool:
     return _looks_ahead(plan) or plan.micro_batches > 1
 
 
@@ -98,7 +163,7 @@ def _with_margin(drawing: Drawing) -> Drawing:
     return replace(drawing, ms=max((1 + _MARGIN) * drawing.ms, _LEAST_MS))
 
 
-def failing_run(plan: Plan, counterexample: Counterexample) -> Timeline:
+def _failing_run(plan: Plan, counterexample: Counterexample) -> Timeline:
     """A run in which the counterexample's events happen in their order.
 
     Simulating the plan would not show it, since a race is lost only when an operation is late.
@@ -128,3 +193,14 @@ def _unrolled(plan: Plan, iterations: range) -> "nx.DiGraph[_Job]":
             if earlier in order:
                 order.add_edge(earlier, job)
     return order
+
+
+def _source(costs: Costs) -> str:
+    return f"simulated from {'made-up costs' if costs is NOMINAL_COSTS else 'the costs given'}"
+
+
+def _unpipelined(plan: Plan) -> Plan:
+    """The compiler's unpipelined plan for a program with the same needs as this plan's."""
+    clips, merges = (bool(plan.of_kind(kind)) for kind in (Kind.NORM, Kind.MERGE))
+    settings = Settings(plan.name, lookahead=0, clips=clips, tables=plan.tables, replicates=merges)
+    return schedule(dependency_graph(settings), settings)

@@ -10,7 +10,7 @@ from nestc.drawing.markup import printable, ticks
 from nestc.drawing.model import Drawing
 from nestc.drawing.words import fractions, milliseconds, share_name, story
 from nestc.prover import Counterexample
-from nestc_runtime.plan.timeline import Category
+from nestc_runtime.plan.timeline.breakdown import Category
 
 NARROWEST = 40
 ASCII = str.maketrans("│▼▲░µ…", "|v^:u.")

@@ -10,7 +10,7 @@ from nestc.drawing.markup import CHARACTER, arrowhead, box, details, path, pictu
 from nestc.drawing.model import Drawing
 from nestc.drawing.words import fractions, milliseconds, share_name, story
 from nestc.prover import Counterexample
-from nestc_runtime.plan.timeline import Category
+from nestc_runtime.plan.timeline.breakdown import Category
 
 _WIDTH, _PAD, _LEFT, _RIGHT = 1100, 20, 92, 1080
 _LANE, _BAR, _WINDOW_TITLE = 32, 19, 14

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from nestc.prover import Counterexample
 from nestc_runtime.plan import Buffer, Mode, Operation, Plan, accesses
-from nestc_runtime.plan.timeline import Breakdown, Category
+from nestc_runtime.plan.timeline.breakdown import Breakdown, Category
 
 
 def milliseconds(ms: float) -> str:

@@ -8,7 +8,7 @@ from enum import StrEnum
 
 from nestc_runtime.errors import PlanError
 from nestc_runtime.plan import Operation, Plan
-from nestc_runtime.plan.timeline import Span, Timeline, predecessors
+from nestc_runtime.plan.timeline.model import Span, Timeline, predecessors
 
 _WINDOW = 12  # iterations over which a run is judged steady: any period that divides it is exact
 _MAX_SPANS = 20_000

@@ -21,7 +21,8 @@ from nestc_codegen.lower import lower
 from nestc_dsl.program import Program
 from nestc_runtime.job.findings import Probe, Survey
 from nestc_runtime.plan import Operation, Plan
-from nestc_runtime.plan.timeline import Breakdown, Timeline, breakdown
+from nestc_runtime.plan.timeline.breakdown import Breakdown, breakdown
+from nestc_runtime.plan.timeline.model import Timeline
 
 
 @dataclass(frozen=True)

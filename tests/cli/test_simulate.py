@@ -7,7 +7,7 @@ import pytest
 
 from nestc_dsl import load, parse
 from nestc_runtime.data import generated
-from nestc_runtime.plan.timeline import read_trace
+from nestc_runtime.plan.timeline.chrome import read_trace
 
 PLAIN = "--set lookahead=0 --set micro_batches=1"
 

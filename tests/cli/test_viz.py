@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 import pytest
 
 from nestc_runtime.data import generated
-from nestc_runtime.plan.timeline import read_trace, trace_text
+from nestc_runtime.plan.timeline.chrome import read_trace, trace_text
 from tests.support import drawings
 
 ROOT = drawings.EXAMPLES.parent

@@ -4,8 +4,7 @@ from xml.etree import ElementTree
 import networkx as nx
 import pytest
 
-from nestc.drawing.graph_svg import graph_svg
-from nestc.drawing.graphs import model_graph, stage_graph
+from nestc.drawing.graphs import graph_svg, model_graph, stage_graph
 from nestc_dsl import load
 from tests.support.drawings import EXAMPLES
 from tests.support.plans import FORMS, golden_plan

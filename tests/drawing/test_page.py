@@ -8,7 +8,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from nestc.cluster import DEFAULT_CLUSTER
 from nestc.drawing.files import write_drawing
-from nestc.drawing.timing import NOMINAL_COSTS, of_program
+from nestc.drawing.subjects import NOMINAL_COSTS, of_program
 from nestc_dsl import load, parse
 from tests.support import drawings
 

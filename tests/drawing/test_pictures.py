@@ -7,12 +7,12 @@ import pytest
 from nestc.drawing.chart import charts
 from nestc.drawing.files import write_drawing
 from nestc.drawing.markup import ticks
-from nestc.drawing.subjects import from_trace, refuted
+from nestc.drawing.subjects import from_trace, of_plan, refuted
 from nestc.drawing.terminal import terminal_text
 from nestc.drawing.timeline_svg import timeline_svg
-from nestc.drawing.timing import of_plan
 from nestc_runtime.plan import Kind, parse_plan
-from nestc_runtime.plan.timeline import Category, Timeline
+from nestc_runtime.plan.timeline.breakdown import Category
+from nestc_runtime.plan.timeline.model import Timeline
 from tests.support import drawings
 from tests.support.plans import FORMS, golden_plan, refutation, without_wait
 

@@ -10,7 +10,7 @@ from nestc.simulator.prediction import Simulator, predict
 from nestc_dsl import load
 from nestc_runtime.errors import PlanError
 from nestc_runtime.plan import Kind, parse_plan
-from nestc_runtime.plan.timeline import Category
+from nestc_runtime.plan.timeline.breakdown import Category
 
 FIVE_STAGES = ("prefetch", "h2d", "route", "retrieve", "dense")
 

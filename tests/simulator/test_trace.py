@@ -7,7 +7,9 @@ import pytest
 
 from nestc_runtime.errors import NestError
 from nestc_runtime.plan import Kind, parse_plan
-from nestc_runtime.plan.timeline import Category, Span, Timeline, breakdown, read_trace
+from nestc_runtime.plan.timeline.breakdown import Category, breakdown
+from nestc_runtime.plan.timeline.chrome import read_trace
+from nestc_runtime.plan.timeline.model import Span, Timeline
 from nestc_runtime.training import tracing
 from tests.support import reference
 from tests.support.ranks import build, on_ranks

@@ -3,12 +3,11 @@
 from dataclasses import replace
 from pathlib import Path
 
-from nestc.drawing.subjects import from_trace
-from nestc.drawing.timing import NOMINAL_COSTS, of_plan
+from nestc.drawing.subjects import NOMINAL_COSTS, from_trace, of_plan
 from nestc.simulator.costs import work_from
 from nestc.simulator.prediction import predict
 from nestc_runtime.plan import Kind, read_plan
-from nestc_runtime.plan.timeline import Timeline
+from nestc_runtime.plan.timeline.model import Timeline
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 PLANS = sorted(path.stem for path in (EXAMPLES / "plans").glob("*.plan"))

@@ -15,7 +15,7 @@ from nestc_runtime.devices import Device
 from nestc_runtime.distributed.network import Network
 from nestc_runtime.job.findings import Probe, Timing
 from nestc_runtime.plan import Operation
-from nestc_runtime.plan.timeline import Timeline
+from nestc_runtime.plan.timeline.model import Timeline
 from nestc_runtime.training.trainer import Trainer
 
 # A second, smaller batch tells the cost of starting an operation from that of its size.

@@ -11,7 +11,8 @@ import torch
 from nestc_runtime.devices.base import Device, Mark
 from nestc_runtime.distributed.network import Network
 from nestc_runtime.plan import Operation, Plan
-from nestc_runtime.plan.timeline import Breakdown, Span, Timeline, breakdown
+from nestc_runtime.plan.timeline.breakdown import Breakdown, breakdown
+from nestc_runtime.plan.timeline.model import Span, Timeline
 
 KEPT_STEPS = 100  # the last ones, so that a long run's trace stays small
 _CLOCK_ROUNDS = 9

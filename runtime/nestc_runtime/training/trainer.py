@@ -26,7 +26,8 @@ from nestc_runtime.model.metrics.evaluation import Evaluator
 from nestc_runtime.model.package import LoadedPackage, forget_if_recompiled
 from nestc_runtime.model.ranking import with_top_k
 from nestc_runtime.model.sharded import ShardedModel
-from nestc_runtime.plan.timeline import Timeline, trace_text
+from nestc_runtime.plan.timeline.chrome import trace_text
+from nestc_runtime.plan.timeline.model import Timeline
 from nestc_runtime.training.learning_rate import warn_if_rate_is_zero
 from nestc_runtime.training.pipeline import Pipeline
 from nestc_runtime.training.stages.predictions import in_order
