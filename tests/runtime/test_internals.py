@@ -81,7 +81,9 @@ def private_uses(texts):
     defined, used = set(PYTHONS_OWN), set()
     for node in (node for text in texts for node in ast.walk(ast.parse(text))):
         match node:
-            case ast.FunctionDef(name) | ast.ClassDef(name) | ast.Name(name, ast.Store()):
+            case ast.FunctionDef(name) | ast.AsyncFunctionDef(name):
+                defined.add(name)
+            case ast.ClassDef(name) | ast.Name(name, ast.Store()):
                 defined.add(name)
             case ast.Attribute(ast.Name("self" | "cls"), name, ast.Store()):
                 defined.add(name)
