@@ -46,6 +46,30 @@ def test_the_tasks_of_srun_train_one_model(program):
     assert (json.loads(first)["ranks"], status, second) == (2, 0, ("", 0))
 
 
+GROUPS = """\
+import torch, parity
+from nestc_runtime.devices import VirtualDevice
+
+with parity.Trainer(device=VirtualDevice(kernels="host")) as trainer:
+    first = trainer.state_dict()
+    list(trainer.train(torch.load("shares.pt")[trainer.rank]))
+    torch.save((first, trainer.state_dict() | trainer.optimizer_state()), f"{trainer.rank}.pt")
+    print(*trainer._model.network._subgroups)
+"""
+
+
+def test_groups_train_exactly_on_communicators_of_their_own():
+    package = build(reference.program(), groups=2, shard="rows", early_rows="true")
+    folder, batches = Path(package.__file__).parents[1], reference.global_batches(4)
+    (folder / "groups.py").write_text(GROUPS)
+    torch.save(reference.shares(batches, 4, seed=1), folder / "shares.pt")
+    outcomes = as_tasks_of_srun(["groups.py"], 4, cwd=folder)
+    assert outcomes[3] == ("range(2, 4) range(1, 4, 2)\n", 0)
+    for rank in range(4):
+        first, state = torch.load(folder / f"{rank}.pt")
+        reference.assert_same_state(state, reference.after(first, batches))
+
+
 FORKING = """\
 import os, sys, torch
 import parity

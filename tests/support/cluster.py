@@ -54,7 +54,7 @@ class Echo:
         return self._note("send", [peer], tensors[0])
 
     def recv(self, tensors, peer, tag):
-        tensors[0].fill_(1)
+        tensors[0].zero_()
         return self._note("recv", [peer], tensors[0])
 
     def _note(self, kind, peers, tensor):

@@ -39,16 +39,20 @@ class DeviceNetwork(Network):
             self.close()
             raise
 
-    def divide(self, parts: Sequence[range]) -> None:
+    def divide(self, span: int) -> None:
         """NCCL's all-to-all posts a transfer for every rank of a communicator, even an empty one.
 
         So each part gets its own, unless the user has given the one group to be used.
         """
-        own = next(part for part in parts if self.rank in part)
-        if self._owned and 1 < len(own) < self.size and own not in self._subgroups:
-            self._subgroups[own] = groups.new_subgroup(parts, self.backend, self._timeout)
-            self._owned.append(self._subgroups[own])
-            self.test(own)
+        if not (self._owned and 1 < span < self.size):
+            return
+        copies = [range(first, first + span) for first in range(0, self.size, span)]
+        replicas = [range(first, self.size, span) for first in range(span)]
+        for parts in (copies, replicas):
+            if (own := next(part for part in parts if self.rank in part)) not in self._subgroups:
+                self._subgroups[own] = groups.new_subgroup(parts, self.backend, self._timeout)
+                self._owned.append(self._subgroups[own])
+                self.test(own)
 
     def exchange(
         self,

@@ -68,8 +68,8 @@ class Network:
             network.all_gather_text("")  # connects now: gloo would not notice a death before that
         return network
 
-    def divide(self, parts: Sequence[range]) -> None:
-        """Prepares for exchanges within each of these parts, which hold every rank once."""
+    def divide(self, span: int) -> None:
+        """Prepares for exchanges among each `span` consecutive ranks, and among every `span`th."""
 
     def exchange(
         self,
@@ -81,7 +81,7 @@ class Network:
     ) -> None:
         """All-to-all along the first dimension, with a size for every rank.
 
-        `among` is this rank's part in a `divide`, and promises that all other sizes are 0.
+        `among` is one of this rank's parts in a `divide`, and promises that all other sizes are 0.
         """
         outgoing, incoming = send.split(list(send_sizes)), receive.split(list(receive_sizes))
         peers = [(self.rank + turn) % self.size for turn in range(1, self.size)]

@@ -42,6 +42,7 @@ class ShardedModel:
         self.package, self.device, self.network = package, device, network
         self.dense = self._dense_model(seed)
         spec, placement = self.spec, Placement(self.spec, network.size, network.rank)
+        network.divide(len(placement.copy_ranks))
         with device.blocking():
             self.shard = Shard(
                 spec.groups, package.host_kernels, placement, network.rank, seed, device.location

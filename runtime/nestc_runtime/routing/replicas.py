@@ -30,10 +30,13 @@ def with_unions(
     own = {g: asked[g].distinct.unpadded().keys for g in placement.copied if g in asked}
     if not own:
         return dict(asked)
-    sent, ones = np.zeros((placement.ranks, len(own)), np.int64), np.ones(placement.ranks, np.int64)
+    among = max(map(placement.replica_ranks, own), key=len)  # all ranks, if one is replicated
+    exchange, peers = replace(exchange, among=among), slice(among.start, among.stop, among.step)
+    sent, received = np.zeros((2, placement.ranks, len(own)), np.int64)
+    ones = np.bincount(among, minlength=placement.ranks)
     for place, (group, rows) in enumerate(own.items()):
         sent[placement.replica_ranks(group), place] = len(rows)
-    received = exchange.network.exchanged(sent, ones, ones)
+    received[peers] = exchange.network.exchanged(sent[peers], ones, ones, among)
     tiled = (rows.repeat(len(placement.replica_ranks(group))) for group, rows in own.items())
     heard = exchange(list(map(Column, tiled, sent.T, received.T)))
     unions = {g: backend.distinct(rows).unpadded() for g, rows in zip(own, heard, strict=True)}

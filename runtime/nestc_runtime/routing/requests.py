@@ -128,6 +128,7 @@ class ColumnExchange:
 
     network: Network
     dtype: torch.dtype  # on the wire
+    among: range  # the only ranks that send or receive any
 
     def __call__(self, columns: Sequence[Column]) -> list[Tensor]:
         if self.network.size == 1 or not columns:
@@ -137,6 +138,6 @@ class ColumnExchange:
         sent, received = (np.stack(x, 1) for x in list(zip(*columns, strict=True))[1:])
         receive = send.new_empty(int(received.sum()), dtype=self.dtype)
         sizes = sent.sum(1).tolist(), received.sum(1).tolist()
-        self.network.exchange(send.to(self.dtype), sizes[0], receive, sizes[1])
+        self.network.exchange(send.to(self.dtype), sizes[0], receive, sizes[1], self.among)
         arrived = receive.long().split_with_sizes(received.ravel().tolist())
         return [torch.cat(arrived[place :: len(columns)]) for place in range(len(columns))]

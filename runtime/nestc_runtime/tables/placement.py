@@ -41,6 +41,8 @@ class Placement:
         self.group_of = {t.name: n for n, group in enumerate(spec.groups) for t in group.tables}
         self.rows = {t.name: t.rows for group in spec.groups for t in group.tables}
         span = ranks // copies_on(ranks, spec.copies)
+        self.copy_ranks = range(rank - rank % span, rank - rank % span + span)
+        """The ranks that share this rank's copy of the tables, and so all that it asks for rows."""
         self._spans = [1 if group.shard == "replicated" else span for group in spec.groups]
         spans = enumerate(self._spans)
         self.copied = [n for n, among in spans if among < ranks and self.gradient_widths[n]]

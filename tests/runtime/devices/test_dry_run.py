@@ -1,18 +1,22 @@
-"""One rank among 1,536, on torch's fake process group, which checks sizes but moves no data."""
+"""One rank among 8 and one among 1,536, in a cluster whose peers echo what they are sent."""
 
 import tracemalloc
+from collections import Counter
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 import torch
-import torch.distributed as dist
-from torch.testing._internal.distributed.fake_pg import FakeStore
 
+from nestc_runtime.checkpoints import parts, saving
 from nestc_runtime.devices import VirtualDevice
 from nestc_runtime.distributed.network import Network
+from nestc_runtime.job.votes import Votes
 from nestc_runtime.training.engine.memory import Memory
+from tests.support.cluster import one_rank_among
 from tests.support.ranks import build
 
+SIZES = 8, 1536
 ROWS_A_RANK, SAMPLES_A_RANK, TOKENS, DIM = 4000, 256, 8, 64
 PROGRAM = f"""
 pipeline dry_run
@@ -26,30 +30,21 @@ schedule {{ micro_batches = 4 }}
 """
 
 
-class Echo:
-    """The fake group, in a cluster where every peer sends this rank what this rank sends it."""
+def trainer_of(sharing, **settings):
+    """For a table that fills that many ranks."""
+    package = build(PROGRAM, RANKS=sharing, **settings)
+    return package.Trainer(0, VirtualDevice(kernels="host"))
 
-    def __init__(self):
-        self._fake, self.sent = dist.group.WORLD, []
 
-    def __getattr__(self, name):
-        return getattr(self._fake, name)
-
-    def alltoall_base(self, receive, send, *sizes_and_options):
-        work = self._fake.alltoall_base(receive, send, *sizes_and_options)
-        receive.copy_(send)
-        self.sent.append(send.nbytes)
-        return work
-
-    def _allgather_base(self, whole, own, options):
-        self.sent.append(own.nbytes)
-        work = self._fake._allgather_base(whole, own, options)
-        whole.view(-1, len(own)).copy_(own)
-        return work
-
-    def allreduce(self, tensors, options):
-        self.sent.append(tensors[0].nbytes)
-        return self._fake.allreduce(tensors, options)
+def calls_in(trainer, cluster, steps):
+    rows = trainer.spec.groups[0].tables[0].rows
+    ids = torch.randperm(rows, generator=torch.Generator().manual_seed(0))
+    history = ids[: SAMPLES_A_RANK * TOKENS].clone(), torch.full((SAMPLES_A_RANK,), TOKENS)
+    batches = [{"history": history, "label": torch.ones(SAMPLES_A_RANK)}] * steps
+    cluster.calls.clear()
+    samples = [step.samples for step in trainer.train(batches)]
+    assert samples == [SAMPLES_A_RANK * trainer.world_size] * steps
+    return list(cluster.calls)
 
 
 @dataclass
@@ -60,48 +55,94 @@ class Cost:
     host: int  # bytes at the peak, in Python's objects and numpy's arrays
 
 
-def dry_run(ranks, monkeypatch):
-    package, reserved = build(PROGRAM, RANKS=ranks), {}
-    ids = torch.randperm(ranks * ROWS_A_RANK, generator=torch.Generator().manual_seed(0))
-    history = ids[: SAMPLES_A_RANK * TOKENS].clone(), torch.full((SAMPLES_A_RANK,), TOKENS)
-    batch = {"history": history, "label": torch.ones(SAMPLES_A_RANK)}
+def cost_of_a_step(ranks, monkeypatch):
+    reserved = {}
 
     def reserve(memory, name, size, reserve=Memory._reserve):
         reserved[memory, name] = size
         return reserve(memory, name, size)
 
-    dist.init_process_group("fake", store=FakeStore(), rank=5, world_size=ranks)
-    try:
-        with monkeypatch.context() as patch:
-            patch.setattr(Network, "test", lambda _: None)  # an echo rightly fails it
-            patch.setattr(
-                "nestc_runtime.tables.memory.refuse_too_large", lambda *_: None
-            )  # one host
-            patch.setattr(Memory, "_reserve", reserve)
-            group = Echo()
-            with package.Trainer(0, VirtualDevice(kernels="host"), group=group) as trainer:
-                short = sent_in(trainer, group, [batch] * 2)
-                tracemalloc.start()
-                long = sent_in(trainer, group, [batch] * 6)
+    with one_rank_among(ranks, monkeypatch) as cluster, monkeypatch.context() as patch:
+        patch.setattr(Memory, "_reserve", reserve)
+        with trainer_of(ranks) as trainer:
+            short = [call.nbytes for call in calls_in(trainer, cluster, 2)]
+            tracemalloc.start()
+            try:
+                long = [call.nbytes for call in calls_in(trainer, cluster, 6)]
                 _, peak = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
-        dist.destroy_process_group()
+            finally:
+                tracemalloc.stop()
     a_step = [(measure(long) - measure(short)) // 4 for measure in (len, sum)]
     return Cost(*a_step, sum(reserved.values()), peak)
 
 
-def sent_in(trainer, group, batches):
-    group.sent = []
-    samples = [step.samples for step in trainer.train(batches)]
-    assert samples == [SAMPLES_A_RANK * trainer.world_size] * len(batches)
-    return group.sent
-
-
 @pytest.mark.slow
 def test_only_the_split_lists_grow_with_the_cluster(monkeypatch):
-    small, large = (dry_run(ranks, monkeypatch) for ranks in (8, 1536))
+    small, large = (cost_of_a_step(ranks, monkeypatch) for ranks in SIZES)
     assert large.collectives == small.collectives > 0
     assert large.device <= 1.02 * small.device
     assert large.sent - small.sent <= 1536 * 64  # a few words for each peer; one row is 256 bytes
     assert large.host - small.host <= 1536 * 1024  # those, for every micro-batch in flight
+
+
+@pytest.mark.parametrize("ranks", SIZES)
+def test_a_vote_takes_at_most_three_sockets_and_nine_transfers(ranks, monkeypatch):
+    for rank in (0, 1, 5, ranks // 2 + 1, ranks - 1):
+        with one_rank_among(ranks, monkeypatch, rank) as cluster:
+            votes = Votes(Network.join())
+            cluster.calls.clear()
+            votes.after_step(save_is_due=True)
+        assert [group.is_meshed for group in cluster.groups] == [False]
+        assert 1 <= len({peer for call in cluster.calls for peer in call.peers}) <= 3
+        assert len(cluster.calls) <= 9
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [16, 1536])
+def test_with_groups_a_rank_exchanges_only_with_its_copy_and_its_replicas(ranks, monkeypatch):
+    # An echo adds the padding of one share to the gradients of another, so it must not be poison.
+    monkeypatch.setattr(VirtualDevice, "recycle", lambda _, memory: memory.zero_())
+    settings = {"groups": ranks // 8, "shard": "rows", "early_rows": "true"}
+    with one_rank_among(ranks, monkeypatch, 13) as cluster, trainer_of(8, **settings) as trainer:
+        peers = Counter(call.peers for call in calls_in(trainer, cluster, 2))
+    copy, replicas = tuple(range(8, 16)), tuple(range(5, ranks, 8))
+    assert set(peers) == {(), copy, replicas}
+    assert peers[replicas] == 2 * 4, "a step agrees on its rows in two, and adds them up in two"
+
+
+def checkpoint_costs(ranks, folder, monkeypatch):
+    """Rank 0's collectives in a save and a load, and the parts that it opens."""
+    opened, together = [], saving.together
+
+    def with_peers(network, failing, work):
+        """The others' parts hold rank 0's rows too, so reading one would only be a waste."""
+        own = together(network, failing, work)[0]
+        written = [own]
+        for rank in range(1, ranks):
+            written.append([])
+            for part in (part for part in own if part["rows"]):
+                file = part["file"].replace("rank-0", f"rank-{rank}")
+                (folder / file).hardlink_to(folder / part["file"])
+                written[-1].append(part | {"file": file})
+        return written
+
+    def noting(read):
+        return lambda folder, part, *kind: opened.append(part.file) or read(folder, part, *kind)
+
+    with one_rank_among(ranks, monkeypatch, 0) as cluster, monkeypatch.context() as patch:
+        patch.setattr(saving, "together", with_peers)
+        for name in ("check_content", "read_part"):
+            patch.setattr(parts, name, noting(getattr(parts, name)))
+        with trainer_of(ranks) as trainer:
+            trainer.save(folder)
+            trainer.load(folder)
+    assert len(list(folder.glob("*/rank-*"))) == ranks
+    assert not any(call.peers for call in cluster.calls), "all are true collectives"
+    return len(cluster.calls), [Path(file).name for file in opened]
+
+
+@pytest.mark.slow
+def test_a_checkpoint_costs_a_rank_the_same_collectives_and_files(tmp_path, monkeypatch):
+    small, large = (checkpoint_costs(n, tmp_path / str(n), monkeypatch) for n in SIZES)
+    assert small == large
+    assert len(set(large[1])) == 2, "its own rows, and the dense weights"

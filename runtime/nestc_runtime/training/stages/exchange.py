@@ -41,7 +41,8 @@ def send_rows(
                 kernels.gather_sums(held[group].weights, lists, outgoing, offsets)
             case Send(Tensor() as places, offsets):
                 kernels.gather(held[group].weights, places, outgoing, offsets)
-    network.exchange(*sending.pieces(outgoing, part), *receiving.pieces(incoming, part))
+    among = task.setup.placement.copy_ranks
+    network.exchange(*sending.pieces(outgoing, part), *receiving.pieces(incoming, part), among)
 
 
 @stage_of(Kind.GRADIENTS, Kind.LATE)
@@ -56,7 +57,8 @@ def send_gradients(
     part = FIRST + (task.setup.plan.late_part if is_late else task.micro_batch)
     sending, receiving = owned.get().grads, owned.get().inbox
     incoming = inbox.open(lambda memory: memory.floats(receiving.size))
-    network.exchange(*sending.pieces(grads.get(), part), *receiving.pieces(incoming, part))
+    among = task.setup.placement.copy_ranks
+    network.exchange(*sending.pieces(grads.get(), part), *receiving.pieces(incoming, part), among)
 
 
 @stage_of(Kind.MERGE)
@@ -115,13 +117,10 @@ def _clip(sums: Sums, limit: float | None) -> Tensor:
 
 
 def _sum_among(ranks: range, vector: Tensor, spare: Tensor, network: Network) -> None:
-    """Each of them adds up one share and hands it round, so all get the same bits.
-
-    Two all-to-alls on the one communicator keep the single order of collectives that was proved.
-    """
+    """Each of them adds up one share and hands it round, so all get the same bits."""
     share = len(vector) // len(ranks)
     sizes = [share * (rank in ranks) for rank in range(network.size)]
-    network.exchange(vector, sizes, spare, sizes)
+    network.exchange(vector, sizes, spare, sizes, ranks)
     shares = spare.view(len(ranks), share)
     shares.copy_(shares.sum(0))
-    network.exchange(spare, sizes, vector, sizes)
+    network.exchange(spare, sizes, vector, sizes, ranks)

@@ -100,19 +100,26 @@ def index(
 
 
 def _exchange_headers(task: Task, batch: Prefetched, network: Network) -> Headers:
-    local, device, ones = batch.local, task.setup.device, [1] * network.size
+    """Counts go only to the ranks of this rank's copy, but every rank needs the facts."""
+    local, device, copy = batch.local, task.setup.device, task.setup.placement.copy_ranks
     facts = [local.has_batch, local.failure is not None, local.given, *batch.loss_items]
     shared = batch.staged.id_check, *device.indexing.upload([torch.tensor(facts)])
     counts = [each.counts for each in batch.staged.wanted.values()]
     told = torch.cat([*counts, *(x.expand(network.size, -1) for x in shared)], dim=1)
     both = told.expand(2, -1, -1).to(torch.int32, memory_format=torch.contiguous_format)
-    network.exchange(both[0], ones, both[1], ones)
+    ones = [0] * copy.start + [1] * len(copy) + [0] * (network.size - copy.stop)
+    sent, received = both[:, copy.start : copy.stop]
+    network.exchange(sent, ones, received, ones, copy)
+    if len(copy) < network.size:
+        common = slice(-sum(x.shape[-1] for x in shared), None)
+        both[1, :, common] = network.all_gather_stacked(both[0, 0, common])
     return device.download(both)
 
 
 def _exchange(task: Task, network: Network) -> ColumnExchange:
-    short = task.setup.placement.has_short_rows
-    return ColumnExchange(network, torch.int32 if short else torch.int64)
+    placement = task.setup.placement
+    dtype = torch.int32 if placement.has_short_rows else torch.int64
+    return ColumnExchange(network, dtype, placement.copy_ranks)
 
 
 def _own_failure(task: Task, batch: Prefetched) -> BaseException | None:
