@@ -34,9 +34,6 @@ class Echo:
     def size(self):
         return len(self._ranks)
 
-    def get_group_store(self):
-        return self._cluster.store
-
     def alltoall_base(self, receive, send, incoming, outgoing, options):
         assert len(incoming) == len(outgoing) == self.size()
         assert (sum(incoming), sum(outgoing)) == (len(receive), len(send))
@@ -89,6 +86,7 @@ def one_rank_among(ranks, monkeypatch, rank=5):
                 patch.setattr(module, "new_group", cluster.new_group)
             patch.setattr(dist, "destroy_process_group", cluster.destroyed.append)
             patch.setattr(internals, "abort_process_group", cluster.aborted.append)
+            patch.setattr(internals, "store_of_group", lambda _: cluster.store)
             patch.setattr(groups, "any_two_alike", lambda *_: False)
             patch.setattr(Network, "test", lambda *_: None)  # an echo rightly fails it
             patch.setattr("nestc_runtime.tables.memory._free_on_host", lambda: 2**62)  # one host

@@ -14,6 +14,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from nestc_runtime.core import internals
 from nestc_runtime.devices import Accelerator
 from nestc_runtime.errors import NetworkError
 
@@ -91,8 +92,8 @@ def explain_loss(
         return f"the connection to {_named(ranks)} was lost; look for the cause in its own output"
 
     def ask() -> None:
-        with suppress(AttributeError, RuntimeError):  # a bare backend has no store
-            store = group.get_group_store()
+        with suppress(KeyError, RuntimeError):  # a group that torch did not make has no store
+            store = internals.store_of_group(group)
             verdict = describe(_roll_call(store, group.rank(), others))
             verdicts.append(store.compare_set("nestc/verdict", "", verdict).decode())
 

@@ -3,6 +3,7 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -25,14 +26,14 @@ def on_networks(ranks, device, body, timeout=30):
         group = dist.ProcessGroup(store, rank, ranks)
         gloo = dist.ProcessGroupGloo(store, rank, ranks, timedelta(seconds=30))
         group._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, gloo)
-        groups.append(group)
+        groups[group] = "gloo", store
         network = Network.join(device(), 30, group)
         network._timeout = timedelta(seconds=timeout)
         joined.wait()
         return body(network, group)
 
-    groups = []
-    with ThreadPoolExecutor(ranks) as pool:
+    groups = dist.distributed_c10d._world.pg_map
+    with mock.patch.dict(groups), ThreadPoolExecutor(ranks) as pool:
         return [pool.submit(run, rank) for rank in range(ranks)]
 
 
