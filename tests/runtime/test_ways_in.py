@@ -7,6 +7,11 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
+from nestc_codegen.lower import lower
+from nestc_dsl import parse
+from nestc_runtime.batches.checking import checked
+from nestc_runtime.batches.snapshots import snapshot
+from nestc_runtime.data.hashing import bucket
 from nestc_runtime.errors import BatchError, StateError
 from tests.support.ranks import build
 from tests.support.resumable import PROGRAM, assert_same
@@ -104,3 +109,15 @@ def test_tables_load_under_torchrecs_names(trainer):
     assert_same([loaded["users.weight"], loaded["cities.weight"]], [users, cities])
     with pytest.raises(StateError, match=r"would both be `users\.weight`"):
         trainer.load_state_dict(theirs | {"users.weight": users}, strict=False)
+
+
+def test_padding_is_dropped_from_tensors_before_max_and_hash():
+    spec = lower(
+        parse(PROGRAM.replace("input seen", "input seen : ids(max = 3, hash = 7, padding = 0)\n#"))
+    )
+    padded = torch.tensor([[5, 7, 0, 0, 0], [1, 2, 0, 3, 4]])
+    for seen in (padded, (padded.flatten(), torch.tensor([5, 5]))):
+        batch = snapshot(PLAIN | {"seen": seen}, [each.name for each in spec.inputs])
+        lists = checked(batch, spec, spec.train).lists["seen"]
+        assert lists.values.tolist() == bucket([5, 7, 2, 3, 4], 7).tolist()
+        assert lists.lengths.tolist() == [2, 3]

@@ -13,7 +13,7 @@ from nestc_runtime.batches.snapshots import Array, Snapshot
 from nestc_runtime.core.arrays import Floats, starts_of
 from nestc_runtime.core.hashing import bucket
 from nestc_runtime.core.indexing.backend import TORCH, IndexBackend, index_kernel
-from nestc_runtime.core.jagged import Jagged
+from nestc_runtime.core.jagged import Jagged, cumulative
 from nestc_runtime.errors import BatchError
 from nestc_runtime.spec import Input, Pass, Spec
 
@@ -117,6 +117,8 @@ def _lists(declared: Input, value: _Value) -> tuple[Jagged, int]:
     if declared.kind == "id":
         values = _integers(name, _single_ids(name, value))
         return Jagged(values, torch.arange(len(values) + 1)), 1
+    if declared.padding is not None and not isinstance(value, tuple) and value.ndim == 2:
+        value = value.reshape(-1), np.full(len(value), value.shape[1])
     if not (isinstance(value, tuple) and len(value) == 2):
         raise BatchError(f"input `{name}` is a list of ids, so it must be (values, lengths)")
     values, lengths = _integers(name, value[0]), _integers(name, value[1]).numpy()
@@ -125,7 +127,14 @@ def _lists(declared: Input, value: _Value) -> tuple[Jagged, int]:
         raise BatchError(f"input `{name}` has lengths outside 0 to its {count} values")
     if starts[-1] != count:
         raise BatchError(f"input `{name}` has {count} values, but lengths that sum to {starts[-1]}")
-    return Jagged(values, torch.from_numpy(starts)), int(longest)
+    lists = Jagged(values, torch.from_numpy(starts))
+    return lists if declared.padding is None else _unpadded(lists, declared.padding), int(longest)
+
+
+def _unpadded(lists: Jagged, padding: int) -> Jagged:
+    """The host needs the new lengths, so for ids that are on a device already, this waits."""
+    kept = lists.values != padding
+    return Jagged(lists.values[kept], cumulative(kept.cpu())[lists.starts])
 
 
 def _single_ids(name: str, value: _Value) -> _Value:

@@ -13,7 +13,7 @@ from nestc_runtime.data.files import DataPath
 from nestc_runtime.data.json_lines import JsonLinesFile, is_json_lines
 from nestc_runtime.data.layout import Layout, find_layout
 from nestc_runtime.data.names import ColumnNames
-from nestc_runtime.data.other_formats import explain_format, refuse_sparse_rows
+from nestc_runtime.data.other_formats import explain_format, refuse_lookalikes
 from nestc_runtime.data.partitions import PartitionedFile, partition_values
 from nestc_runtime.data.request import Request
 from nestc_runtime.errors import DataError, NestWarning
@@ -94,7 +94,7 @@ class _Opener:
         inputs = tuple(each.name for each in (*request.declared, *request.needed))
         if not (inputs in self._layouts and self._layouts[inputs].suits(first)):
             if request.text.header is None:
-                refuse_sparse_rows(path, first)
+                refuse_lookalikes(path, first)
             self._layouts[inputs] = find_layout(path, first, request)
         return DelimitedFile(path, request, self._layouts[inputs], first)
 

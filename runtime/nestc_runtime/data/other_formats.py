@@ -28,6 +28,7 @@ _SIGNATURES = {
     rb'\s*(\[\s*\{\s*"|\{\s*\n\s*")': "one JSON document; write JSON Lines, as `jq -c '.[]'` does",
     rb"\s*\{u?'[^'\n]*':": "Python dicts; write each with json.dumps, one on a line",
 }
+_JSON_ROW = re.compile(r' *+\[? *+\{ *+"[^"]*+" *+:[^\t]*\}[,\]]? *+\n')
 _NUMBER = r"[+-]?[0-9.]++(?:e[+-]?[0-9]++)?"
 _TIME_OF_DAY = r"(?![0-9]{1,2}:[0-5][0-9](?::[0-5][0-9])?\s*$)"
 _SPARSE_ROWS = {
@@ -43,8 +44,15 @@ def explain_format(path: DataPath) -> DataError | None:
     return next((DataError(f"{path}: cannot be read, as it is {what}") for what in named), None)
 
 
-def refuse_sparse_rows(path: DataPath, first: Block) -> None:
-    """These are delimited text after a fashion, but each cell holds an id and its value."""
+def refuse_lookalikes(path: DataPath, first: Block) -> None:
+    """Formats that have separators too, and so could be taken for delimited text."""
+    if any(map(_JSON_ROW.fullmatch, islice(first.lines(), 3))):
+        cause = "it is JSON, but not JSON Lines; write one object on each line, and nothing else"
+        raise DataError(f"{path}: cannot be read, as {cause}")
+    _refuse_sparse_rows(path, first)
+
+
+def _refuse_sparse_rows(path: DataPath, first: Block) -> None:
     if b":" not in first.text[:_HEAD_BYTES]:
         return
     lines = [line for line in islice(first.lines(), _SAMPLE_LINES) if " " in line.strip()]
