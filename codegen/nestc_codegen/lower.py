@@ -7,7 +7,7 @@ from typing import cast
 
 from nestc_codegen.kernels import state_of
 from nestc_codegen.operations import LOWERINGS
-from nestc_codegen.passes import lower_ids, slices
+from nestc_codegen.passes import lower_ids, mask_slice, slices
 from nestc_codegen.prefixes import CachedPasses, cached_passes
 from nestc_dsl import program as ir
 from nestc_dsl.operations import OPERATIONS
@@ -32,7 +32,7 @@ def lower(program: ir.Program) -> Spec:
     train, evaluate, predict = (
         replace(each.needs, costs=_costs(program.needed_by(each.roots))) for each in slices(program)
     )
-    schedule, cached = program.train.lr_schedule, cached_passes(program)
+    schedule, cached, masks = program.train.lr_schedule, cached_passes(program), mask_slice(program)
     return Spec(
         name=program.name,
         inputs=_inputs(program),
@@ -52,6 +52,7 @@ def lower(program: ir.Program) -> Spec:
         lr_schedule=_call(schedule) if schedule else None,
         sample_group=program.sample_group,
         copies=program.schedule.groups,
+        masks=masks.needs if masks.roots else None,
         further_passes=_cached_needs(cached) if cached else {},
         prefixes=tuple(cached.extensions) if cached else (),
     )
@@ -114,7 +115,9 @@ def _call(call: ir.Call) -> Call:
 
 def _loss(loss: ir.Loss) -> Loss:
     tokens = loss.node.type.tokens
-    return Loss(loss.weight, lower_ids(tokens) if tokens else None, loss.name)
+    return Loss(
+        loss.weight, lower_ids(tokens) if tokens else None, loss.name, "mask" in loss.node.keywords
+    )
 
 
 def _metric(metric: ir.Metric) -> Metric:
@@ -140,7 +143,7 @@ def _groups(tables: Iterable[ir.Table]) -> tuple[Group, ...]:
         optimizer = table.optimizer.name, frozenset(table.optimizer.options.items())
         alone = table.name if table.rows is None else None  # its ids leave no room for others'
         storage = table.dtype, _store(table), table.shard or "rows", table.send or "rows"
-        key = table.dim, None if table.frozen else optimizer, storage, alone
+        key = table.dim, None if table.frozen else (optimizer, table.rounding), storage, alone
         alike.setdefault(key, []).append(table)
     return tuple(map(_group, alike.values()))
 
@@ -156,4 +159,4 @@ def _group(tables: list[ir.Table]) -> Group:
     members = tuple(Table(t.name, t.rows, _call(t.init), t.evict_after) for t in tables)
     state = state_of(optimizer, first.dim)
     storage = first.dtype, _store(first), first.frozen, first.shard or "rows", first.send or "rows"
-    return Group(first.dim, optimizer, state, members, *storage)
+    return Group(first.dim, optimizer, state, members, *storage, rounding=first.rounding)

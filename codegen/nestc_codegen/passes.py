@@ -7,7 +7,7 @@ from typing import cast
 from nestc_dsl import program as ir
 from nestc_dsl.operations import OPERATIONS
 from nestc_dsl.program import Node, Program
-from nestc_runtime.spec import Draw, Ids, Label, Lookup, Pass, Target
+from nestc_runtime.spec import Call, Derived, Draw, Ids, Label, Lookup, Pass, Target
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,12 @@ def slices(program: Program) -> tuple[Slice, Slice, Slice]:
         slice_of(program, (metric.node for metric in program.metrics)),
         slice_of(program, (output.node for output in program.outputs)),
     )
+
+
+def mask_slice(program: Program) -> Slice:
+    """The losses' masks alone, which need no weight and so can be counted ahead."""
+    masks = (loss.node.keywords.get("mask") for loss in program.losses)
+    return slice_of(program, filter(None, masks))
 
 
 def lower_ids(ids: ir.Ids) -> Ids:
@@ -62,21 +68,28 @@ def slice_of(program: Program, found: Iterable[Node], given: Collection[Node] = 
         aligned=tuple(dict.fromkeys(pairs)),
         labels=tuple(dict.fromkeys(label for node in reading for label in _labels(node))),
         draws=tuple(_draw(program, node) for node in nodes if node.op == "negatives"),
+        derived=tuple(_derived(node) for node in reached if node.op == "ids" and node.args),
     )
     return Slice(roots, nodes, {**lookups, **targets}, needs)
 
 
 def _ids(node: Node) -> Ids:
-    if node.op == "negatives":
+    if node.op in ("negatives", "input"):
         return Ids(str(node.options["name"]))
     return lower_ids(cast(ir.Index, node.type).ids)
 
 
 def input_of(node: Node) -> str | None:
     """The input that the node is, or is a part of."""
-    if node.op == "input":
-        return str(node.options["name"])
-    return _ids(node).input if node.op == "ids" else None
+    return _ids(node).input if node.op in ("input", "ids") else None
+
+
+def _derived(node: Node) -> Derived:
+    options = dict(node.options)
+    making, tokens = Call(str(options.pop("derivation")), options), node.type.tokens
+    sources = tuple(map(_ids, node.args))
+    repeated = tuple(_ids(source) for source in node.args if tokens and not source.type.tokens)
+    return Derived(_ids(node).input, making, sources, tokens and lower_ids(tokens), repeated)
 
 
 def _lookup(node: Node) -> Lookup | None:

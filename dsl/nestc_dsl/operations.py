@@ -1,9 +1,10 @@
 """Every operation of the dense graph. The language learns a new one from one entry here."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, cast
 
 from nestc_dsl import limits, sequence_shapes, shapes
 from nestc_dsl.options import (
@@ -19,6 +20,7 @@ from nestc_dsl.options import (
     or_unset,
     whole,
 )
+from nestc_dsl.program import Options
 
 Role: TypeAlias = Literal["function", "operator", "loss", "metric", "output", "implicit"]
 Target: TypeAlias = Literal["probability", "binary", "class"]
@@ -59,6 +61,7 @@ class Operation:
     has_condition: bool = False  # a number as the first operand becomes a `constant`
     compares: bool = False  # its operands may be ids
     reads_lengths: bool = False  # of its operand, and nothing else, so that becomes an `ids` node
+    id_count: Callable[[Options], int] | None = None  # it makes new ids, below this, from inputs
     passes_gradient: bool = True
     copies: bool = False  # its result holds every value of its operands, unchanged
     scores_table: bool = False  # the second operand is a table, and any third its target ids
@@ -81,6 +84,7 @@ _PATH = Kind(
 )
 _WIDTH = whole(1, limits.WIDTH)
 _COLUMN, _BOUND = whole(0, limits.WIDTH), or_unset(NUMBER, "none")
+_EXACT_NUMBER = Kind(NUMBER.description, NUMBER.accepts)  # a whole one stays whole
 _EPS = Option("eps", POSITIVE, 1e-5)
 _WEIGHT = Option("weight", NON_NEGATIVE, 1.0)
 MIXES = (
@@ -96,7 +100,7 @@ _BLOCK = (
 _HIDDEN = Option("hidden", _WIDTH, None)
 _X, _AB = ("x",), ("a", "b")
 _TEMPERATURE = Option("temperature", POSITIVE, 0.05)
-_PER_TERM = (SAMPLE_WEIGHT,)
+_PER_TERM = (SAMPLE_WEIGHT, MASK)
 _loss = partial(Operation, options=(_WEIGHT,), role="loss", keywords=_PER_TERM)
 _metric = partial(Operation, role="metric", keywords=(SAMPLE_WEIGHT, MASK))
 _binary_metric = partial(
@@ -141,6 +145,22 @@ _ALL = (
     Operation("last", _X, shapes.last),
     Operation("drop_first", _X, shapes.drop(1, 0), mixes_tokens=True),
     Operation("drop_last", _X, shapes.drop(0, 1)),
+    # These become `ids` nodes too, which keep their operands as arguments. See `Nodes._derived`.
+    Operation(
+        "bucketize",
+        ("input",),
+        shapes.bucketize,
+        (Option("bounds", list_of(_EXACT_NUMBER, 1, limits.LIST_LENGTH)),),
+        id_count=lambda options: len(cast(tuple[float, ...], options["bounds"])) + 1,
+    ),
+    Operation(
+        "hash_cross",
+        _AB,
+        shapes.hash_cross,
+        (Option("n", whole(1, limits.ROWS)),),
+        variadic=True,
+        id_count=lambda options: cast(int, options["n"]),
+    ),
     Operation("concat", ("a",), shapes.concat, variadic=True, copies=True),
     Operation("slice", _X, shapes.columns, (Option("start", _COLUMN), Option("stop", _COLUMN))),
     Operation("dot", _AB, shapes.one_of_equals),

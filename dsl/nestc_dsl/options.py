@@ -32,6 +32,7 @@ class Option:
     default: "Constant | Required" = REQUIRED
     help: str | None = None  # why it is required, or fixed
     fixed: bool = False  # only the default is supported, so the checked program leaves it out
+    quiet: bool = False  # left out at its default, as it is in checkpoints from before it existed
 
 
 def as_number(value: Constant) -> int | float | None:

@@ -56,6 +56,7 @@ class Table:
     frozen: bool
     evict_after: int | None
     span: Span = field(compare=False, repr=False)
+    rounding: Literal["nearest", "stochastic"] = "nearest"
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,7 @@ class Index:
     """The type of an id expression: one id for each sample, or for each token of `tokens`."""
 
     ids: Ids
-    tokens: Ids | None = None  # `ids` itself, if that is a list
+    tokens: Ids | None = None  # `ids` itself if that is a list, or the list that they are made from
 
 
 @dataclass(frozen=True)

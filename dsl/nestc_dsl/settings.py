@@ -115,17 +115,26 @@ _MOVES_ROWS = (
     "it would move rows that the batch does not use, and a sparse optimizer changes only those "
     "that it does"
 )
-_STILL = tuple(
-    Option(name, NON_NEGATIVE, 0.0, _MOVES_ROWS, fixed=True)
-    for name in ("momentum", "weight_decay")
+_L2 = Option("l2", NON_NEGATIVE, 0.0, quiet=True)
+_STILL = (
+    Option("momentum", NON_NEGATIVE, 0.0, _MOVES_ROWS, fixed=True),
+    Option("weight_decay", NON_NEGATIVE, 0.0, f"{_MOVES_ROWS}; use `l2`", fixed=True),
+)
+_SPARSE = (_L2, *_STILL)
+_FTRL = (
+    Option("lr", POSITIVE),
+    Option("l1", NON_NEGATIVE, 0.0),
+    _L2,
+    Option("beta", NON_NEGATIVE, 1.0),
 )
 SPARSE_OPTIMIZERS = Family(
     "sparse optimizer",
     {
-        "sgd": Signature((_rate(1e-3), *_STILL)),
-        "adagrad": Signature((_rate(1e-2), Option("eps", POSITIVE, 1e-10), _ACCUMULATOR, *_STILL)),
-        "adam": Signature((_rate(1e-3), _BETAS, Option("eps", POSITIVE, 1e-8), *_STILL)),
-        "rowwise_adagrad": Signature((_rate(1e-2), Option("eps", POSITIVE, 1e-8), *_STILL)),
+        "sgd": Signature((_rate(1e-3), *_SPARSE)),
+        "adagrad": Signature((_rate(1e-2), Option("eps", POSITIVE, 1e-10), _ACCUMULATOR, *_SPARSE)),
+        "adam": Signature((_rate(1e-3), _BETAS, Option("eps", POSITIVE, 1e-8), *_SPARSE)),
+        "rowwise_adagrad": Signature((_rate(1e-2), Option("eps", POSITIVE, 1e-8), *_SPARSE)),
+        "ftrl": Signature((*_FTRL, *_STILL)),
     },
     refused={"adamw": f"{_MOVES_ROWS}; use `adam`"},
 )
@@ -166,7 +175,7 @@ DENSE_OPTIMIZERS = Family(
         "adam": _dense_adam(0.0),
         "adamw": _dense_adam(1e-2),
     },
-    refused={"rowwise_adagrad": "it is for tables; use `adagrad`"},
+    refused=dict.fromkeys(("rowwise_adagrad", "ftrl"), "it is for tables; use `adagrad`"),
 )
 
 _STEPS = Option("steps", whole(1, limits.INTEGER))
@@ -190,6 +199,7 @@ TABLE = (
     Option("frozen", BOOLEAN, False),
     Option("evict_after", or_unset(whole(1, limits.INTEGER), "none"), None),
     Option("dtype", choice("fp32", "fp16", "bf16"), "fp32"),
+    Option("rounding", choice("nearest", "stochastic"), "nearest"),
     *_PLACEMENT,
 )
 TABLE_POSITIONS = ("rows", "dim", "init", "optimizer")

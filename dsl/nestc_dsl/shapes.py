@@ -5,6 +5,7 @@ Operands arrive with their lists already matched, unless the operation does not 
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import TypeAlias, cast
 
 from nestc_dsl import limits
@@ -55,6 +56,15 @@ def _list_of(operand: Type) -> Ids:
     if operand.tokens is None:
         raise ShapeError(f"needs a list of tokens, but this is {describe(operand)}")
     return operand.tokens
+
+
+def _own_list(operand: Type) -> Ids:
+    """Ids that are made from a list have that list's tokens, so only it can be shortened."""
+    tokens = _list_of(operand)
+    if isinstance(operand, Index) and operand.ids != tokens:
+        help = "shorten the list first, as in `hash_cross(last(history), user, n = 100)`"
+        raise ShapeError("cannot shorten ids that are made from a list", 0, help)
+    return tokens
 
 
 def same(operands: Sequence[Type], options: Options) -> Type:
@@ -125,19 +135,41 @@ def pool(operands: Sequence[Type], options: Options) -> Type:
 
 def last(operands: Sequence[Type], options: Options) -> Type:
     if isinstance(operands[0], Index):
-        return Index(replace(_list_of(operands[0]), last=True))
+        return Index(replace(_own_list(operands[0]), last=True))
     return pool(operands, options)
 
 
 def drop(first: int, last: int) -> Rule:
     def rule(operands: Sequence[Type], options: Options) -> Type:
-        old = _list_of(operands[0])
+        old = _own_list(operands[0])
         new = Ids(old.input, old.drop_first + first, old.drop_last + last)
         if isinstance(operands[0], Index):
             return Index(new, new)
         return Vector(vector(operands).width, new)
 
     return rule
+
+
+def bucketize(operands: Sequence[Type], options: Options) -> Type:
+    """An operation that makes ids gives only their tokens, as a vector's."""
+    found, bounds = operands[0], cast(tuple[float, ...], options["bounds"])
+    if not isinstance(found, Index) and vector(operands).width != 1:
+        raise ShapeError(f"needs one value to place, but this is {describe(found)}")
+    for low, high in pairwise(bounds):
+        if low >= high:
+            message = f"has its bounds out of order: `{low}` is followed by `{high}`"
+            raise ShapeError(message, None, "each bound must be above the one before")
+    if isinstance(found, Index) and any(x % 1 or abs(x) > limits.INTEGER for x in bounds):
+        raise ShapeError("compares ids with its bounds, which must be whole numbers", None)
+    return Vector(1, found.tokens)
+
+
+def hash_cross(operands: Sequence[Type], options: Options) -> Type:
+    for place, found in enumerate(operands):
+        if not isinstance(found, Index):
+            help = "`bucketize` makes an id of a `float` input"
+            raise ShapeError(f"needs ids, but this is {describe(found)}", place, help)
+    return Vector(1, next((found.tokens for found in operands if found.tokens), None))
 
 
 def concat(operands: Sequence[Type], options: Options) -> Type:

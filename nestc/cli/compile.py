@@ -9,6 +9,7 @@ from nestc.cli.output import show
 
 if TYPE_CHECKING:
     from nestc_codegen.prefixes import Analysis
+    from nestc_dsl import Program
 
 MAX_LINES = 12
 
@@ -41,6 +42,7 @@ def compile_(
         tables[name] |= {"store": "device" if store == "auto" else store, "store_reason": reason}
     lines = [f"proved and wrote {folder}", figures, *_sharding_lines(tables)]
     fields = {"name": package.name, "package": str(folder), "proved": True, **package.summary}
+    lines += _rounding_advice(program)
     if analyses := analyse(program):
         lines += [line for analysis in analyses for line in _prefix_lines(analysis)]
         fields["prefixes"] = {analysis.name: _prefix_fields(analysis) for analysis in analyses}
@@ -63,6 +65,17 @@ def _prefix_fields(analysis: "Analysis") -> dict[str, object]:
     return {"inputs": analysis.inputs, "cached": obstacle is None, **why}
 
 
+def _rounding_advice(program: "Program") -> list[str]:
+    nearest = (x for x in program.tables if x.rounding == "nearest" and not x.frozen)
+    names = [table.name for table in nearest if table.dtype == "bf16"]
+    advice = "bf16 loses an update below about 1/256 of a weight; consider `rounding = stochastic`"
+    return [f"note: {_some(names)}: {advice}"] if names else []
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names) if len(names) <= 3 else f"{names[0]} and {len(names) - 1} more"
+
+
 def _sharding_lines(tables: dict[str, dict[str, str]]) -> list[str]:
     """One line for all the tables of which the same is said."""
     alike = defaultdict(list)
@@ -71,6 +84,5 @@ def _sharding_lines(tables: dict[str, dict[str, str]]) -> list[str]:
         alike["store = {store} ({store_reason})".format(**choice)].append(name)
     lines = []
     for way, names in list(alike.items())[:MAX_LINES]:
-        some = ", ".join(names) if len(names) <= 3 else f"{names[0]} and {len(names) - 1} more"
-        lines.append(f"{some}: {way}")
+        lines.append(f"{_some(names)}: {way}")
     return [*lines, "and more, which --json lists"] if len(alike) > MAX_LINES else lines

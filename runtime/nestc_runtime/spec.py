@@ -76,6 +76,7 @@ class Group:
     frozen: bool = False  # no gradient, update or write-back; `optimizer` is never applied
     shard: Literal["rows", "table", "replicated"] = "rows"
     send: Literal["rows", "sums"] = "rows"
+    rounding: Literal["nearest", "stochastic"] = "nearest"  # of 16-bit weights, in an update
 
     @property
     def is_resident(self) -> bool:
@@ -132,6 +133,17 @@ class Draw:
 
 
 @dataclass(frozen=True)
+class Derived:
+    """Ids that are made from inputs as a batch is read. `Ids` may name them as if an input."""
+
+    name: str
+    call: Call  # `bucketize` or `hash_cross`
+    sources: tuple[Ids, ...]  # the inputs, floats too, or earlier derived ids
+    tokens: Ids | None = None  # there is one for each token of this list or, with none, each sample
+    repeated: tuple[Ids, ...] = ()  # the sources whose one id a sample goes with each of its tokens
+
+
+@dataclass(frozen=True)
 class Cost:
     """Work that a sample brings: `each`·n + `squared`·n² for its n tokens, or with none, `each`."""
 
@@ -152,6 +164,7 @@ class Pass:
     draws: tuple[Draw, ...] = ()
     costs: tuple[Cost, ...] = ()  # by which a plan with `balance` deals the samples
     labels: tuple[Label, ...] = ()
+    derived: tuple[Derived, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -161,6 +174,7 @@ class Loss:
     weight: float = 1.0
     tokens: Ids | None = None
     name: str | None = None
+    masked: bool = False  # it counts only those that its mask keeps; see `Spec.masks`
 
 
 @dataclass(frozen=True)
@@ -227,6 +241,7 @@ class Spec:
     lr_schedule: Call | None = None
     sample_group: int = 1  # runs of this many consecutive samples are never split
     copies: int = 1  # of the tables, each on its own group of ranks; see `copies_on`
+    masks: Pass | None = None  # what `Dense.masks` reads of a training batch, if a loss has a mask
     further_passes: Mapping[str, Pass] = field(default_factory=dict)
     prefixes: tuple[Prefix, ...] = ()  # with any, there is a pass `RANK`
     tf32: bool = False  # training's float32 matrix products may round their factors to TF32

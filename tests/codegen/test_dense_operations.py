@@ -150,6 +150,13 @@ LOSSES = {
     "cross_entropy(u, user, sample_weight = label)": lambda s: (
         -s.u.log_softmax(1)[0, s.user] * s.label
     ),
+    "mse(u, log(label + 0 * c), mask = label)": lambda s: s.u.square().mean(1) * s.label,
+    "average(h + log(label), mask = label, sample_weight = 1 / label)": lambda s: (
+        s.h.mean(1) * s.label
+    ),
+    "cross_entropy(h, other, mask = other != 1)": lambda s: (
+        F.cross_entropy(s.h, s.other, reduction="none") * (s.other != 1)
+    ),
     "cross_entropy(u, user)": lambda s: -s.u.log_softmax(1)[0, s.user],
     "cross_entropy(u, last(other))": lambda s: -s.u.log_softmax(1)[0, s.other[-1:]],
     "cross_entropy(drop_last(h), drop_first(other))": lambda s: (

@@ -5,17 +5,20 @@ from pathlib import Path
 
 from nestc_codegen.operations import LOWERINGS
 from nestc_dsl.operations import OPERATIONS
+from nestc_runtime.batches.derived import DERIVATIONS
 
 ROOT = Path(__file__).parents[2]
 
 
 def test_every_operation_of_the_language_has_a_lowering():
-    assert set(LOWERINGS) == set(OPERATIONS)
+    making_ids = {name for name, operation in OPERATIONS.items() if operation.id_count}
+    assert set(LOWERINGS) == set(OPERATIONS) - making_ids
+    assert set(DERIVATIONS) == making_ids
 
 
 def test_records_agree():
-    for name, operation in OPERATIONS.items():
-        lowering = LOWERINGS[name]
+    for name, lowering in LOWERINGS.items():
+        operation = OPERATIONS[name]
         assert lowering.layer or not (operation.has_parameters or operation.is_random), name
         assert (lowering.fusion == "pool") == bool(operation.pooling), name
 

@@ -31,6 +31,8 @@ TYPES = {
     "softmax(slice(counts, 1, 3))": Vector(2),
     "max(softmax(items[history], over = tokens))": Vector(4),
     "length(history) + length(items[tags])": Vector(1),
+    "items[bucketize(label, [0, 1.5])]": Vector(4),
+    "items[hash_cross(user, drop_last(history), n = 100)]": Vector(4, Ids("history", drop_last=1)),
     "layer_norm(items[history])": Vector(4, HISTORY),
     "batch_norm(counts, 4)": Vector(3),
     "linear(items[history], 14 / 2)": Vector(7, HISTORY),
@@ -50,8 +52,31 @@ def test_types(expression):
 
 
 def test_those_types_cover_every_operation():
-    used = {node.op for text in TYPES for node in program_with(f"graph {{ y = {text} }}").nodes}
+    nodes = (node for text in TYPES for node in program_with(f"graph {{ y = {text} }}").nodes)
+    used = {node.options.get("derivation", node.op) for node in nodes}
     assert {name for name, op in OPERATIONS.items() if op.role in ("function", "operator")} <= used
+
+
+def test_a_constant_like_goes_to_a_module_s_constructor():
+    node = program_with(
+        "const K = 3\ngraph { y = module('a:B', label, out = 1, like = K) }"
+    ).values["y"]
+    assert (node.like, node.options["keywords"]) == (None, (("like", 3),))
+
+
+def test_like_leads_to_the_statement_that_owns_the_parameters():
+    text = "graph { a = mlp(counts, [4, 3]); b = relu(mlp(a, like = a)); c = mlp(b, like = b) }"
+    values = program_with(text).values
+    assert (values["c"].like, values["c"].type) == (values["a"], Vector(3))
+
+
+def test_a_loss_may_have_a_name():
+    losses = program_with("loss loss = mse(label, 1)\nloss t{1..2} = average(label)").losses
+    assert [loss.name for loss in losses] == [None, "loss", "t1", "t2"]
+
+
+def test_an_id_compares_with_a_whole_number_that_no_float_holds():
+    assert node_of(f"user == {2**60 + 1}").args[1].type.value == 2**60 + 1
 
 
 def test_arithmetic_keeps_its_order_and_folds_only_constants():

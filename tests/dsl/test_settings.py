@@ -6,6 +6,22 @@ from nestc_dsl.program import Call, Schedule
 from tests.support.nest_text import program_with
 
 
+def test_a_constant_may_be_none():
+    text = """
+        const G = none
+        train { clip_norm = G, lr_schedule = G }
+        graph { y = clamp(label, G, 1) }
+        loss sampled_softmax(items[user], items, user, group = G)
+    """
+    program = program_with(text)
+    assert (program.train.clip_norm, program.train.lr_schedule) == (None, None)
+    assert (program.values["y"].options["min"], program.sample_group) == (None, 1)
+    assert (
+        program_with(text.replace(", lr_schedule = G", "").replace("G, 1", "0"), G="4").sample_group
+        == 4
+    )
+
+
 def test_defaults():
     program = program_with("")
     train, (table,) = program.train, program.tables

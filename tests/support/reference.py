@@ -63,12 +63,34 @@ class RowwiseAdagrad(torch.optim.Optimizer):
             weight[rows] -= options["lr"] * gradient / (squares[rows].sqrt() + options["eps"])
 
 
+class Ftrl(torch.optim.Optimizer):
+    """Algorithm 1 of McMahan et al. (2013)."""
+
+    def __init__(self, parameters, lr, l1, l2, beta):
+        super().__init__(parameters, {"lr": lr, "l1": l1, "l2": l2, "beta": beta})
+        for weight in self.param_groups[0]["params"]:
+            self.state[weight] = {"z": torch.zeros_like(weight), "n": torch.zeros_like(weight)}
+
+    @torch.no_grad()
+    def step(self):
+        alpha, l1, l2, beta = (self.param_groups[0][key] for key in ("lr", "l1", "l2", "beta"))
+        for weight in self.param_groups[0]["params"] if alpha else ():
+            rows, gradient = weight.grad.indices()[0], weight.grad.values()
+            z, n = self.state[weight]["z"], self.state[weight]["n"]
+            sigma = ((n[rows] + gradient**2).sqrt() - n[rows].sqrt()) / alpha
+            z[rows] += gradient - sigma * weight[rows]
+            n[rows] += gradient**2
+            moved = -(z[rows] - z[rows].sign() * l1) / ((beta + n[rows].sqrt()) / alpha + l2)
+            weight[rows] = torch.where(z[rows].abs() <= l1, 0, moved)
+
+
 # A large eps keeps Adam and Adagrad from magnifying the rounding of a gradient that cancels.
 SPARSE = {
     "sgd": (torch.optim.SGD, {"lr": 0.5}),
     "adagrad": (torch.optim.Adagrad, {"lr": 0.1, "eps": 0.01}),
     "adam": (torch.optim.SparseAdam, {"lr": 0.05, "eps": 0.01}),
     "rowwise_adagrad": (RowwiseAdagrad, {"lr": 0.1, "eps": 0.01}),
+    "ftrl": (Ftrl, {"lr": 0.5, "l1": 0.01, "l2": 0.1, "beta": 0.05}),
 }
 DENSE = {
     "sgd": (torch.optim.SGD, {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.01}),
@@ -78,12 +100,13 @@ DENSE = {
 }
 
 
-def program(sparse="sgd", dense="sgd", clip_norm=None):
-    def call(name, optimizers):
-        return f"{name}({', '.join(f'{k} = {v}' for k, v in optimizers[name][1].items())})"
+def program(sparse="sgd", dense="sgd", clip_norm=None, l2=0, model=MODEL):
+    def call(name, optimizers, **more):
+        options = more | optimizers[name][1]
+        return f"{name}({', '.join(f'{k} = {v}' for k, v in options.items())})"
 
-    settings = f"sparse = {call(sparse, SPARSE)}, dense = {call(dense, DENSE)}"
-    return f"{MODEL}\ntrain {{ {settings}, clip_norm = {clip_norm or 'none'} }}\n"
+    settings = f"sparse = {call(sparse, SPARSE, l2=l2)}, dense = {call(dense, DENSE)}"
+    return f"{model}\ntrain {{ {settings}, clip_norm = {clip_norm or 'none'} }}\n"
 
 
 class Model(nn.Module):
@@ -126,9 +149,17 @@ class Reference:
     """`lr_factor` takes the step, counted from 1. `staleness` reads rows that many steps old."""
 
     def __init__(
-        self, weights, sparse="sgd", dense="sgd", clip_norm=None, staleness=0, lr_factor=None
+        self,
+        weights,
+        sparse="sgd",
+        dense="sgd",
+        clip_norm=None,
+        staleness=0,
+        lr_factor=None,
+        l2=0,
+        model=Model,
     ):
-        self.model = Model()
+        self.model = model()
         self.model.load_state_dict(weights)
         named = dict(self.model.named_parameters())
         self._tables = [named.pop(f"{table}.weight") for table in ROWS]
@@ -141,7 +172,7 @@ class Reference:
             for optimizer in self._optimizers
             if lr_factor
         ]
-        self._clip_norm = clip_norm
+        self._clip_norm, self._l2 = clip_norm, l2
         self._versions = deque(maxlen=staleness + 1)
         self.norms = []  # of each step's gradients, before clipping
 
@@ -182,6 +213,8 @@ class Reference:
         loss.backward()
         self._use_rows(self._versions[-1])
         self._clip()
+        for table in self._tables if self._l2 else ():
+            table.grad = (table.grad + self._l2 * table.data.sparse_mask(table.grad)).coalesce()
         with torch.sparse.check_sparse_tensor_invariants():
             for stepped in self._optimizers + self._schedules:
                 stepped.step()

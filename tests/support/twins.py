@@ -4,6 +4,8 @@ import math
 
 import torch
 
+from nestc_runtime.dense.randomness import random_words
+
 
 def sgd(weights, state, gradient, lr, step):
     weights -= lr * gradient
@@ -27,7 +29,22 @@ def rowwise_adagrad(weights, state, gradient, lr, step, eps):
     weights -= lr * gradient / (state.sqrt() + eps)
 
 
-OPTIMIZERS = {twin.__name__: twin for twin in (sgd, adagrad, adam, rowwise_adagrad)}
+def ftrl(weights, state, gradient, lr, step, l1, beta, l2=0.0):
+    z, n = state.tensor_split(2, dim=1)
+    z += gradient - ((n + gradient**2).sqrt() - n.sqrt()) / lr * weights
+    n += gradient**2
+    weights.copy_(-torch.nn.functional.softshrink(z, l1) / ((beta + n.sqrt()) / lr + l2))
+
+
+def stochastically_rounded(values, dtype, keys):
+    """Away from zero where the part that is lost and a draw from 0 to 1 add up to a whole step."""
+    kept, least = {torch.bfloat16: (7, -126), torch.float16: (10, -14)}[dtype]
+    step = 2.0 ** ((values.frexp().exponent - 1).clamp(min=least) - kept).double()
+    draws = (random_words(keys, values.shape[1]).long() % 2**32 >> 9 + kept) / 2 ** (23 - kept)
+    return (values.sign() * step * (values.abs() / step + draws).floor()).float()
+
+
+OPTIMIZERS = {twin.__name__: twin for twin in (sgd, adagrad, adam, rowwise_adagrad, ftrl)}
 
 
 class Twin:
@@ -58,13 +75,17 @@ class Twin:
     def squared_norms(self, flat, arrivals, out):
         out.copy_(self._sums_at(flat, *_listed(arrivals), len(out)).square().sum(dim=1))
 
-    def update(self, rows, index, flat, arrivals, scale, lr, step):
+    def update(self, rows, index, flat, arrivals, scale, lr, step, keys=None):
         wanted = index >= 0
         index = index[wanted]
         gradient = scale[0] * self._sums_at(flat, *_listed(arrivals, wanted), len(index))
         options = {**self.optimizer.options, "lr": lr}
         weights, state = rows.weights[index].float(), rows.state[index]
+        if self.optimizer.name != "ftrl":
+            gradient += options.pop("l2", 0) * weights
         OPTIMIZERS[self.optimizer.name](weights, state, gradient, step=step, **options)
+        if keys is not None:
+            weights = stochastically_rounded(weights, rows.weights.dtype, keys[wanted])
         rows.weights[index], rows.state[index] = weights.to(rows.weights.dtype), state
 
     def _elements(self, offsets):

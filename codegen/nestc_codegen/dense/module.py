@@ -9,7 +9,7 @@ from nestc_codegen.dense.method import BODY, Method, Names
 from nestc_codegen.names import MODULE_ATTRIBUTES, Namespace
 from nestc_codegen.operations import LOWERINGS
 from nestc_codegen.operations.record import SEED, value_of
-from nestc_codegen.passes import slices
+from nestc_codegen.passes import mask_slice, slices
 from nestc_codegen.prefixes import cached_passes
 from nestc_codegen.syntax import GENERATED, INDENT, Import, call, import_lines, literal, runtime
 from nestc_dsl.operations import OPERATIONS
@@ -35,6 +35,7 @@ class DenseSource:
     losses: list[str]
     metrics: list[str]
     outputs: list[str]
+    masks: list[str]  # empty if no loss has one
     extensions: Mapping[str, list[str]]  # by the name of the pass
     rank: list[str]  # empty if no prefix is cached
 
@@ -55,8 +56,12 @@ def _write(program: Program, hidden: Iterable[str]) -> DenseSource:
     losses = train.returning([train.value(loss.node) for loss in program.losses])
     metrics = evaluate.returning({m.name: evaluate.value(m.node) for m in program.metrics})
     outputs = _outputs(program, predict)
+    masking = Method(masked := mask_slice(program), names)
+    masks = masking.returning(list(map(masking.value, masked.roots))) if masked.roots else []
     constructors, imports = _constructors(layers, names)
-    imports |= _TEMPLATE_IMPORTS | train.imports | evaluate.imports | predict.imports
+    imports = imports.union(
+        _TEMPLATE_IMPORTS, *(x.imports for x in (train, evaluate, predict, masking))
+    )
     extensions, rank = {}, []
     if cached := cached_passes(program):
         extending = {x.extend: ExtendMethod(part, names) for x, part in cached.extensions.items()}
@@ -72,7 +77,7 @@ def _write(program: Program, hidden: Iterable[str]) -> DenseSource:
     }
     head = "layer_names: ClassVar[dict[str, str]] = "
     declaration = list(literal(respelled).lines(INDENT, head)) if respelled else []
-    methods = losses, metrics, outputs, extensions, rank
+    methods = losses, metrics, outputs, masks, extensions, rank
     return DenseSource(frozenset(imports), declaration, constructors, *methods)
 
 

@@ -1,14 +1,14 @@
 """The sparse optimizers. Each is one function here, from which both back ends are written."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from nestc_runtime.spec import Call, State
 
 
 @dataclass(frozen=True)
 class Rule:
-    """An update, as Python statements in float32 with `+ - * /` and `sqrt`.
+    """An update, as Python statements in float32 with `+ - * /`, `sqrt` and `gate`.
 
     `for_row` runs once and sees `lr`, the row state and the gradient's `squared_norm`. Then
     `for_columns` sees all those, the column state, `weight` and `gradient`. The two mappings name
@@ -20,6 +20,7 @@ class Rule:
     column_state: Mapping[str, State] = field(default_factory=dict)
     row_state: Mapping[str, State] = field(default_factory=dict)
     for_step: Sequence[str] = ()  # runs before the launch, in float64; sees `lr` and `step`
+    l2: float = 0.0  # this much of the weights is in `gradient`, and so in its norm
 
     @property
     def state(self) -> dict[str, State]:
@@ -76,15 +77,39 @@ def rowwise_adagrad(dim: int, eps: float) -> Rule:
     )
 
 
+def ftrl(dim: int, l1: float, beta: float, l2: float = 0.0) -> Rule:
+    """FTRL-Proximal: Algorithm 1 of McMahan et al. (2013), whose alpha is `lr`."""
+    return Rule(
+        column_state={"linear": State("z", dim), "squares": State("n", dim)},
+        for_step=[
+            "if lr == 0:",
+            "    return  # a schedule's end, where the rule would divide by 0",
+        ],
+        for_columns=[
+            "before = sqrt(squares)",
+            "squares += gradient * gradient",
+            "root = sqrt(squares)",
+            "linear += gradient - (root - before) / lr * weight",
+            f"above = linear - {l1}",
+            f"below = -linear - {l1}",
+            "shrunk = gate(below, below) - gate(above, above)",
+            f"curvature = ({beta} + root) / lr + {l2}",
+            "weight = gate(curvature, shrunk / curvature)",
+        ],
+    )
+
+
 OPTIMIZERS: Mapping[str, Callable[..., Rule]] = {
-    rule.__name__: rule for rule in (sgd, adagrad, adam, rowwise_adagrad)
+    rule.__name__: rule for rule in (sgd, adagrad, adam, rowwise_adagrad, ftrl)
 }
 
 
 def rule_of(optimizer: Call, dim: int) -> Rule:
     """The learning rate is left out: it is an argument of every launch."""
     options = {name: value for name, value in optimizer.options.items() if name != "lr"}
-    return OPTIMIZERS[optimizer.name](dim, **options)
+    rule = OPTIMIZERS[optimizer.name]
+    l2 = 0.0 if rule is ftrl else options.pop("l2", 0.0)  # FTRL has an `l2` of its own
+    return replace(rule(dim, **options), l2=l2)
 
 
 def state_of(optimizer: Call, dim: int) -> tuple[State, ...]:

@@ -16,7 +16,7 @@ from nestc_codegen.syntax import GENERATED, Import, import_lines
 from nestc_runtime.spec import GAP_BUCKETS, SUM_CHUNK, DType, Group, Precision
 
 FILES = ("kernels_host.py", "kernels_triton.py")
-_VECTOR_FUNCTIONS = ("dot", "gate", "load", "prefetch", "sqrt", "store", "zeros")
+_VECTOR_FUNCTIONS = ("dither", "dot", "gate", "load", "prefetch", "sqrt", "store", "zeros")
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,7 @@ class Update:
     dim: int
     dtype: DType
     rule: Rule
+    stochastic: bool  # its rounding
 
     @property
     def class_name(self) -> str:
@@ -72,13 +73,15 @@ def _tidied(text: str) -> str:
 def _shared_update(group: Group, updates: list[Update]) -> Update:
     """Finds the group's update in the list, adding it if it is new."""
     family = f"{group.optimizer.name}_{group.dim}_{group.dtype}".removesuffix("_fp32")
+    if stochastic := group.rounding == "stochastic":
+        family += "_stochastic"
     rule = rule_of(group.optimizer, group.dim)
     alike = [other for other in updates if other.family == family]
     for other in alike:
         if other.rule == rule:
             return other
     suffix = f"_v{len(alike) + 1}" if alike else ""
-    updates.append(Update(family + suffix, family, group.dim, group.dtype, rule))
+    updates.append(Update(family + suffix, family, group.dim, group.dtype, rule, stochastic))
     return updates[-1]
 
 

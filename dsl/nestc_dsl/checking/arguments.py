@@ -76,7 +76,8 @@ def read_options(
             raise ProgramError(f"`{owner.text}` needs `{option.name}`", owner.span, help)
         else:
             values[option.name] = option.default
-    return {option.name: values[option.name] for option in options if not option.fixed}
+    omitted = {o.name for o in options if (o.fixed or o.quiet) and values[o.name] == o.default}
+    return {name: value for name, value in values.items() if name not in omitted}
 
 
 def read_call(family: Family, written: Expression, constants: Constants) -> Call:

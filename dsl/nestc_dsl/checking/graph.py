@@ -163,7 +163,9 @@ class Graph:
         ranked: list[Operand] = []
         if operation.has_positions:
             by_name = dict(zip(["x", *optional], operands, strict=True))
-            operands, ranked, options = for_block(operation.name, by_name, options, self._inputs)
+            operands, ranked, options = for_block(
+                operation.name, by_name, options, self.nodes.inputs
+            )
         if owner and options.get("keywords") == ():
             options = {**options, "keywords": owner.options["keywords"]}
         keywords = {name: self._operand(value) for name, value in named.items()}

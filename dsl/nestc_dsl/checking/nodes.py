@@ -35,7 +35,9 @@ class Nodes:
     def __init__(self, inputs: Mapping[str, Input]) -> None:
         self.all: list[Node] = []
         self.statement: str | None = None  # the graph statement being checked
-        self._inputs = inputs
+        self.inputs = dict(inputs)  # with the ids that are made from them
+        self._made: dict[Hashable, Node] = {}
+        self._counts: dict[str, tuple[str, int]] = {}  # of made ids: their operation, and how many
         self._implicit: dict[Hashable, Node] = {}
 
     def input(self, declared: Input, span: Span) -> Node:
@@ -90,6 +92,9 @@ class Nodes:
             raise ProgramError(f"`{shown}` {error}", blamed, error.help) from None
         if isinstance(result, Index):
             return self._shared("ids", (), {}, result, span)
+        if operation.id_count:
+            count = operation.id_count(options)
+            return self._derived(operation.name, operands, options, count, result.tokens, span)
         self._check_width(result, span)
         if operation.target == "class":
             classes = cast(Vector, args[0].type).width
@@ -108,6 +113,33 @@ class Nodes:
         )
         self.all.append(node)
         return node
+
+    def _derived(
+        self,
+        op: str,
+        operands: Sequence[Operand],
+        options: Options,
+        count: int,
+        tokens: Ids | None,
+        span: Span,
+    ) -> Node:
+        """Ids that the runtime makes as it reads a batch, under a name that no input can have."""
+        for operand in operands:
+            if operand.node.op not in ("input", "ids"):
+                cause = (
+                    f"`{op}` needs an input as it is, since rows are fetched before the graph runs"
+                )
+                raise ProgramError(cause, operand.span, "apply any scaling to the bounds instead")
+        args = tuple(operand.node for operand in operands)
+        if (key := (op, args, tuple(options.items()))) not in self._made:
+            name = f"#{op}_{len(self._made) + 1}"
+            self.inputs[name] = Input(name, "id", 1, None, None, span)
+            self._counts[name] = op, count
+            made, index = {"derivation": op, **options}, Index(Ids(name), tokens)
+            node = Node("ids", args, made, index, self.statement, _alignments(operands), span)
+            self._made[key] = node
+            self.all.append(node)
+        return self._made[key]
 
     def _as_needed(self, operation: Operation, args: list[Node], span: Span) -> list[Node]:
         """Makes a number a vector where one is needed, and a list that is only counted its ids."""
@@ -160,7 +192,7 @@ class Nodes:
         return None
 
     def _check_same_hash(self, compared: Sequence[Node], span: Span) -> None:
-        ids = [self._inputs[x.type.ids.input] for x in compared if isinstance(x.type, Index)]
+        ids = [self.inputs[x.type.ids.input] for x in compared if isinstance(x.type, Index)]
         hashed = [declared for declared in ids if declared.hash]
         if hashed and [declared.hash for declared in ids] != [hashed[0].hash] * 2:
             cause = f"`{hashed[0].name}` is hashed, so it can equal only an id with the same `hash`"
@@ -188,8 +220,12 @@ class Nodes:
 
     def _check_fit(self, index: Index, count: int, room: str, span: Span) -> None:
         """Refuses an input that is declared to hold ids of `count` or more."""
-        declared = self._inputs[index.ids.input]
-        if declared.hash is not None:
+        declared = self.inputs[index.ids.input]
+        if declared.name in self._counts:
+            op, made = self._counts[declared.name]
+            if made > count:
+                raise ProgramError(f"`{op}` gives ids from 0 to {made - 1}, but {room}", span)
+        elif declared.hash is not None:
             if declared.hash > count:
                 cause = f"`{declared.name}` is hashed into {declared.hash} ids, but {room}"
                 raise ProgramError(cause, span, f"use `hash = {count}`")
@@ -211,5 +247,5 @@ def _alignments(operands: Sequence[Operand]) -> tuple[tuple[Ids, Ids], ...]:
                     operand.span,
                     "pair `drop_last` with `drop_first` to line up each token with the next",
                 )
-    first, *others = by_input.values()
-    return tuple((first, other) for other in others)
+    lists = list(by_input.values())
+    return tuple((lists[0], other) for other in lists[1:])

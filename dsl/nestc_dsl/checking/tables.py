@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import cast
+from typing import Literal, cast
 
 from nestc_dsl import settings
 from nestc_dsl.checking.arguments import default_call, match_arguments, read_call, read_options
@@ -36,7 +36,11 @@ def read_table(
         frozen=cast(bool, options["frozen"]),
         evict_after=cast(int | None, options["evict_after"]),
         span=statement.name.span,
+        rounding=cast(Literal["nearest", "stochastic"], options["rounding"]),
     )
+    if table.rounding == "stochastic" and table.dtype == "fp32":
+        cause = "`rounding = stochastic` is for a 16-bit table, but this one is `fp32`"
+        raise ProgramError(cause, given["rounding"].span, "add `dtype = bf16` or `dtype = fp16`")
     if table.rows is None and table.store == "device":
         cause = "a table with `rows = dynamic` cannot be stored on the device"
         span = given["store"].span if "store" in given else schedule.spans["store"]

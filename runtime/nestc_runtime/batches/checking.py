@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from nestc_runtime.batches.columns import Columns
+from nestc_runtime.batches.derived import with_derived
 from nestc_runtime.batches.snapshots import Array, Snapshot
 from nestc_runtime.core.arrays import Floats, starts_of
 from nestc_runtime.core.hashing import bucket
@@ -50,7 +51,7 @@ def columns_of(batch: Snapshot, spec: Spec, needs: Pass, backend: IndexBackend) 
     lists |= {each.name: lists[each.name].last(each.size, backend) for each in too_long}
     columns = replace(columns, lists=lists | _hashed(lists, spec, backend))
     _check_alignment(columns, needs)
-    return columns
+    return with_derived(columns, needs.derived)
 
 
 def no_samples(spec: Spec, needs: Pass, backend: IndexBackend) -> Columns:
@@ -58,6 +59,7 @@ def no_samples(spec: Spec, needs: Pass, backend: IndexBackend) -> Columns:
     inputs = spec.inputs_of(needs)
     floats = {i.name: np.empty((0, i.size), np.float32) for i in inputs if "float" in i.kind}
     lists = {i.name: Jagged.cat([]) for i in inputs if i.name not in floats}
+    lists |= {each.name: Jagged.cat([]) for each in needs.derived}
     return Columns(0, floats, lists).to(backend)
 
 

@@ -19,6 +19,7 @@ from nestc_runtime.core.internals import BaseContext, Context, Signature, cgutil
 CACHE_LINE = 64  # bytes
 _FLOAT, _HALF, _INT, _SHORT = ir.FloatType(), ir.HalfType(), ir.IntType(32), ir.IntType(16)
 _FP16, _BF16 = types.uint16, types.int16
+_FP16_NORMAL = 0x38800000  # the float32 bits of 2 ** -14, the smallest normal fp16
 
 Emit = Callable[[BaseContext, ir.IRBuilder, Signature, Sequence[ir.Value]], ir.Value]
 Typed = tuple[Signature, Emit] | None  # None makes numba refuse the arguments
@@ -136,6 +137,51 @@ def gate(typing: Context, test: types.Type, vector: types.Type) -> Typed:
         return builder.select(builder.fcmp_ordered("<=", args[0], zero), zero, args[1])
 
     return vector(test, vector), emit
+
+
+@_intrinsic
+def dither(
+    typing: Context, array: types.Type, vector: types.Type, key: types.Type, column: types.Type
+) -> Typed:
+    """Rounds stochastically to values that a 16-bit array holds. `column` is the first lane's."""
+    if not isinstance(vector, Vector) or not _holds_floats(array) or array.dtype == types.float32:
+        return None
+    ints, dropped = ir.VectorType(_INT, vector.width), 16 if array.dtype == _BF16 else 13
+
+    def emit(context: BaseContext, builder: ir.IRBuilder, _: Signature, args: ir.Value) -> ir.Value:
+        value, words = args[1], _random_words(builder, args[2], args[3], ints)
+        lift = ints(0)
+        if array.dtype == _FP16:  # its subnormals are spaced as its smallest normal numbers are
+            bits = builder.bitcast(value, ints)
+            tiny = builder.icmp_signed("<", builder.and_(bits, ints(2**31 - 1)), ints(_FP16_NORMAL))
+            signed = builder.or_(builder.and_(bits, ints(-(2**31))), ints(_FP16_NORMAL))
+            lift = builder.select(tiny, signed, lift)
+        lift = builder.bitcast(lift, vector.llvm)
+        bits = builder.bitcast(builder.fadd(value, lift), ints)
+        bits = builder.add(bits, builder.lshr(words, ints(32 - dropped)))
+        cut = builder.bitcast(builder.and_(bits, ints(-(2**dropped))), vector.llvm)
+        is_nan = builder.fcmp_unordered("uno", value, value)
+        return builder.select(is_nan, value, builder.fsub(cut, lift))
+
+    return vector(array, vector, types.int64, types.int32), emit
+
+
+def _random_words(
+    builder: ir.IRBuilder, key: ir.Value, column: ir.Value, ints: ir.VectorType
+) -> ir.Value:
+    """As `dense.randomness.random_words`, from that column on."""
+
+    def lanes(word: ir.Value) -> ir.Value:
+        one = builder.insert_element(ints(None), word, _INT(0))
+        return builder.shuffle_vector(one, one, ints(None))
+
+    start = builder.trunc(builder.lshr(key, key.type(32)), _INT)
+    stride = builder.or_(builder.trunc(key, _INT), _INT(1))
+    columns = builder.add(lanes(column), ints(list(range(ints.count))))
+    words = builder.add(builder.mul(lanes(stride), columns), lanes(start))
+    for shift, multiplier in ((16, 0x85EBCA6B - 2**32), (13, 0xC2B2AE35 - 2**32)):
+        words = builder.mul(builder.xor(words, builder.lshr(words, ints(shift))), ints(multiplier))
+    return words
 
 
 def _holds_floats(array: types.Type) -> bool:

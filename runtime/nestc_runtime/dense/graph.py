@@ -59,6 +59,11 @@ class DenseGraph(nn.Module, ABC):
     def outputs(self, batch: MicroBatch) -> Mapping[str, Output]:
         """What `predict` returns."""
 
+    @staticmethod
+    def masks(batch: MicroBatch) -> Sequence[Tensor]:
+        """The mask of each loss that has one. Masks read only inputs, so they need no weights."""
+        return ()
+
 
 # These are no methods, since a layer of a generated graph may have any other name.
 def public_name(graph: DenseGraph, key: str) -> str:

@@ -49,6 +49,7 @@ class CompactingKernels:
         scale: Tensor,
         lr: float,
         step: int,
+        keys: Tensor | None = None,
     ) -> None:
         wanted = index >= 0
         self.kernels.update(rows, index[wanted], flat, _selected(arrivals, wanted), scale, lr, step)

@@ -110,6 +110,7 @@ class _InTorch:
         scale: Tensor,
         lr: float,
         step: int,
+        keys: Tensor | None = None,
     ) -> None:
         gradient = self._sums_at(flat, arrivals).mul_(scale)
         squares = rows.state.index_select(0, index).add_(gradient.square().mean(1, keepdim=True))

@@ -73,4 +73,4 @@ def _warm_up_group(
         for gradients in slices:
             kernel.reduce(gradients, lists, flat, index)
         kernel.squared_norms(flat, lists, torch.empty_like(scale))
-        kernel.update(rows, index, flat, lists, scale, 0.0, 1)
+        kernel.update(rows, index, flat, lists, scale, 1.0, 1, index)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from nestc_runtime.batches.columns import Columns
+from nestc_runtime.batches.derived import with_derived
 from nestc_runtime.checkpoints.loading import load_for_inference
 from nestc_runtime.checkpoints.reading import Checkpoint
 from nestc_runtime.devices import Device
@@ -72,6 +73,7 @@ class Runner:
                     past = past.copied(tokens, device.location)
             if past.length < stop:
                 new = trimmed(history.sample, prefix.lists, past.length, tokens - stop)
+                new = with_derived(new, self.spec.passes[prefix.extend].derived)
                 self._model.compute(prefix.extend, new, past)
             extended[block] = past
         return extended

@@ -1,7 +1,7 @@
 """The contract that a package's host kernels and Triton kernels both keep.
 
 Tensors are contiguous, values float32 and indices int64; any of them may be empty. Only `weights`
-may have 16 bits: they are widened when read, and rounded to nearest even by `update`. A `flat`
+may have 16 bits: they are widened when read, and rounded by `update`. A `flat`
 tensor holds rows of every width, each at an element `offset` that is a multiple of 4 whenever the
 row's width is. No kernel writes one row twice.
 
@@ -57,9 +57,12 @@ class GroupKernels(Protocol):
         scale: Tensor,
         lr: float,
         step: int,
+        keys: Tensor | None = None,
     ) -> None:
         """Applies the optimizer to `rows[index[i]]`, whose gradient is `scale[0]` times sum i.
 
         An entry whose `index[i]` is negative is skipped, and its list may hold anything.
-        `step` counts from 1.
+        `step` counts from 1. With stochastic rounding, each entry has a key: a weight's column
+        picks a word of that key's `random_words`, whose top bits are added below the last bit
+        that the table keeps, and the sum is cut off there.
         """

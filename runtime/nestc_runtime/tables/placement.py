@@ -14,7 +14,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
-from torch import Tensor, where
+from torch import Tensor, searchsorted, tensor, where
 
 from nestc_runtime.core.arrays import Ints
 from nestc_runtime.core.hashing import Bits, mix
@@ -98,6 +98,18 @@ class Placement:
         ids: Ints = (rows * span + (self.rank - turns) % span - keying.base) // keying.stride
         return ids
 
+    def group_ids(self, group: int, rows: Tensor, backend: IndexBackend) -> Tensor:
+        """The same for rows of any of a group's tables, without waiting for a device."""
+        shape = self.groups[group]
+        if _is_dynamic(shape):
+            return rows
+        held = (self.local_rows[table.name] for table in shape.tables)
+        (firsts,) = backend.upload([tensor([0, *(each.start for each in held if each)])])
+        tables, ids = searchsorted(firsts[1:], rows, right=True), backend.empty(len(rows))
+        span = self._spans[group] if shape.shard == "rows" else 1
+        backend.run(_row_ids, len(rows), rows, firsts, tables, self.rank, span, ids)
+        return ids
+
     def _own_member(self, group: int) -> int:
         """Tables that are split by rows fill all members of a copy alike, so one stands for all."""
         return self.rank % self._spans[group] if self.groups[group].shard == "table" else 0
@@ -133,6 +145,13 @@ def _locate(
     member = key - row * span + _turn(row, span) * turned
     owners[i] = first_rank + where(member < span, member, member - span)
     rows[i] = row
+
+
+@index_kernel
+def _row_ids(
+    i: Tensor, rows: Tensor, firsts: Tensor, tables: Tensor, rank: int, span: int, ids: Tensor
+) -> None:
+    ids[i] = (rows[i] - firsts[tables[i]]) * span + (rank + span - _turn(rows[i], span)) % span
 
 
 @index_kernel

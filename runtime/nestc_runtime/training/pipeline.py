@@ -111,6 +111,7 @@ class Pipeline:
             seed=model.seed,
             fused=package.fused,
             attention=attention,
+            masks=model.dense.graph.masks,
         )
         lasting = {
             Buffer.SOURCE: feed,

@@ -24,12 +24,13 @@ OPTIONS = {
     "adagrad": {"eps": 1e-3, "initial_accumulator_value": 0.1},
     "adam": {"betas": (0.8, 0.95), "eps": 1e-3},
     "rowwise_adagrad": {"eps": 1e-3},
+    "ftrl": {"l1": 0.5, "l2": 0.25, "beta": 1.0},
 }
 
 
-def group(optimizer, dim, dtype="fp32", **options):
+def group(optimizer, dim, dtype="fp32", rounding="nearest", **options):
     call = Call(optimizer, {"lr": 0.125, **OPTIONS[optimizer], **options})
-    return Group(dim, call, state_of(call, dim), tables=(), dtype=dtype)
+    return Group(dim, call, state_of(call, dim), tables=(), dtype=dtype, rounding=rounding)
 
 
 def label(group):
@@ -55,6 +56,9 @@ GROUPS = with_every_width(
     group("rowwise_adagrad", 300),
     group("sgd", 3, "fp16"),
     group("rowwise_adagrad", 12, "bf16"),
+    group("ftrl", 12),
+    group("sgd", 12, "fp16", "stochastic"),
+    group("rowwise_adagrad", 300, "bf16", "stochastic", l2=0.5),
 )
 
 # Every form, and each way a head can meet a tile: odd, padded, exact, and several with a rest.
@@ -154,7 +158,9 @@ class Arguments:
         items, starts = arrivals = self._lists(self.pitch)
         items[starts[0] : starts[-1]][skipped.repeat_interleave(starts.diff())] = WILD
         index = torch.where(skipped, -1 - entries, self._distinct())
-        return rows, index, self._flat(), arrivals, scale, lr, step
+        keys = torch.randint(-(2**63), 2**63 - 1, (self.count,))
+        keys = keys if self.group.rounding == "stochastic" else None
+        return rows, index, self._flat(), arrivals, scale, lr, step, keys
 
     def _rows(self, count):
         weights = torch.randn(count, self.group.dim).to(DTYPES[self.group.dtype])

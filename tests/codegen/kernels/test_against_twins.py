@@ -116,6 +116,29 @@ def test_a_row_past_two_to_the_31_elements(module):
 @pytest.mark.filterwarnings("ignore:(overflow|invalid value) encountered")
 @pytest.mark.parametrize("dtype", ["fp16", "bf16"])
 @pytest.mark.parametrize("backend", ["host", "triton"])
+def test_stochastic_rounding_has_no_bias(backend, dtype, tmp_path):
+    """Each column holds one value, some of them subnormal in fp16. Special values stay."""
+    pytest.importorskip("triton" if backend == "triton" else "numba")
+    torch.manual_seed(0)
+    (kernels,) = load(backend, [samples.group("sgd", 8, dtype, "stochastic")], tmp_path).KERNELS
+    exact = torch.tensor([1.0003, -77.7, 3e-7, -2e-8, 1.5, 0, -torch.inf, torch.nan])
+    index, keys = torch.arange(2000), torch.randint(-(2**63), 2**63 - 1, (2000,))
+    rows = Rows(torch.zeros(2000, 8, dtype=DTYPES[dtype]), torch.empty(2000, 0))
+    kernels.update(
+        rows, index, -exact, Jagged(0 * index, torch.arange(2001)), torch.ones(1), 1, 1, keys
+    )
+    found = rows.weights.float()
+    torch.testing.assert_close(
+        found[:, 4:], exact[4:].expand(2000, 4), rtol=0, atol=0, equal_nan=True
+    )
+    low, high = found[:, :4].aminmax(dim=0)
+    assert [len(column.unique()) for column in found.T[:4]] == [2] * 4
+    assert ((found[:, :4].double().mean(0) - exact[:4]).abs() < 0.04 * (high - low)).all()
+
+
+@pytest.mark.filterwarnings("ignore:(overflow|invalid value) encountered")
+@pytest.mark.parametrize("dtype", ["fp16", "bf16"])
+@pytest.mark.parametrize("backend", ["host", "triton"])
 def test_an_update_rounds_to_nearest_even(backend, dtype, tmp_path):
     """Ties and their neighbours, subnormals, overflow and NaN; and each is widened exactly."""
     pytest.importorskip("triton" if backend == "triton" else "numba")

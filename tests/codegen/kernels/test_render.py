@@ -17,6 +17,7 @@ PROGRAMS = {
     "no_state": [group("sgd", 8)],
     "all": [group(name, dim) for name in OPTIONS for dim in (1, 3, 128, 131, 256, 1280, 100_001)],
     "halves": [group("rowwise_adagrad", dim, "bf16") for dim in (3, 100_001)],
+    "stochastic": [group(name, 1300, "fp16", "stochastic", l2=AWKWARD) for name in OPTIONS],
     "long_numbers": [
         group("adam", 300, betas=(AWKWARD, AWKWARD), eps=AWKWARD),
         group("adam", 300, betas=(0, 0), eps=1e16),
@@ -63,4 +64,5 @@ def test_state_columns():
         "adagrad": (State("sum", 8, 0.1),),
         "adam": (State("exp_avg", 8), State("exp_avg_sq", 8)),
         "rowwise_adagrad": (State("sum", 1),),
+        "ftrl": (State("z", 8), State("n", 8)),
     }

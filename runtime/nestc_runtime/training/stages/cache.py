@@ -5,8 +5,10 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 from torch import Tensor
 
-from nestc_runtime.core.indexing.backend import ABSENT
+from nestc_runtime.core.hashing import mix
+from nestc_runtime.core.indexing.backend import ABSENT, index_kernel
 from nestc_runtime.core.jagged import Jagged
+from nestc_runtime.dense.seeds import derive
 from nestc_runtime.plan import Kind
 from nestc_runtime.routing.owned import Owned, OwnedGroup, Selection
 from nestc_runtime.tables.kernels import Rows
@@ -97,7 +99,25 @@ def update(
         lr = task.setup.spec.groups[group].optimizer.options["lr"] * task.lr_factor
         places = wanted.updated[task.operation.condition].masked_fill(sums.failed, ABSENT)
         gradients = _gradients(wanted, inbox, merged)
-        task.setup.kernels[group].update(held[group], places, *gradients, sums.scale, lr, step)
+        keys = _rounding_keys(task, group, wanted)
+        kernels = task.setup.kernels[group]
+        kernels.update(held[group], places, *gradients, sums.scale, lr, step, keys)
+
+
+def _rounding_keys(task: Task, group: int, wanted: OwnedGroup) -> Tensor | None:
+    """A hash of the seed, the step and each row's id, and so of nothing that sharding changes."""
+    setup, backend = task.setup, task.setup.device.indexing
+    if setup.spec.groups[group].rounding != "stochastic":
+        return None
+    ids = setup.placement.group_ids(group, wanted.rows.keys, backend)
+    keys = backend.empty(len(ids))
+    backend.run(_salt, len(ids), ids, derive("rounding", setup.seed, task.step), keys)
+    return keys
+
+
+@index_kernel
+def _salt(i: Tensor, ids: Tensor, salt: int, keys: Tensor) -> None:
+    keys[i] = mix(mix(ids[i]) ^ salt)
 
 
 def working_rows(cache: Lease[Cache] | None, resident: Resident | None) -> Mapping[int, Rows]:

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from nestc_runtime.batches.checking import checked, columns_of, no_samples
+from nestc_runtime.batches.columns import Columns
 from nestc_runtime.core.indexing.host import HOST
+from nestc_runtime.dense.graph import MicroBatch
 from nestc_runtime.dense.lists import Lengths
 from nestc_runtime.errors import BatchError
 from nestc_runtime.plan import Kind
@@ -60,7 +62,32 @@ def prefetch(
     places = torch.from_numpy(moves.places) if moves else torch.arange(local.given)
     cut = stage(columns, places, spec, needs, setup.placement, setup.plan, setup.device.indexing)
     loss_items = [columns.count(loss.tokens) for loss in spec.losses if setup.training]
-    staged.put(Prefetched(local, cut, loss_items))
+    kept = _kept_by_masks(columns, setup) if setup.training and columns.samples else {}
+    staged.put(Prefetched(local, cut, loss_items, kept))
+
+
+def _kept_by_masks(columns: Columns, setup: Setup) -> dict[int, Tensor]:
+    """The masks are computed on the device, as the losses will be, so the two cannot disagree."""
+    spec, backend = setup.spec, setup.device.indexing
+    if (needs := spec.masks) is None:
+        return {}
+    columns = columns.to(backend)
+    floats = {x: torch.from_numpy(columns.floats[x]) for x in needs.inputs if x in columns.floats}
+    lengths = {
+        x.name: columns.lists[x.name].lengths for x in spec.inputs_of(needs) if x.kind == "ids"
+    }
+    mirrored = map(Lengths, backend.upload(list(lengths.values())), lengths.values())
+    batch = MicroBatch(
+        dict(zip(floats, backend.upload(list(floats.values())), strict=True)),
+        dict(zip(lengths, mirrored, strict=True)),
+        lookups=(),
+        targets=[columns.classes(target.ids) for target in needs.targets],
+        places=backend.arange(columns.samples),
+        step=0,
+        statistics={},
+    )
+    masked = (number for number, loss in enumerate(spec.losses) if loss.masked)
+    return {n: (mask != 0).sum() for n, mask in zip(masked, setup.masks(batch), strict=True)}
 
 
 @stage_of(Kind.H2D)

@@ -103,7 +103,10 @@ def _exchange_headers(task: Task, batch: Prefetched, network: Network) -> Header
     """Counts go only to the ranks of this rank's copy, but every rank needs the facts."""
     local, device, copy = batch.local, task.setup.device, task.setup.placement.copy_ranks
     facts = [local.has_batch, local.failure is not None, local.given, *batch.loss_items]
-    shared = batch.staged.id_check, *device.indexing.upload([torch.tensor(facts)])
+    (uploaded,) = device.indexing.upload([torch.tensor(facts)])
+    for loss, kept in batch.kept.items():
+        uploaded[loss - len(batch.loss_items)].copy_(kept)
+    shared = batch.staged.id_check, uploaded
     counts = [each.counts for each in batch.staged.wanted.values()]
     told = torch.cat([*counts, *(x.expand(network.size, -1) for x in shared)], dim=1)
     both = told.expand(2, -1, -1).to(torch.int32, memory_format=torch.contiguous_format)

@@ -11,7 +11,7 @@ from torch import Tensor
 from nestc_runtime.batches.columns import Columns
 from nestc_runtime.core.arrays import Ints
 from nestc_runtime.dense.attention_kernels import KernelsByShape
-from nestc_runtime.dense.graph import Output
+from nestc_runtime.dense.graph import DenseGraph, MicroBatch, Output
 from nestc_runtime.devices import Device
 from nestc_runtime.fused.fusion import FusedPass
 from nestc_runtime.model.dense import Sums, SumsShape
@@ -52,6 +52,7 @@ class Setup:
     seed: int
     fused: FusedPass | None = None
     attention: KernelsByShape = field(default_factory=dict)
+    masks: Callable[[MicroBatch], Sequence[Tensor]] = DenseGraph.masks
 
     @property
     def training(self) -> bool:
@@ -124,6 +125,7 @@ class Prefetched:
     local: LocalBatch
     staged: Staged
     loss_items: Sequence[int]  # how many samples or tokens each loss sums over on this rank
+    kept: Mapping[int, Tensor]  # on the device, and in place of those, for each loss with a mask
 
 
 @dataclass(frozen=True)

@@ -136,7 +136,7 @@ class RowwiseAdagrad16(Width16):
     def copy(self, source, index, target, target_index):
         copy_16_1(*arrays(*source, index, *target, target_index))
 
-    def update(self, rows, index, flat, arrivals, scale, lr, step):
+    def update(self, rows, index, flat, arrivals, scale, lr, step, keys=None):
         arguments = arrays(*rows, index, flat, *arrivals, scale)
         rowwise_adagrad_16(*arguments, float(lr))
 

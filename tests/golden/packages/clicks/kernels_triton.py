@@ -115,6 +115,12 @@ def store_rounded(pointers, value, mask):
     tl.store(pointers, value, mask)
 
 
+@triton.jit
+def gate(test, value):
+    """Zero where `test` is at most 0, and `value` elsewhere: a ReLU, and its gradient."""
+    return tl.where(test <= 0, 0.0, value)
+
+
 CHUNK = tl.constexpr(256)
 
 
@@ -491,7 +497,7 @@ class RowwiseAdagrad16(Kernels):
     tile = Tile(dim=16, rows=64, columns=16)
     state_tile = Tile(dim=1, rows=64, columns=8)
 
-    def update(self, rows, index, flat, arrivals, scale, lr, step):
+    def update(self, rows, index, flat, arrivals, scale, lr, step, keys=None):
         lists = chunks_of(self.tile, flat, arrivals, 1, index)
         arguments = (*rows, index, flat, *lists, scale, float(lr))
         launch(rowwise_adagrad_16, self.tile, len(index), *arguments)

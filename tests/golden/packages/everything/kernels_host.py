@@ -292,7 +292,7 @@ class RowwiseAdagrad4(Width4):
     def copy(self, source, index, target, target_index):
         copy_4_1(*arrays(*source, index, *target, target_index))
 
-    def update(self, rows, index, flat, arrivals, scale, lr, step):
+    def update(self, rows, index, flat, arrivals, scale, lr, step, keys=None):
         arguments = arrays(*rows, index, flat, *arrivals, scale)
         rowwise_adagrad_4(*arguments, float(lr))
 
@@ -301,7 +301,7 @@ class Adam4(Width4):
     def copy(self, source, index, target, target_index):
         copy_4_8(*arrays(*source, index, *target, target_index))
 
-    def update(self, rows, index, flat, arrivals, scale, lr, step):
+    def update(self, rows, index, flat, arrivals, scale, lr, step, keys=None):
         lr *= (1 - 0.999**step) ** 0.5
         lr /= 1 - 0.9**step
         arguments = arrays(*rows, index, flat, *arrivals, scale)
@@ -312,7 +312,7 @@ class RowwiseAdagrad2(Width2):
     def copy(self, source, index, target, target_index):
         copy_2_1(*arrays(*source, index, *target, target_index))
 
-    def update(self, rows, index, flat, arrivals, scale, lr, step):
+    def update(self, rows, index, flat, arrivals, scale, lr, step, keys=None):
         arguments = arrays(*rows, index, flat, *arrivals, scale)
         rowwise_adagrad_2(*arguments, float(lr))
 

@@ -115,6 +115,12 @@ def store_rounded(pointers, value, mask):
     tl.store(pointers, value, mask)
 
 
+@triton.jit
+def gate(test, value):
+    """Zero where `test` is at most 0, and `value` elsewhere: a ReLU, and its gradient."""
+    return tl.where(test <= 0, 0.0, value)
+
+
 CHUNK = tl.constexpr(256)
 
 
@@ -580,7 +586,7 @@ class RowwiseAdagrad4(Kernels):
     tile = Tile(dim=4, rows=64, columns=8)
     state_tile = Tile(dim=1, rows=64, columns=8)
 
-    def update(self, rows, index, flat, arrivals, scale, lr, step):
+    def update(self, rows, index, flat, arrivals, scale, lr, step, keys=None):
         lists = chunks_of(self.tile, flat, arrivals, 1, index)
         arguments = (*rows, index, flat, *lists, scale, float(lr))
         launch(rowwise_adagrad_4, self.tile, len(index), *arguments)
@@ -590,7 +596,7 @@ class Adam4(Kernels):
     tile = Tile(dim=4, rows=64, columns=8)
     state_tile = Tile(dim=8, rows=64, columns=8)
 
-    def update(self, rows, index, flat, arrivals, scale, lr, step):
+    def update(self, rows, index, flat, arrivals, scale, lr, step, keys=None):
         lr *= (1 - 0.999**step) ** 0.5
         lr /= 1 - 0.9**step
         lists = chunks_of(self.tile, flat, arrivals, 1, index)
@@ -602,7 +608,7 @@ class RowwiseAdagrad2(Kernels):
     tile = Tile(dim=2, rows=64, columns=8)
     state_tile = Tile(dim=1, rows=64, columns=8)
 
-    def update(self, rows, index, flat, arrivals, scale, lr, step):
+    def update(self, rows, index, flat, arrivals, scale, lr, step, keys=None):
         lists = chunks_of(self.tile, flat, arrivals, 1, index)
         arguments = (*rows, index, flat, *lists, scale, float(lr))
         launch(rowwise_adagrad_2, self.tile, len(index), *arguments)
