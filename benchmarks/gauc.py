@@ -1,12 +1,16 @@
 """GAUC's CPU time as the rows grow, and the rows that a rank holds: `python -m benchmarks.gauc`.
 
-There are ten rows for each user, in random order. Under torchrun, the ranks share them.
+There are ten rows for each user, in random order. The ranks are processes, over loopback.
 """
 
 import argparse
+import os
+import tempfile
 import time
+from pathlib import Path
 
 import torch
+import torch.distributed as dist
 
 from nestc_runtime.dense.scored import Scored
 from nestc_runtime.distributed.network import Network
@@ -31,12 +35,11 @@ def measure(rows: int, network: Network) -> tuple[float, float, int]:
     return value, time.process_time() - started, sum(held)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("rows", nargs="*", type=int, default=[10**6, 3 * 10**6, 10**7])
+def run_rank(rank: int, ranks: int, rendezvous: str, sizes: list[int]) -> None:
     torch.set_num_threads(1)
+    dist.init_process_group("gloo", rendezvous, rank=rank, world_size=ranks)
     network = Network.join()
-    for rows in parser.parse_args().rows:
+    for rows in sizes:
         value, seconds, held = measure(rows, network)
         each = torch.cat(list(network.all_gather(torch.tensor([[seconds, held]]))))
         if network.rank == 0:
@@ -46,6 +49,18 @@ def main() -> None:
                 f"the fullest of {network.size} ranks holds {each[:, 1].max() / rows:.1%}"
             )
     network.close()
+    dist.destroy_process_group()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rows", nargs="*", type=int, default=[10**6, 3 * 10**6, 10**7])
+    parser.add_argument("--ranks", type=int, default=2)
+    options = parser.parse_args()
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = options.ranks, Path(folder, "rendezvous").as_uri(), options.rows
+        torch.multiprocessing.spawn(run_rank, arguments, options.ranks)
 
 
 if __name__ == "__main__":

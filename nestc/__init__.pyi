@@ -3,7 +3,7 @@
 from nestc.prover import Refuted as Refuted
 from nestc_dsl import *  # noqa: F403
 from nestc_runtime.checkpoints.warm_start import WarmStart as WarmStart
-from nestc_runtime.core.hashing import bucket as bucket
+from nestc_runtime.data.hashing import bucket as bucket
 from nestc_runtime.data.reader import FileData as FileData
 from nestc_runtime.data.shares import Share as Share
 from nestc_runtime.devices import VirtualDevice as VirtualDevice
