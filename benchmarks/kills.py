@@ -120,15 +120,18 @@ def finish(ranks: int, reader: Rank) -> dict[str, torch.Tensor]:
     return state
 
 
-def prepare() -> Rank:
-    """Writes the program and its data, and loads the kernels that the forks will share."""
-    chance = random.Random(0)
+def write_rows(path: Path, rows: int, chance: random.Random) -> None:
     lines = ["user,seen,click"]
-    for _ in range(ROWS):
+    for _ in range(rows):
         seen = " ".join(str(chance.randrange(300)) for _ in range(chance.randrange(6)))
         lines.append(f"{chance.randrange(-60, 60) << 40},{seen},{chance.randrange(2)}")
-    Path("rows.csv").write_text("\n".join(lines))
-    Path("kills.nest").write_text(PROGRAM)
+    path.write_text("\n".join(lines))
+
+
+def prepare(program: str = PROGRAM) -> Rank:
+    """Writes the program and its data, and loads the kernels that the forks will share."""
+    write_rows(Path("rows.csv"), ROWS, random.Random(0))
+    Path("kills.nest").write_text(program)
     nestc("compile kills.nest -o . --json")
     job = Job("kills", Training(["rows.csv"], shuffle=True, checkpoints="warm"), device="cpu")
     with contextlib.redirect_stderr(io.StringIO()):

@@ -17,7 +17,10 @@ if TYPE_CHECKING:
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600}
 _NEEDS = {
-    "checkpoint": ("save_every", "keep", "restart_data", "keep_best", "resume_from", "new_only"),
+    "checkpoint": (
+        *("save_every", "keep", "incremental", "resume_from"),
+        *("restart_data", "new_only", "keep_best"),
+    ),
     "data": ("new_only",),
     "keep_best": ("patience",),
 }
@@ -65,6 +68,9 @@ SaveEvery = Annotated[
 ]
 Keep = Annotated[
     int | None, _in("Checkpoints", f"How many to keep; {KEEP} if left out.", metavar="N", min=1)
+]
+Incremental = Annotated[
+    bool, _in("Checkpoints", "After a whole save, save only what has changed.", "--incremental")
 ]
 ResumeFrom = Annotated[
     int | None, _in("Checkpoints", "Roll the run back to this step, once.", metavar="STEP", min=0)

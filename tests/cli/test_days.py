@@ -1,8 +1,11 @@
 """Training day after day: each new file once, whenever it comes, and rolling back."""
 
+import json
 import os
 import shutil
 import signal
+import subprocess
+import sys
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -103,3 +106,11 @@ def test_follow_waits_for_files_and_saves_after_each(nestc_here, unbroken, monke
     result = nestc_here(f"{NEW.replace('new-only', 'follow')} run --save-every 1h")
     assert result.json == {"error": "stopped by SIGTERM; the run is saved in run at step 7"}
     assert (saved(), checksums("run")) == ([3, 5, 7], unbroken)
+
+
+@pytest.mark.slow
+def test_ten_days_and_a_follower_that_is_killed_equal_an_unbroken_run():
+    study = [sys.executable, "-m", "benchmarks.days", "--kills=4", "--ranks=2"]
+    found = json.loads(subprocess.check_output(study, cwd=Path(__file__).parents[2]))
+    assert found["largest difference after ten days"] <= 1e-6
+    assert (found["killed"], found["in a save"] > 0) == (4, True)

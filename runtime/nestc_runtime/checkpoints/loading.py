@@ -9,6 +9,7 @@ from torch import Tensor
 
 from nestc_runtime.checkpoints import parts
 from nestc_runtime.checkpoints.fit import check_fit, describe, program_of
+from nestc_runtime.checkpoints.increments import begin_changes
 from nestc_runtime.checkpoints.reading import Checkpoint
 from nestc_runtime.checkpoints.source import Source, reading_together
 from nestc_runtime.distributed.agreement import together
@@ -33,6 +34,8 @@ def load(model: ShardedModel, given: Path, weights_only: bool = False) -> Checkp
             _restore_weights(model, source, ["weight"] if weights_only else None)
 
         change(model, source, restore_all)
+    if not weights_only:
+        begin_changes(model, checkpoint.folder, manifest.sha256)
     return checkpoint
 
 

@@ -9,8 +9,9 @@ from pathlib import Path
 
 from nestc_runtime.checkpoints import files
 from nestc_runtime.checkpoints.fit import describe, program_of
+from nestc_runtime.checkpoints.increments import begin_changes, choose_base
 from nestc_runtime.checkpoints.lineage import Lineage
-from nestc_runtime.checkpoints.manifest import Manifest, Part, read_manifest, write_manifest
+from nestc_runtime.checkpoints.manifest import Base, Manifest, Part, read_manifest, write_manifest
 from nestc_runtime.checkpoints.parts import OPTIMIZER, WEIGHTS, PartWriter
 from nestc_runtime.checkpoints.series import PARTIAL, Series, is_step_folder, is_step_name
 from nestc_runtime.distributed.agreement import require_same, run_on_rank0, together
@@ -19,7 +20,10 @@ from nestc_runtime.model.dense import DenseModel
 from nestc_runtime.model.sharded import ShardedModel
 
 
-def save(model: ShardedModel, folder: Path, position: object, lineage: Lineage) -> None:
+def save(
+    model: ShardedModel, folder: Path, position: object, lineage: Lineage, base: Path | None = None
+) -> None:
+    """A collective. With a `base`, it writes an increment to that checkpoint where it can."""
     network, failing = model.network, f"cannot save {folder}"
     require_same(network, {"step count when it saves": model.steps})
     with ExitStack() as held:  # rank 0 holds the lock, and tidies up however the save ends
@@ -27,13 +31,23 @@ def save(model: ShardedModel, folder: Path, position: object, lineage: Lineage) 
             network, failing, lambda: _begin(folder, position, model.steps, held)
         )
         draft = folder.with_suffix(PARTIAL) if is_new_step else folder
-        written = together(network, failing, lambda: _write(model, draft, generation))
+        adds_to = _agreed_base(model, base, folder, held) if base else None
+        written = together(network, failing, lambda: _write(model, draft, generation, adds_to))
 
-        def commit() -> None:
+        def commit() -> str:
             parts = [Part(**part) for own in written for part in own]
-            _commit(_manifest(model, position, lineage, parts), draft, folder)
+            return _commit(_manifest(model, position, lineage, parts, adds_to), draft, folder)
 
-        run_on_rank0(network, failing, commit)
+        begin_changes(model, folder, run_on_rank0(network, failing, commit))
+
+
+def _agreed_base(model: ShardedModel, given: Path, folder: Path, held: ExitStack) -> Base | None:
+    def choose() -> object:
+        base = choose_base(model, given, folder, held)
+        return base and asdict(base)
+
+    chosen = run_on_rank0(model.network, f"cannot save {folder}", choose)
+    return Base(**chosen) if chosen else None
 
 
 def _begin(folder: Path, position: object, steps: int, held: ExitStack) -> tuple[bool, str]:
@@ -63,14 +77,16 @@ def _begin(folder: Path, position: object, steps: int, held: ExitStack) -> tuple
     return is_new_step, files.new_generation(folder)
 
 
-def _write(model: ShardedModel, folder: Path, generation: str) -> list[object]:
+def _write(model: ShardedModel, folder: Path, generation: str, base: Base | None) -> list[object]:
     rank = model.network.rank
     if not (folder / generation).is_dir():
         raise StateError("all ranks must save to one folder, on a file system that they share")
     parts = _write_dense(model.dense, folder, generation) if rank == 0 else []
     writer = PartWriter(folder, f"{generation}/rank-{rank}")
+    with model.device.blocking():
+        since = model.shard.changes.since(base.sha256) if base else None
     for table in model.shard.tables:
-        for ids, columns in model.shard.dump(table):
+        for ids, columns in model.shard.dump(table, since):
             writer.add_rows(table.name, ids, columns)
     parts += writer.finish()
     files.flush_folder(folder / generation)
@@ -87,7 +103,11 @@ def _write_dense(dense: DenseModel, folder: Path, generation: str) -> list[Part]
 
 
 def _manifest(
-    model: ShardedModel, position: object, lineage: Lineage, parts: Sequence[Part]
+    model: ShardedModel,
+    position: object,
+    lineage: Lineage,
+    parts: Sequence[Part],
+    base: Base | None,
 ) -> Manifest:
     return Manifest(
         pipeline=model.spec.name,
@@ -100,6 +120,7 @@ def _manifest(
         lineage=lineage,
         program=program_of(model),
         evict_after={t.name: t.evict_after for t in model.shard.tables if t.rows is None},
+        base=base,
     )
 
 

@@ -69,7 +69,9 @@ class Saver:
         if (steps := self._trainer.steps) == self._newest_steps:
             return
         folder = self._series.name(steps)
-        self._trainer.save(folder, asdict(position))
+        # The folder's own checkpoint may be saved over, so nothing is built on it.
+        adds = self._task.incremental and self._newest != self.folder
+        self._trainer.save(folder, asdict(position), base=self._newest if adds else None)
         self._newest, self._newest_steps, self._wrote_newest = folder, steps, True
         self._on_rank0("save in", lambda: prune(self._series, self._task.keep, [position.origin]))
 

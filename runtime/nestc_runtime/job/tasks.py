@@ -42,6 +42,7 @@ class Training(Reading):
     patience: int | None = None
     warm_start: str | None = None
     resume_from: int | None = None
+    incremental: bool = False
     new_only: bool = False
     follow: bool = False  # which implies `new_only`
 

@@ -74,7 +74,7 @@ class DynamicStore:
         self.put(rows, source, places, step, next_step=step + 1)
 
     def put(
-        self, ids: Ints, source: Rows, places: Ints, last_used: Ints | int, next_step: int = 0
+        self, ids: Ints, source: Rows, places: Ints, last_used: Ints | int, next_step: int
     ) -> None:
         """To make room, it may drop the rows that `next_step` would find evicted."""
         with self._lock:
@@ -86,9 +86,13 @@ class DynamicStore:
             self._last_used[slots] = last_used
             copy_rows(self._kernels, source, places, self._slots.rows, slots)
 
-    def ids(self, step: int) -> Ints:
-        """Those that it holds at that step."""
-        return self._ids[: self._count][self._is_alive(self._last_used[: self._count], step)]
+    def ids(self, step: int, used_since: int | None = None) -> Ints:
+        """Those that it holds at that step, or only those that some step from `used_since` used."""
+        last_used = self._last_used[: self._count]
+        wanted = self._is_alive(last_used, step)
+        if used_since is not None:
+            wanted &= last_used >= used_since
+        return self._ids[: self._count][wanted]
 
     def last_used(self, ids: Ints, step: int) -> Ints:
         """A row that it does not hold at that step counts as used by the step before."""

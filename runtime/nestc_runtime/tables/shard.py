@@ -10,6 +10,7 @@ from torch import Tensor
 from nestc_runtime.core.arrays import Ints
 from nestc_runtime.errors import StateError
 from nestc_runtime.spec import Group, Table
+from nestc_runtime.tables.changes import Changes, Extent, Since
 from nestc_runtime.tables.disk import DiskStore
 from nestc_runtime.tables.dynamic import DynamicStore
 from nestc_runtime.tables.kernels import GroupKernels, Rows
@@ -44,6 +45,13 @@ class Shard:
         self._groups, self._kernels = groups, kernels
         files = [(t, WeightFile(g, t)) for g in groups for t in g.tables if t.init.name == "file"]
         self._stores = [self._open(number, device) for number in range(len(groups))]
+        self.changes = Changes(
+            {
+                number: Extent(placement.group_rows[number], device if group.is_resident else HOST)
+                for number, group in enumerate(groups)
+                if group.tables[0].rows is not None and not group.frozen
+            }
+        )
         for number in self.rows:
             self._fill(number)
         for table, file in files:
@@ -59,6 +67,7 @@ class Shard:
     def write(self, group: int, rows: Ints, source: Rows, places: Ints, step: int) -> None:
         """Stores rows, as that step has left them, from those places in host memory."""
         self._stores[group].write(rows, source, places, step)
+        self.changes.note(group, torch.from_numpy(rows))
 
     def weights_of(self, group: int, rows: Ints) -> Tensor:
         """Copies of some of this rank's rows, on the host."""
@@ -70,15 +79,17 @@ class Shard:
         ages = {LAST_USED: torch.empty(0, 1, dtype=torch.int64)} if table.rows is None else {}
         return named_columns(group, empty_rows(group, 0)) | ages
 
-    def dump(self, table: Table) -> Iterator[tuple[Tensor, dict[str, Tensor]]]:
+    def dump(
+        self, table: Table, since: Since | None = None
+    ) -> Iterator[tuple[Tensor, dict[str, Tensor]]]:
         """Copies of this rank's rows, a few megabytes at a time: their ids, and their columns.
 
-        A row that several ranks hold comes from only one.
+        A row that several ranks hold comes from only one. With `since`, only changed rows come.
         """
         number, _ = self._group_of(table)
         if not self.placement.is_first_copy(number):
             return
-        for rows, ids in self._own(table):
+        for rows, ids in self._own(table, since):
             _, columns = self._copies(number, rows)
             yield torch.from_numpy(ids), {name: c.contiguous() for name, c in columns.items()}
 
@@ -87,6 +98,7 @@ class Shard:
         number, group = self._group_of(table)
         given, store = np.ascontiguousarray(ids, np.int64), self._stores[number]
         self._check(table, given, columns)
+        self.changes.forget()
         for piece in pieces(group, len(given)):
             keys = self.placement.keys(table.name, torch.from_numpy(given[piece]))
             owners, rows = (x.numpy() for x in self.placement.locate(number, keys))
@@ -95,7 +107,8 @@ class Shard:
             for name, column in columns.items():
                 views[name].copy_(column.detach()[piece][torch.from_numpy(own)])
             if isinstance(store, DynamicStore):
-                store.put(rows[own], copies, np.arange(len(own)), views[LAST_USED].numpy()[:, 0])
+                last_used = views[LAST_USED].numpy()[:, 0]
+                store.put(rows[own], copies, np.arange(len(own)), last_used, self.steps)
             else:
                 store.write(rows[own], copies, np.arange(len(own)), self.steps)
 
@@ -110,6 +123,7 @@ class Shard:
 
     def clear(self, table: Table, but: Tensor | None = None) -> None:
         """Forgets a dynamic table's rows, `but` for some ids. Any other table always has all."""
+        self.changes.forget()
         if isinstance(store := self._stores[self._group_of(table)[0]], DynamicStore):
             store.keep_only(np.ascontiguousarray([] if but is None else but, np.int64))
 
@@ -117,6 +131,7 @@ class Shard:
         """Gives back the memory and the disk, though the trainer may live on."""
         self.rows.clear()
         self._stores.clear()
+        self.changes.forget()
 
     def _open(self, number: int, device: torch.device) -> Store:
         group, kernels = self._groups[number], self._kernels[number]
@@ -163,16 +178,18 @@ class Shard:
         number = self.placement.group_of[table.name]
         return number, self._groups[number]
 
-    def _own(self, table: Table) -> Iterator[tuple[Ints, Ints]]:
+    def _own(self, table: Table, since: Since | None = None) -> Iterator[tuple[Ints, Ints]]:
         """This rank's rows of a table and their ids, in pieces."""
         number, group = self._group_of(table)
         if isinstance(store := self._stores[number], DynamicStore):
-            held = store.ids(self.steps)
+            held = store.ids(self.steps, used_since=since.steps if since else None)
             yield from ((held[piece], held[piece]) for piece in pieces(group, len(held)))
             return
         own = self.placement.local_rows[table.name]
-        for piece in pieces(group, len(own)):
-            rows = np.arange(own.start + piece.start, own.start + piece.stop)
+        changed = since.rows(number, own) if since else None
+        for piece in pieces(group, len(own if changed is None else changed)):
+            first, stop = own.start + piece.start, own.start + piece.stop
+            rows = np.arange(first, stop) if changed is None else changed[piece]
             ids = self._ids(table, rows)
             real = ids < cast(int, table.rows)
             yield rows[real], ids[real]

@@ -14,6 +14,7 @@ from nestc_runtime.training.engine.buffers import Buffers
 from nestc_runtime.training.engine.executor import Executor
 from nestc_runtime.training.feed import Feed, Feeds
 from nestc_runtime.training.stages import STAGES
+from nestc_runtime.training.stages.cache import Resident
 from nestc_runtime.training.stages.faults import FailedStep
 from nestc_runtime.training.stages.values import Setup, Task, Totals
 from nestc_runtime.training.tracing import Recorder
@@ -113,10 +114,11 @@ class Pipeline:
             attention=attention,
             masks=model.dense.graph.masks,
         )
+        resident = {group: model.shard.rows[group] for group in setup.resident}
         lasting = {
             Buffer.SOURCE: feed,
             Buffer.TABLE: model.shard,
-            Buffer.RESIDENT: {group: model.shard.rows[group] for group in setup.resident},
+            Buffer.RESIDENT: Resident(resident, model.shard.changes),
             Buffer.WEIGHTS: model.dense,
             Buffer.NETWORK: model.network,
         }

@@ -132,12 +132,21 @@ class Trainer:
         """Replaces the weights, or without `strict` those given. Optimizer state is kept."""
         state_dict.load_weights(self._pipeline.drain(), weights, strict)
 
-    def save(self, folder: str | os.PathLike[str], position: object = None) -> None:
+    def save(
+        self,
+        folder: str | os.PathLike[str],
+        position: object = None,
+        *,
+        base: str | os.PathLike[str] | None = None,
+    ) -> None:
         """Writes a sharded checkpoint. One that is there stays whole until this one is.
 
         `position` says where you are in your data: anything that fits in JSON. Rank 0's is kept.
+        With `base`, a checkpoint that this trainer saved or loaded, it writes only what has changed
+        since. That one must then be kept.
         """
-        saving.save(self._pipeline.drain(), Path(folder).expanduser(), position, self.lineage)
+        earlier = None if base is None else Path(base).expanduser()
+        saving.save(self.model, Path(folder).expanduser(), position, self.lineage, earlier)
 
     def load(
         self, folder: str | os.PathLike[str], *, weights_only: bool = False, partial: bool = False

@@ -1,6 +1,7 @@
 """The owner's side of Dual-Buffer Pipelining: rows come into a batch's cache, change, and leave."""
 
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -11,6 +12,7 @@ from nestc_runtime.core.jagged import Jagged
 from nestc_runtime.dense.seeds import derive
 from nestc_runtime.plan import Kind
 from nestc_runtime.routing.owned import Owned, OwnedGroup, Selection
+from nestc_runtime.tables.changes import Changes
 from nestc_runtime.tables.kernels import Rows
 from nestc_runtime.tables.rows import DTYPES, empty_rows, initial_rows
 from nestc_runtime.tables.shard import Shard
@@ -18,7 +20,12 @@ from nestc_runtime.training.engine.buffers import Lease
 from nestc_runtime.training.engine.memory import Memory
 from nestc_runtime.training.stages.values import Cache, Partials, Task, Totals, stage_of
 
-Resident = Mapping[int, Rows]
+
+class Resident(NamedTuple):
+    """The tables that are updated in place, and the record of which of their rows have changed."""
+
+    groups: Mapping[int, Rows]
+    changes: Changes
 
 
 @stage_of(Kind.RETRIEVE)
@@ -102,6 +109,8 @@ def update(
         keys = _rounding_keys(task, group, wanted)
         kernels = task.setup.kernels[group]
         kernels.update(held[group], places, *gradients, sums.scale, lr, step, keys)
+        if resident and group in resident.groups:
+            resident.changes.note(group, places)
 
 
 def _rounding_keys(task: Task, group: int, wanted: OwnedGroup) -> Tensor | None:
@@ -122,7 +131,7 @@ def _salt(i: Tensor, ids: Tensor, salt: int, keys: Tensor) -> None:
 
 def working_rows(cache: Lease[Cache] | None, resident: Resident | None) -> Mapping[int, Rows]:
     """By group, the rows that `OwnedGroup.places` index. A plan has either kind, or both."""
-    return {**(cache.get().groups if cache else {}), **(resident or {})}
+    return {**(cache.get().groups if cache else {}), **(resident.groups if resident else {})}
 
 
 def _gradients(
