@@ -7,7 +7,9 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import pytest
 
+from nestc.cli import launch
 from nestc_runtime.checkpoints.manifest import read_manifest, write_manifest
+from tests.support.forks import ForkedRank
 
 PROGRAM = """\
 pipeline files
@@ -48,6 +50,22 @@ def test_predict_keeps_a_row_of_bare_separators_and_warns_under_an_old_checkpoin
     for line in (predict, f"{TRAIN} a.csv --epochs 2"):
         (warning,) = nestc_here(line).json["warnings"]
         assert warning.startswith("a.csv:1: column 2 (`tags`): `['New York']` has another key")
+
+
+@pytest.mark.slow
+def test_ranks_that_share_the_reading_train_as_one_does(nestc_here, nestc, monkeypatch):
+    Path("logs").mkdir()
+    for file in range(3):
+        rows = (f"{n % 20},{n % 3} {n % 7},{n % 2}\n" for n in range(file, 700 * (file + 1)))
+        Path(f"logs/{file}.csv").write_text("user,seen,click\n" + "".join(rows))
+    line = (
+        "train tiny.nest --data logs --shuffle --epochs 2 --eval logs/0.csv --eval-every 50 --json"
+    )
+    one = nestc_here(line).json
+    monkeypatch.setattr(launch, "_start", lambda folder, settings: ForkedRank(folder, settings))
+    three = nestc(f"{line} --ranks 3").json
+    assert three["samples"] == one["samples"] == 2 * 4197
+    assert three["loss"] == pytest.approx(one["loss"], abs=1e-5)
 
 
 @pytest.mark.slow

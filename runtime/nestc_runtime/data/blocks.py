@@ -18,10 +18,13 @@ import numpy as np
 import pyarrow as pa
 
 from nestc_runtime.data import limits
+from nestc_runtime.data.chunk import WHOLE, Part
 from nestc_runtime.data.files import DataPath
 from nestc_runtime.errors import DataError
 
 BLOCK_CHARACTERS = 1 << 19
+SAMPLE_LINES = 200  # from which a file's layout is decided
+_FIRST_BYTES = 1 << 14, 1 << 16
 _BLANK = b" \t\n,;|\x01"
 _LATIN = "nestc-latin"
 _NOT_DATA = re.compile(r"/$|^__MACOSX/|(^|/)(\.[^./]|_SUCCESS$)")  # among a zip's members
@@ -44,10 +47,15 @@ class Block:
         return Block(text, self.first_line + skipped, self.count - skipped, self.progress)
 
 
-def read_blocks(path: DataPath) -> Generator[Block, None, None]:
-    line, blank = 1, 0
+def read_blocks(path: DataPath, part: Part = WHOLE) -> Generator[Block, None, None]:
+    """Only a file that `can_be_cut` has parts.
+
+    Counting the lines before a part means reading them. So if the part has a stop, its lines are
+    numbered from 1, and `locate_line` gives their place in the file.
+    """
+    line, blank = 1 + (_lines_before(path, part) if part.stop is None else 0), 0
     try:
-        with path.open("rb") as raw, _decoded(_decompressed(raw)) as stream:
+        with path.open("rb") as raw, _text_of(raw, part) as stream:
             size = path.stat().st_size
             while data := _next_lines(path, stream, line):
                 blank = blank + len(data) if holds_only(_BLANK, data) else 0
@@ -66,8 +74,31 @@ def holds_only(characters: bytes, text: bytes) -> bool:
     return not (text[:64].strip(characters) or text.translate(None, characters))
 
 
-def first_block(path: DataPath) -> Block | None:
-    """The first that is not blank."""
+def can_be_cut(head: bytes) -> bool:
+    """Whether a file that starts so can be read from any line on."""
+    is_compressed = any(map(head.startswith, _DECOMPRESSORS))
+    return not is_compressed and json.detect_encoding(head[:4]).startswith("utf-8")
+
+
+def locate_line(path: DataPath, part: Part, line: int) -> str:
+    return f"{path}:{line + (0 if part.stop is None else _lines_before(path, part))}"
+
+
+def _lines_before(path: DataPath, part: Part) -> int:
+    count = 0
+    for start in range(0, part.start, BLOCK_CHARACTERS):
+        earlier = Part(start, min(start + BLOCK_CHARACTERS, part.start))
+        count += sum(block.count for block in read_blocks(path, earlier))
+    return count
+
+
+def first_block(path: DataPath, is_cut: bool = False) -> Block | None:
+    """The first that is not blank. If it `is_cut`, it has little more than the lines to sample."""
+    for size in _FIRST_BYTES if is_cut else ():
+        with suppress(DataError), closing(read_blocks(path, Part(0, size))) as blocks:
+            lines = block.text.lstrip().count(b"\n") if (block := next(blocks, None)) else 0
+            if block and lines >= (1 if block.progress == 1 else SAMPLE_LINES):
+                return block
     with closing(read_blocks(path)) as blocks:
         return next((block for block in blocks if not block.text.isspace()), None)
 
@@ -146,6 +177,27 @@ def _decompressed(raw: io.BufferedReader) -> io.BufferedReader:
         if head.startswith(magic):
             return io.BufferedReader(cast(io.RawIOBase, decompress(raw)))
     return raw
+
+
+def _text_of(raw: io.BufferedReader, part: Part) -> io.TextIOWrapper:
+    if part == WHOLE:
+        return _decoded(_decompressed(raw))
+    start = _line_start(raw, part.start)
+    stop = None if part.stop is None else _line_start(raw, part.stop)
+    raw.seek(start)
+    return io.TextIOWrapper(
+        raw if stop is None else io.BytesIO(raw.read(stop - start)), "utf-8", _LATIN
+    )
+
+
+def _line_start(raw: io.BufferedReader, place: int) -> int:
+    """Of the first line that starts there or later."""
+    if not place:
+        return 0
+    raw.seek(min(place - 1, raw.seek(0, io.SEEK_END)))
+    if len(raw.readline(limits.LINE_BYTES)) == limits.LINE_BYTES:
+        raise OSError("there is no line feed to cut it at")
+    return raw.tell()
 
 
 def _decoded(stream: io.BufferedReader) -> io.TextIOWrapper:

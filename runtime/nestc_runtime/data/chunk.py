@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -143,6 +143,16 @@ class _JoinedCells:
         return found or [(self.parts[0].cells, rows)]
 
 
+class Part(NamedTuple):
+    """Of a file: the lines that start within these bytes, or these row groups."""
+
+    start: int = 0
+    stop: int | None = None
+
+
+WHOLE = Part()
+
+
 class DataFile(Protocol):
     """A file whose columns have been matched to the needed inputs."""
 
@@ -153,4 +163,10 @@ class DataFile(Protocol):
     @property
     def estimated_rows(self) -> int: ...
 
-    def chunks(self) -> Iterator[Chunk]: ...
+    @property
+    def is_text(self) -> bool: ...
+
+    def part_starts(self, part_bytes: int) -> list[int]:
+        """Where it can be cut into parts of about that size, from 0."""
+
+    def chunks(self, part: Part = WHOLE) -> Iterator[Chunk]: ...

@@ -15,8 +15,8 @@ import numpy as np
 import pyarrow as pa
 
 from nestc_runtime.data import scan
-from nestc_runtime.data.blocks import Block, first_block, holds_only, read_blocks
-from nestc_runtime.data.chunk import Chunk, Rows
+from nestc_runtime.data.blocks import Block, first_block, holds_only, locate_line, read_blocks
+from nestc_runtime.data.chunk import WHOLE, Chunk, Part, Rows
 from nestc_runtime.data.files import DataPath
 from nestc_runtime.data.layout import Layout, drops_empty_cells, sample_records
 from nestc_runtime.data.numbers import ambiguous, doubtful_point, has_thousands_points
@@ -30,23 +30,32 @@ _THREE_DECIMALS = re.compile(rb"\.(?<![^0-9]0\.)[0-9]{3}(?![0-9])")
 
 
 class DelimitedFile:
-    def __init__(self, path: DataPath, request: Request, layout: Layout, first: Block) -> None:
+    is_text = True
+
+    def __init__(
+        self, path: DataPath, request: Request, layout: Layout, first: Block, can_be_cut: bool
+    ) -> None:
+        self._can_be_cut = can_be_cut and layout.first_line <= 2  # so the first part has the header
         self._path, self._request, self._layout = path, request, layout
         self._kept = sorted(set(layout.places))
         self._grouped = self._columns_with_thousands_points(first)
         self.names = layout.header.cells if layout.header else None
         self.estimated_rows = max(round(first.count / first.progress) - layout.first_line + 1, 0)
 
-    def chunks(self) -> Iterator[Chunk]:
+    def part_starts(self, part_bytes: int) -> list[int]:
+        return list(range(0, self._path.stat().st_size, part_bytes)) if self._can_be_cut else [0]
+
+    def chunks(self, part: Part = WHOLE) -> Iterator[Chunk]:
         layout = self._layout
-        with closing(read_blocks(self._path)) as blocks:
+        with closing(read_blocks(self._path, part)) as blocks:
             for block in blocks:
-                block = self._without_blank_end(block.from_line(layout.first_line))
+                block = block if part.start else block.from_line(layout.first_line)
+                block = self._without_blank_end(block)
                 if not block.count:
                     continue
                 plain = self._split_plain(block)
                 cells, lines = plain or self._split_any(block, blocks)
-                grid = _TextCells(self._path, layout.places, self._kept, cells, lines)
+                grid = _TextCells(self._path, part, layout.places, self._kept, cells, lines)
                 chunk = Chunk(grid, np.arange(len(lines)), not plain and b'\\"' in block.text)
                 for column in self._grouped:
                     name = self._request.needed[column].name
@@ -156,6 +165,7 @@ class DelimitedFile:
 @dataclass(frozen=True)
 class _TextCells:
     path: DataPath
+    part: Part
     places: tuple[int, ...]  # of each column in the file; several may be the same
     kept: list[int]  # the distinct places, in order
     cells: pa.StringArray  # row after row, one for each kept place
@@ -186,7 +196,8 @@ class _TextCells:
         return self.cells.take(rows * len(self.kept) + self.kept.index(self.places[column]))
 
     def locate(self, row: int, column: int) -> str:
-        return f"{self.path}:{self.lines[row]}: column {self.places[column] + 1}"
+        line = locate_line(self.path, self.part, self.lines[row])
+        return f"{line}: column {self.places[column] + 1}"
 
 
 def _way(declared: Input) -> int:

@@ -14,8 +14,8 @@ import numpy as np
 import pyarrow as pa
 
 from nestc_runtime.data import limits
-from nestc_runtime.data.blocks import Block, read_blocks
-from nestc_runtime.data.chunk import ArrowCells, Chunk
+from nestc_runtime.data.blocks import Block, locate_line, read_blocks
+from nestc_runtime.data.chunk import WHOLE, ArrowCells, Chunk, Part
 from nestc_runtime.data.files import DataPath
 from nestc_runtime.data.names import ColumnNames, column_name, column_number
 from nestc_runtime.data.request import Request
@@ -33,8 +33,10 @@ def is_json_lines(first: Block) -> bool:
 
 
 class JsonLinesFile:
-    def __init__(self, path: DataPath, request: Request, first: Block) -> None:
-        self._path, self._request = path, request
+    is_text = True
+
+    def __init__(self, path: DataPath, request: Request, first: Block, can_be_cut: bool) -> None:
+        self._path, self._request, self._can_be_cut = path, request, can_be_cut
         for declared in filter(column_number, request.needed):
             cause = f"the keys of JSON Lines have no order, so `{declared.name}` must name its key"
             raise DataError(f"{path}: {cause}")
@@ -42,13 +44,16 @@ class JsonLinesFile:
         """Those near the start. A row may leave out any key."""
         self.estimated_rows = round(first.count / first.progress)
 
-    def chunks(self) -> Iterator[Chunk]:
-        with closing(read_blocks(self._path)) as blocks:
+    def part_starts(self, part_bytes: int) -> list[int]:
+        return list(range(0, self._path.stat().st_size, part_bytes)) if self._can_be_cut else [0]
+
+    def chunks(self, part: Part = WHOLE) -> Iterator[Chunk]:
+        with closing(read_blocks(self._path, part)) as blocks:
             for block in blocks:
                 if not block.text.isspace():
-                    yield self._chunk(self._objects(block))
+                    yield self._chunk(part, self._objects(block))
 
-    def _chunk(self, objects: _Objects) -> Chunk:
+    def _chunk(self, part: Part, objects: _Objects) -> Chunk:
         path, needed, keys = self._path, self._request.needed, _keys(objects)
         places = map(ColumnNames(str(path), keys, self._request).find, needed)
         found = [
@@ -57,7 +62,9 @@ class JsonLinesFile:
         ]
         columns = [self._column(objects, *each) for each in zip(found, needed, strict=True)]
         lines = np.array(list(objects))
-        cells = ArrowCells(columns, lambda row, n: f"{path}:{lines[row]}: key `{found[n]}`")
+        cells = ArrowCells(
+            columns, lambda row, n: f"{locate_line(path, part, lines[row])}: key `{found[n]}`"
+        )
         return Chunk(cells, np.arange(len(lines)))
 
     def _objects(self, block: Block) -> _Objects:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import islice
 from statistics import mode
 
-from nestc_runtime.data.blocks import Block
+from nestc_runtime.data.blocks import SAMPLE_LINES, Block
 from nestc_runtime.data.files import DataPath
 from nestc_runtime.data.names import ColumnNames, column_name, column_number, loose
 from nestc_runtime.data.numbers import is_number
@@ -23,7 +23,6 @@ from nestc_runtime.data.request import Request
 from nestc_runtime.errors import DataError, NestWarning
 from nestc_runtime.spec import Input
 
-SAMPLE_LINES = 200
 Samples = dict[Dialect, list[Record]]  # the records that are not blank, under each separator
 
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from nestc_runtime.data import parquet
-from nestc_runtime.data.blocks import first_block
-from nestc_runtime.data.chunk import Chunk, DataFile
+from nestc_runtime.data.blocks import can_be_cut, first_block
+from nestc_runtime.data.chunk import WHOLE, Chunk, DataFile, Part
 from nestc_runtime.data.delimited import DelimitedFile
 from nestc_runtime.data.files import DataPath
 from nestc_runtime.data.json_lines import JsonLinesFile, is_json_lines
@@ -24,42 +24,56 @@ _HEAD_BYTES = 1 << 12
 
 def open_files(paths: Sequence[DataPath], request: Request) -> list[DataFile]:
     """Checks each file's columns, and leaves out those that hold nothing but blank lines."""
-    opener = _Opener()
-    files = [file for path in paths if (file := opener.open(path, request))]
-    opener.check_json_keys(request)
+    opener = Opener(request, paths)
+    files = [file for path in paths if (file := opener.open(path))]
+    opener.check_json_keys()
     return files
 
 
-class _Opener:
-    def __init__(self) -> None:
+class Opener:
+    """Opens some or all of these files."""
+
+    def __init__(self, request: Request, paths: Sequence[DataPath]) -> None:
+        self._request, self._paths = request, paths
         self._layouts: dict[tuple[str, ...], Layout] = {}  # the latest for each set of inputs
         self._json_keys: dict[str, None] = {}
         self._json_path: DataPath | None = None  # the first
         self._from_paths: set[Input] = set()
 
-    def open(self, path: DataPath, request: Request) -> DataFile | None:
+    def open(self, path: DataPath) -> DataFile | None:
         try:
             status, head = _status(path), _head(path)
         except OSError as error:
             raise DataError(f"{path}: {error.strerror or error}") from error
         try:
-            file = self._with_partitions(path, head, request)
+            file = self._with_partitions(path, head, self._request)
         except DataError as error:
             raise (not head.startswith(parquet.MAGIC) and explain_format(path)) or error from None
         return file and _UnchangedFile(path, file, status, zlib.crc32(head))
 
-    def check_json_keys(self, request: Request) -> None:
+    def check_json_keys(self) -> None:
         """Any row may lack a key, but one that no file starts with is probably misspelt."""
+        paths = iter(self._paths)
+        while (lacking := self._lacking_json_keys()) and (path := next(paths, None)):
+            first = None if _head(path).startswith(parquet.MAGIC) else first_block(path)
+            if first and is_json_lines(first):  # more of it, and perhaps another rank's file
+                file = JsonLinesFile(path, self._request, first, can_be_cut=False)
+                self._json_keys.update(dict.fromkeys(file.names))
+        for declared in lacking:
+            absent = self._json_names().describe_absent(declared)
+            if declared.missing is None and declared.kind != "ids":
+                raise DataError(absent)
+            cause = f"`{declared.name}` is empty in the first rows of every file: {absent}"
+            warnings.warn(cause, NestWarning, stacklevel=1)
+
+    def _lacking_json_keys(self) -> list[Input]:
         if self._json_path is None:
-            return
-        names = ColumnNames(str(self._json_path), list(self._json_keys), request)
-        for declared in request.without(self._from_paths).needed:
-            if names.find(declared) is None:
-                absent = names.describe_absent(declared)
-                if declared.missing is None and declared.kind != "ids":
-                    raise DataError(absent)
-                cause = f"`{declared.name}` is empty in the first rows of every file: {absent}"
-                warnings.warn(cause, NestWarning, stacklevel=1)
+            return []
+        names, needed = self._json_names(), self._request.without(self._from_paths).needed
+        return [declared for declared in needed if names.find(declared) is None]
+
+    def _json_names(self) -> ColumnNames:
+        return ColumnNames(str(self._json_path), list(self._json_keys), self._request)
 
     def _with_partitions(self, path: DataPath, head: bytes, request: Request) -> DataFile | None:
         """A column of the file's own comes before a folder of that name."""
@@ -84,10 +98,11 @@ class _Opener:
     def _in_its_format(self, path: DataPath, head: bytes, request: Request) -> DataFile | None:
         if head.startswith(parquet.MAGIC):
             return parquet.ParquetFile(path, request)
-        if not (first := first_block(path)):
+        is_cut = can_be_cut(head) and len(head) == _HEAD_BYTES
+        if not (first := first_block(path, is_cut)):
             return None
         if is_json_lines(first):
-            file = JsonLinesFile(path, request, first)
+            file = JsonLinesFile(path, request, first, is_cut)
             self._json_keys.update(dict.fromkeys(file.names))
             self._json_path = self._json_path or path
             return file
@@ -96,7 +111,7 @@ class _Opener:
             if request.text.header is None:
                 refuse_lookalikes(path, first)
             self._layouts[inputs] = find_layout(path, first, request)
-        return DelimitedFile(path, request, self._layouts[inputs], first)
+        return DelimitedFile(path, request, self._layouts[inputs], first, is_cut)
 
 
 class _UnchangedFile:
@@ -104,12 +119,19 @@ class _UnchangedFile:
 
     def __init__(self, path: DataPath, file: DataFile, status: tuple[int, int], head: int) -> None:
         self._path, self._file, self._status, self._head = path, file, status, head
-        self.names, self.estimated_rows = file.names, file.estimated_rows
+        self.names, self.estimated_rows, self.is_text = (
+            file.names,
+            file.estimated_rows,
+            file.is_text,
+        )
 
-    def chunks(self) -> Iterator[Chunk]:
+    def part_starts(self, part_bytes: int) -> list[int]:
+        return self._file.part_starts(part_bytes)
+
+    def chunks(self, part: Part = WHOLE) -> Iterator[Chunk]:
         self._check(with_head=True)
         try:
-            for chunk in self._file.chunks():
+            for chunk in self._file.chunks(part):
                 if isinstance(self._path, Path):  # elsewhere it would cost a request
                     self._check()
                 yield chunk

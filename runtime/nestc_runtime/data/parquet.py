@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from nestc_runtime.data import limits
-from nestc_runtime.data.chunk import ArrowCells, Chunk
+from nestc_runtime.data.chunk import WHOLE, ArrowCells, Chunk, Part
 from nestc_runtime.data.files import DataPath
 from nestc_runtime.data.names import ColumnNames
 from nestc_runtime.data.request import Request
@@ -23,6 +23,8 @@ _BUFFER_BYTES = 1 << 18  # for each column; without one, a whole row group is re
 
 
 class ParquetFile:
+    is_text = False
+
     def __init__(self, path: DataPath, request: Request) -> None:
         self._path = path
         with self._opened() as file:
@@ -30,17 +32,24 @@ class ParquetFile:
                 raise DataError(f"{path}: more columns than the limit of {limits.COLUMNS:,}")
             self.names: list[str] = file.schema_arrow.names
             self.estimated_rows: int = file.metadata.num_rows
+            groups = map(file.metadata.row_group, range(file.num_row_groups))
+            self._group_rows: list[int] = [group.num_rows for group in groups]
         self._places = ColumnNames(str(path), self.names, request).places()
         self._read = [self.names[place] for place in self._places]
         for name in self._read:
             if self.names.count(name) > 1:
                 raise DataError(f"{path}: several columns are named `{name}`; keep one")
 
-    def chunks(self) -> Iterator[Chunk]:
-        row, distinct = 1, list(dict.fromkeys(self._read))
+    def part_starts(self, part_bytes: int) -> list[int]:
+        groups = max(len(self._group_rows), 1)
+        return list(range(0, groups, max(groups * part_bytes // self._path.stat().st_size, 1)))
+
+    def chunks(self, part: Part = WHOLE) -> Iterator[Chunk]:
+        groups = list(range(len(self._group_rows))[part.start : part.stop])
+        row, distinct = 1 + sum(self._group_rows[: part.start]), list(dict.fromkeys(self._read))
         with self._opened() as file:
-            size = self._chunk_rows(file)
-            for rows in file.iter_batches(size, columns=distinct, use_threads=False):
+            size = self._chunk_rows(file, groups)
+            for rows in file.iter_batches(size, groups, distinct, use_threads=False):
                 columns = [rows.column(name) for name in self._read]
                 yield Chunk(ArrowCells(columns, partial(self._locate, row)), np.arange(len(rows)))
                 row += len(rows)
@@ -48,12 +57,12 @@ class ParquetFile:
     def _locate(self, first_row: int, row: int, column: int) -> str:
         return f"{self._path}: row {first_row + row}, column {self._places[column] + 1}"
 
-    def _chunk_rows(self, file: pq.ParquetFile) -> int:
+    def _chunk_rows(self, file: pq.ParquetFile, groups: list[int]) -> int:
         """How many rows fit in a chunk, going by the mean row of the heaviest row group."""
         paths = enumerate(file.reader.column_paths)
         leaves = [leaf for leaf, (name, *_) in paths if name in self._read]
         heaviest = 1
-        for group in map(file.metadata.row_group, range(file.num_row_groups)):
+        for group in map(file.metadata.row_group, groups):
             rows = max(group.num_rows, 1)
             sizes = [self._cell_bytes(group.column(leaf), rows) for leaf in leaves]
             heaviest = max(heaviest, sum(sizes))

@@ -6,7 +6,7 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
-from nestc_runtime.data.chunk import Cells, Chunk, DataFile, Rows
+from nestc_runtime.data.chunk import WHOLE, Cells, Chunk, DataFile, Part, Rows
 from nestc_runtime.data.files import DataPath
 from nestc_runtime.data.names import ColumnNames, column_number
 from nestc_runtime.data.request import Request
@@ -39,10 +39,17 @@ class PartitionedFile:
         self._path, self._file = path, file
         self._values = {n: _cell(values[each]) for n, each in enumerate(needed) if each in values}
         self._in_file = [n for n, each in enumerate(needed) if each not in values]
-        self.names, self.estimated_rows = file.names, file.estimated_rows
+        self.names, self.estimated_rows, self.is_text = (
+            file.names,
+            file.estimated_rows,
+            file.is_text,
+        )
 
-    def chunks(self) -> Iterator[Chunk]:
-        for chunk in self._file.chunks():
+    def part_starts(self, part_bytes: int) -> list[int]:
+        return self._file.part_starts(part_bytes)
+
+    def chunks(self, part: Part = WHOLE) -> Iterator[Chunk]:
+        for chunk in self._file.chunks(part):
             yield replace(chunk, cells=_Cells(self._path, chunk.cells, self._in_file, self._values))
 
 

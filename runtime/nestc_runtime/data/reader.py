@@ -58,9 +58,7 @@ class FileData:
         keeps_empty_rows = for_prediction and all(each.missing is not None for each in needed)
         self.request = Request(declared, needed, TextOptions(header, quotes), keeps_empty_rows)
         self.paths = find_files(source)
-        self._files = open_files(self.paths, self.request)
-        self.has_headers = all(file.names is not None for file in self._files)
-        if not any(len(chunk) for file in self._files for chunk in file.chunks()):
+        if not self._open():
             raise NoDataError(f"{describe(source)}: there are no rows")
 
     @property
@@ -74,23 +72,34 @@ class FileData:
         self._converter.warn_of_changed_keys()
 
     def estimated_steps(self) -> int:
-        return -(-sum(file.estimated_rows for file in self._files) // self._share.batch)
+        return -(-self._estimated_rows // self._share.batch)
 
     def batches(self, epoch: int = 0, start: int = 0) -> Iterator[Batch]:
-        random = None if self._seed is None else np.random.default_rng([self._seed, epoch])
-        files = [self._files[place] for place in _order(len(self._files), random)]
+        random = self._random(epoch)
+        files = [self._files[place] for place in order_of(len(self._files), random)]
         size, window_rows = self._share.batch, self.window_rows
         windows_done, start = divmod(start, window_rows // size)
         for _ in range(windows_done if random else 0):
-            _order(window_rows, random)
+            order_of(window_rows, random)
         chunks = (chunk for file in files for chunk in file.chunks())
         pieces = map(self._compact, joined(_after(chunks, windows_done * window_rows)))
         for window in _windows(pieces, window_rows):
-            order = _order(sum(map(len, window)), random)
+            order = order_of(sum(map(len, window)), random)
             batches = [order[first : first + size] for first in range(0, len(order), size)]
             if wanted := batches[start:]:
                 yield from self._read(window, [self._mine(rows) for rows in wanted])
             start = 0
+
+    def _open(self) -> bool:
+        """Checks each file's columns, and says whether there is any row."""
+        self._files = open_files(self.paths, self.request)
+        self._estimated_rows = sum(file.estimated_rows for file in self._files)
+        self.has_headers = all(file.names is not None for file in self._files)
+        return any(len(chunk) for file in self._files for chunk in file.chunks())
+
+    def _random(self, epoch: int) -> np.random.Generator | None:
+        """It orders the files, and then each window."""
+        return None if self._seed is None else np.random.default_rng([self._seed, epoch])
 
     def _compact(self, chunk: Chunk) -> _Piece:
         """A chunk that is much larger than its values, as with long lists, is not held as it is."""
@@ -115,17 +124,18 @@ class FileData:
         mine[rows] = True
         parts = [self._values(window.pop(0), own) for own in np.split(mine, ends[:-1])]
         order = None if self._seed is None else pa.array(np.cumsum(mine)[rows] - 1)
-        sizes = [len(share) for share in shares]
-        columns = {
-            declared.name: _split(_joined(pieces, order), declared, sizes)
-            for declared, *pieces in zip(self._needed, *parts, strict=True)
+        columns = (_joined(pieces, order) for pieces in zip(*parts, strict=True))
+        return self._as_batches(columns, [len(share) for share in shares])
+
+    def _as_batches(self, columns: Iterable[pa.Array], sizes: list[int]) -> Iterator[Batch]:
+        split = {
+            declared.name: _split(column, declared, sizes)
+            for declared, column in zip(self._needed, columns, strict=True)
         }
-        del parts
-        for values in zip(*columns.values(), strict=True):
-            yield dict(zip(columns, values, strict=True))
+        return (dict(zip(split, each, strict=True)) for each in zip(*split.values(), strict=True))
 
 
-def _order(count: int, random: np.random.Generator | None) -> NDArray[np.int64]:
+def order_of(count: int, random: np.random.Generator | None) -> NDArray[np.int64]:
     return np.arange(count) if random is None else random.permutation(count)
 
 
@@ -152,7 +162,7 @@ def _windows(chunks: Iterable[_Piece], rows: int) -> Iterator[list[_Piece]]:
         yield window
 
 
-def _joined(pieces: list[pa.Array], order: pa.Array | None) -> pa.Array:
+def _joined(pieces: Sequence[pa.Array], order: pa.Array | None) -> pa.Array:
     column = pa.concat_arrays(pieces)
     return column if order is None else column.take(order)
 

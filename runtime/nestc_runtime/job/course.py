@@ -11,6 +11,7 @@ from nestc_runtime.checkpoints.manifest import Manifest
 from nestc_runtime.data.files import DataPath, find_files
 from nestc_runtime.data.generated import GeneratedData
 from nestc_runtime.data.reader import FileData
+from nestc_runtime.data.shared_reader import SharedFileData
 from nestc_runtime.data.shares import Batch, Data
 from nestc_runtime.errors import NestWarning, StateError
 from nestc_runtime.job.identity import content_of, fingerprint, identify
@@ -32,6 +33,11 @@ class Epoch:
     is_final: bool
     length: int | None = None
     """How many batches `batches` gives. It is known by the time that it gives the last."""
+
+    def read_ahead(self) -> None:
+        """A collective, for after each step."""
+        if isinstance(self.data, SharedFileData):
+            self.data.read_ahead()
 
     def batches(self) -> Iterator[Batch]:
         """It reads one ahead, so that a save at the last step can say that the epoch is done."""
@@ -101,7 +107,7 @@ class Epochs:
 
 
 def training_files(rank: Rank, task: Training, sources: Sequence[str | DataPath]) -> FileData:
-    return rank.files(task, sources, rank.spec.train, task.seed if task.shuffle else None)
+    return rank.training_files(task, sources, task.seed if task.shuffle else None)
 
 
 def start_of(data: FileData, paths: Sequence[DataPath], rank: Rank, task: Training) -> Position:

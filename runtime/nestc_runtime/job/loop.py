@@ -109,6 +109,7 @@ class Loop:
         estimate, console = epoch.data.estimated_steps(), self._rank.console
         with EpochProgress(epoch.title, estimate, console, done=start.batch, log=log) as progress:
             for step in trainer.train(epoch.batches()):
+                epoch.read_ahead()
                 progress.advance(step)
                 if self.curves:
                     self.curves.add_step(step)

@@ -14,7 +14,9 @@ from nestc_runtime.checkpoints.loading import load_for_inference
 from nestc_runtime.checkpoints.reading import Checkpoint
 from nestc_runtime.data.paths import Sources
 from nestc_runtime.data.reader import FileData
+from nestc_runtime.data.shared_reader import SharedFileData
 from nestc_runtime.data.shares import Share
+from nestc_runtime.devices.cpu import CpuDevice
 from nestc_runtime.distributed.agreement import run_on_rank0
 from nestc_runtime.distributed.network import Network
 from nestc_runtime.errors import printable
@@ -37,6 +39,7 @@ class Rank:
         self.share = Share(self.spec.batch, network.rank, network.size, self.spec.sample_group)
         self._open_files: WeakSet[FileData] = WeakSet()
         self._has_old_keys = False
+        self._readers: Network | None = None
 
     def note(self, text: str) -> None:
         self.console.out(f"note: {printable(text)}", highlight=False)
@@ -55,6 +58,28 @@ class Rank:
             quotes=task.quotes,
             for_prediction=isinstance(task, Inference),
         )
+        return self._noted(data)
+
+    def training_files(self, task: Reading, sources: Sources, shuffle_seed: int | None) -> FileData:
+        """The same for training, where several ranks share the reading. A collective."""
+        spec = self.spec
+        if self.network.size == 1:
+            return self.files(task, sources, spec.train, shuffle_seed)
+        # The job's own network connects only a few pairs of ranks.
+        self._readers = self._readers or Network.join(CpuDevice(), self._job.timeout)
+        data = SharedFileData(
+            *(sources, spec.inputs, spec.inputs_of(spec.train), self.share, shuffle_seed),
+            network=self._readers,
+            header=task.header,
+            quotes=task.quotes,
+        )
+        return self._noted(data)
+
+    def close(self) -> None:
+        if self._readers:
+            self._readers.close()
+
+    def _noted(self, data: FileData) -> FileData:
         if self._has_old_keys:
             data.warn_of_changed_keys()
         self._open_files.add(data)

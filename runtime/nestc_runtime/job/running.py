@@ -45,7 +45,9 @@ def run_rank(folder: JobFolder, number: int) -> Report:
 def run(job: Job, network: Network) -> Report:
     rank = Rank(job, network)
     with diverting_notes(rank.note):
-        return _do(rank, job)
+        report = _do(rank, job)
+    rank.close()  # not after a fault, of which the other ranks may know nothing
+    return report
 
 
 def _do(rank: Rank, job: Job) -> Report:

@@ -25,9 +25,10 @@ _OWN_TO_A_HOST = ("data", "eval", "checkpoints", "warm_start", "trace")  # paths
 
 
 def train(rank: Rank, task: Training) -> Report:
+    _require_one_task(rank, task)
     course: Course = NewFiles(rank, task) if task.new_only else Epochs(rank, task)
     held_out = HeldOut(rank, task)
-    _require_one_task(rank, task, course, held_out)
+    _require_same_files(rank, course, held_out)
     with rank.trainer(task.seed) as trainer, ExitStack() as stack:
         saver = None
         if task.checkpoints is not None:
@@ -67,14 +68,20 @@ def _take_up(rank: Rank, trainer: Trainer, task: Training, saved: Checkpoint | N
         return {"warm_start": asdict(trainer.load(start.folder, partial=True))}
 
 
-def _require_one_task(rank: Rank, task: Training, course: Course, held_out: HeldOut) -> None:
-    """Under torchrun each host has its own command line, and its own copy of the data."""
-    facts: dict[str, object] = {
+def _require_same_files(rank: Rank, course: Course, held_out: HeldOut) -> None:
+    """Under torchrun each host may have its own copy of the data."""
+    facts = {
         "--data": f"files with the fingerprint {course.fingerprint}",
         "--eval": f"files with the fingerprint {held_out.fingerprint or 'none'}",
     }
+    require_same(rank.network, facts)
+
+
+def _require_one_task(rank: Rank, task: Training) -> None:
+    """Under torchrun each host has its own command line."""
+    facts: dict[str, object] = {}
     for name, value in asdict(task).items():
         if name not in ("seed", "keep", "tensorboard", "log"):  # the trainer's, and rank 0's
             shared = value is not None if name in _OWN_TO_A_HOST else value
-            facts.setdefault(f"--{name.replace('_', '-')}", shared)
+            facts[f"--{name.replace('_', '-')}"] = shared
     require_same(rank.network, facts)

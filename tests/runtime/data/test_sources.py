@@ -168,7 +168,10 @@ TFRECORD = struct.pack("<QI", len(EXAMPLE), 0xA3B1C2D4) + EXAMPLE + b"\x91\x02\x
         (TFRECORD * 3, "TFRecord.*write_table"),
         (gzip.compress(TFRECORD), "TFRecord"),
         ('[{"user": 1}, {"user": 2}]', "one JSON document"),
-        ('[\n{"y": 1, "tags": 2, "user": 3},\n{"y": 1, "tags": 2, "user": 3}\n]', "write JSON Lines"),
+        (
+            '[\n{"y": 1, "tags": 2, "user": 3},\n{"y": 1, "tags": 2, "user": 3}\n]',
+            "write JSON Lines",
+        ),
         ('# rows\n{"y": 1, "tags": 2, "user": 3}\n', "not JSON Lines"),
         ("{'user': 1, 'y': 0}\n", "Python dicts"),
     ],
