@@ -170,6 +170,9 @@ class Workload:
         """The mean number of ids that a sample has; with none, 1."""
         if ids is None:
             return 1
+        for derived in self.spec.train.derived:
+            if derived.name == ids.input:
+                return self.length(derived.tokens)
         declared = next((each for each in self.spec.inputs if each.name == ids.input), None)
         whole = 1.0
         if declared and declared.kind == "ids":

@@ -60,7 +60,9 @@ def slice_of(program: Program, found: Iterable[Node], given: Collection[Node] = 
     reading = [node for node in nodes if node not in given]
     targets = {key: target for node in reading for key, target in _targets(node)}
     inputs = {input_of(node) for node in reached}
-    pairs = ((lower_ids(a), lower_ids(b)) for node in reading for a, b in node.aligned)
+    inputs |= {node.type.tokens.input for node in reading if node.type.tokens}  # a spread mask's
+    derived = [node for node in reached if node.op == "ids" and node.args]
+    pairs = ((lower_ids(a), lower_ids(b)) for node in reading + derived for a, b in node.aligned)
     needs = Pass(
         inputs=tuple(declared.name for declared in program.inputs if declared.name in inputs),
         lookups=tuple(dict.fromkeys(lookups.values())),
@@ -68,7 +70,7 @@ def slice_of(program: Program, found: Iterable[Node], given: Collection[Node] = 
         aligned=tuple(dict.fromkeys(pairs)),
         labels=tuple(dict.fromkeys(label for node in reading for label in _labels(node))),
         draws=tuple(_draw(program, node) for node in nodes if node.op == "negatives"),
-        derived=tuple(_derived(node) for node in reached if node.op == "ids" and node.args),
+        derived=tuple(map(_derived, derived)),
     )
     return Slice(roots, nodes, {**lookups, **targets}, needs)
 
@@ -89,7 +91,8 @@ def _derived(node: Node) -> Derived:
     making, tokens = Call(str(options.pop("derivation")), options), node.type.tokens
     sources = tuple(map(_ids, node.args))
     repeated = tuple(_ids(source) for source in node.args if tokens and not source.type.tokens)
-    return Derived(_ids(node).input, making, sources, tokens and lower_ids(tokens), repeated)
+    lowered = lower_ids(tokens) if tokens else None
+    return Derived(_ids(node).input, making, sources, lowered, repeated)
 
 
 def _lookup(node: Node) -> Lookup | None:

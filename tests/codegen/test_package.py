@@ -15,6 +15,7 @@ from nestc_codegen.names import MODULE_ATTRIBUTES
 from nestc_runtime.dense.graph import DenseGraph
 from nestc_runtime.errors import PackageError
 from nestc_runtime.spec import PACKAGE_VERSION
+from tests.support import production
 from tests.support.dense_graphs import Model, files_of
 
 ROOT = Path(__file__).parents[2]
@@ -68,6 +69,7 @@ PROGRAMS = {
     **{path.stem: path.read_text() for path in ROOT.glob("benchmarks/programs/*.nest")},
     **{name: path.read_text() for name, path in GOLDEN.items()},
     "sequences": (Path(__file__).parent / "sequences.nest").read_text(),
+    "production": production.MODEL,
     "bare": "pipeline p\ninput x : float\ngraph { y = linear(x, 1) }\nloss mse(y, x)",
     "statements": chain(AWKWARD),
     "floats": columns("float", "{}"),

@@ -61,12 +61,45 @@ def test_fused_in_triton():
     assert_as_plain_torch([19], {}, {"fuse": "true"}, VirtualDevice, steps=1)
 
 
+SHARING = f"""{reference.MODEL.partition("graph {")[0]}
+graph {{
+  past   = items[history]
+  first  = transformer(past, heads = 2)
+  normed = batch_norm(mean(transformer(first, like = first)), group = 4)
+  both   = batch_norm(items[item], like = normed) + normed
+  tower  = module("tests.support.user_modules:Tower", both, past, out = 6, widths = [12, 6])
+  state  = module("tests.support.user_modules:Tower", tower, first, like = tower)
+}}
+loss sampled_softmax(state, items, item, negatives = 4, temperature = 1, mask = label)
+train {{ sparse = sgd(lr = 0.1), dense = sgd(lr = 0.01) }}
+"""
+
+
+@pytest.mark.slow
+def test_shared_blocks_norms_and_modules_have_one_set_of_weights_on_any_ranks():
+    def trained(sizes, **schedule):
+        def body(trainer):
+            steps = trainer.train(split(batch, sizes)[trainer.rank] for batch in BATCHES)
+            return [float(step.loss) for step in steps], trainer.state_dict()
+
+        return on_ranks(build(SHARING, **schedule), len(sizes), body)[0]
+
+    (losses, alone), (_, spread) = trained([19]), trained([12, 7], micro_batches=2)
+    assert [loss == 0 for loss in losses] == [False, False, False, True, False]
+    assert {name.partition(".")[0] for name in alone} == {
+        *reference.ROWS,
+        "first",
+        "normed",
+        "tower",
+    }
+    assert_same_state(spread, alone)
+
+
 DECAY = """
 pipeline decay
 input id : id
 table other (rows = 5, dim = 64, dtype = bf16, rounding = stochastic)
-table rows  (rows = ROWS, dim = 64, init = constant(1), dtype = bf16, rounding = stochastic)
-const ROWS = 7
+table rows  (rows = 7, dim = 64, init = constant(1), dtype = bf16, rounding = stochastic)
 const LR = 0.0005
 loss mse(rows[id], 0, weight = 64 * 6)
 train { sparse = sgd(lr = LR) }
@@ -92,13 +125,16 @@ def test_stochastic_rounding_follows_updates_that_nearest_loses():
 
 @pytest.mark.slow
 def test_stochastic_rounding_depends_only_on_the_seed_the_step_the_id_and_the_column():
+    pytest.importorskip("triton")
     expected = decayed(4, LR=2**-11)
     assert len(expected.unique(dim=0)) == 6
     assert not torch.equal(decayed(4, LR=2**-11, seed=1), expected)
     for ranks, settings in [
         (3, {"shard": "rows", "micro_batches": 2, "device": hostile()}),
         (2, {"shard": "table", "lookahead": 0}),
-        (2, {"shard": "replicated", "ROWS": 7}),
-        (2, {"text": DECAY.replace("rows = ROWS", "rows = dynamic")}),
+        (2, {"shard": "replicated"}),
+        (2, {"text": DECAY.replace("stochastic)", "stochastic, store = memory)")}),
+        (1, {"device": VirtualDevice}),
+        (2, {"text": DECAY.replace("rows = 7", "rows = dynamic")}),
     ]:
         assert torch.equal(decayed(4, ranks, LR=2**-11, **settings), expected), settings

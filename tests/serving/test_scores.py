@@ -62,6 +62,15 @@ def test_a_used_prefix_spills_and_is_reloaded_once(ranker_of, kind, timed):
         assert client.metric("nestc_prefix_tokens_total") == 21
 
 
+@pytest.mark.slow
+def test_a_prefix_over_derived_ids_is_extended(ranker_of):
+    tokens = "items[hash_cross(history, actions, n = 50)] + kinds[bucketize(history, [20])]"
+    ranker = ranker_of(tokens=tokens, longest=24)
+    with served(ranker, admit_all=True) as client:
+        assert client.signal(sample(15), "ann")
+        assert ranker.check(client.infer(sample(18), "ann"), sample(18)).cache == ("hit", 15)
+
+
 def test_without_a_cache_every_request_is_inferred_in_full(ranker):
     with served(ranker, cache=0, admit_all=True) as client:
         assert not client.signal(sample(40), "ann")

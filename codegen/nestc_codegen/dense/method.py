@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nestc_codegen.names import LONGEST, Namespace
 from nestc_codegen.operations import LOWERINGS
@@ -174,7 +174,7 @@ def _apply(symbol: str, operands: Sequence[Expression]) -> Expression:
 
 
 def _describe(supply: Lookup | Target) -> str:
-    ids = supply.ids
+    ids = replace(supply.ids, input=supply.ids.input.partition("(")[0])  # derived ids' operation
     part = "_last" if ids.last else "_next" if ids.drop_first > ids.drop_last else ""
     if isinstance(supply, Target):
         return f"{ids.input}_classes" if supply.classes else f"{ids.input}{part}_ids"

@@ -158,13 +158,13 @@ class Graph:
             options = {**options, "table": table.name}
             if "negatives" in options:
                 operands.append(drawn_rows(self.nodes, table, options, call.span))
-        if operation.has_parameters and not owner:
+        if operation.has_parameters and (not owner or "candidates" in optional):  # a cache's name
             self._claim_parameters(call.function)
         ranked: list[Operand] = []
         if operation.has_positions:
             by_name = dict(zip(["x", *optional], operands, strict=True))
             operands, ranked, options = for_block(
-                operation.name, by_name, options, self.nodes.inputs
+                operation.name, by_name, options, self.nodes.ids.inputs
             )
         if owner and options.get("keywords") == ():
             options = {**options, "keywords": owner.options["keywords"]}

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import cast
 
 from nestc_dsl import limits
+from nestc_dsl.checking.ids import IdSources
 from nestc_dsl.errors import ProgramError
 from nestc_dsl.operations import OPERATIONS, Keyword, Operation
 from nestc_dsl.program import (
@@ -35,9 +36,7 @@ class Nodes:
     def __init__(self, inputs: Mapping[str, Input]) -> None:
         self.all: list[Node] = []
         self.statement: str | None = None  # the graph statement being checked
-        self.inputs = dict(inputs)  # with the ids that are made from them
-        self._made: dict[Hashable, Node] = {}
-        self._counts: dict[str, tuple[str, int]] = {}  # of made ids: their operation, and how many
+        self.ids = IdSources(inputs)
         self._implicit: dict[Hashable, Node] = {}
 
     def input(self, declared: Input, span: Span) -> Node:
@@ -58,7 +57,7 @@ class Nodes:
             cause = f"a table is looked up by ids, but this is {describe(found)}"
             raise ProgramError(cause, ids.span, "declare the input as `id` or `ids(max = n)`")
         if table.rows is not None:
-            self._check_fit(found, table.rows, f"`{table.name}` has {table.rows} rows", ids.span)
+            self.ids.check_fit(found, table.rows, f"`{table.name}` has {table.rows} rows", ids.span)
         result = Vector(table.dim, found.tokens)
         return self._shared("lookup", (ids.node,), {"table": table.name}, result, span)
 
@@ -99,9 +98,9 @@ class Nodes:
         if operation.target == "class":
             classes = cast(Vector, args[0].type).width
             room = f"there are {classes} classes"
-            self._check_fit(cast(Index, args[1].type), classes, room, operands[1].span)
+            self.ids.check_fit(cast(Index, args[1].type), classes, room, operands[1].span)
         if operation.compares and shown in ("==", "!="):
-            self._check_same_hash(args, span)
+            self.ids.check_same_hash(args, span)
         named = {}
         for keyword in operation.keywords:
             if given := (keywords or {}).get(keyword.name):
@@ -123,23 +122,18 @@ class Nodes:
         tokens: Ids | None,
         span: Span,
     ) -> Node:
-        """Ids that the runtime makes as it reads a batch, under a name that no input can have."""
+        """Ids that the runtime makes as it reads a batch."""
         for operand in operands:
             if operand.node.op not in ("input", "ids"):
-                cause = (
-                    f"`{op}` needs an input as it is, since rows are fetched before the graph runs"
-                )
+                cause = f"`{op}` needs an input as it is: rows are fetched before the graph runs"
                 raise ProgramError(cause, operand.span, "apply any scaling to the bounds instead")
         args = tuple(operand.node for operand in operands)
-        if (key := (op, args, tuple(options.items()))) not in self._made:
-            name = f"#{op}_{len(self._made) + 1}"
-            self.inputs[name] = Input(name, "id", 1, None, None, span)
-            self._counts[name] = op, count
-            made, index = {"derivation": op, **options}, Index(Ids(name), tokens)
-            node = Node("ids", args, made, index, self.statement, _alignments(operands), span)
-            self._made[key] = node
-            self.all.append(node)
-        return self._made[key]
+        if (key := (op, args, tuple(options.items()))) not in self._implicit:
+            index = Index(self.ids.derive(op, args, count, span), tokens)
+            making, aligned = {"derivation": op, **options}, _alignments(operands)
+            self._implicit[key] = Node("ids", args, making, index, self.statement, aligned, span)
+            self.all.append(self._implicit[key])
+        return self._implicit[key]
 
     def _as_needed(self, operation: Operation, args: list[Node], span: Span) -> list[Node]:
         """Makes a number a vector where one is needed, and a list that is only counted its ids."""
@@ -191,13 +185,6 @@ class Nodes:
                 return f"`{each.op}`, which is random"
         return None
 
-    def _check_same_hash(self, compared: Sequence[Node], span: Span) -> None:
-        ids = [self.inputs[x.type.ids.input] for x in compared if isinstance(x.type, Index)]
-        hashed = [declared for declared in ids if declared.hash]
-        if hashed and [declared.hash for declared in ids] != [hashed[0].hash] * 2:
-            cause = f"`{hashed[0].name}` is hashed, so it can equal only an id with the same `hash`"
-            raise ProgramError(cause, span, "to compare its own values, declare it with no `hash`")
-
     def _shared(
         self, op: str, args: tuple[Node, ...], options: Options, result: Type, span: Span
     ) -> Node:
@@ -217,21 +204,6 @@ class Nodes:
         if isinstance(result, Vector) and result.width > limits.WIDTH:
             cause = f"this has width {result.width:,}, but the limit is {limits.WIDTH:,}"
             raise ProgramError(cause, span)
-
-    def _check_fit(self, index: Index, count: int, room: str, span: Span) -> None:
-        """Refuses an input that is declared to hold ids of `count` or more."""
-        declared = self.inputs[index.ids.input]
-        if declared.name in self._counts:
-            op, made = self._counts[declared.name]
-            if made > count:
-                raise ProgramError(f"`{op}` gives ids from 0 to {made - 1}, but {room}", span)
-        elif declared.hash is not None:
-            if declared.hash > count:
-                cause = f"`{declared.name}` is hashed into {declared.hash} ids, but {room}"
-                raise ProgramError(cause, span, f"use `hash = {count}`")
-        elif declared.missing is not None and not 0 <= declared.missing < count:
-            cause = f"`{declared.name}` has `missing = {declared.missing}`, but {room}"
-            raise ProgramError(cause, span, f"ids run from 0 to {count - 1}")
 
 
 def _alignments(operands: Sequence[Operand]) -> tuple[tuple[Ids, Ids], ...]:

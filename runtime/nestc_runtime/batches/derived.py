@@ -32,7 +32,8 @@ def _source(columns: Columns, ids: Ids, derived: Derived, starts: Tensor) -> Ten
     values, backend = columns.classes(ids), columns.backend
     if ids not in derived.repeated:
         return values
-    return values.index_select(0, backend.segment_ids(*backend.upload([starts]), int(starts[-1])))
+    samples = backend.segment_ids(backend.upload([starts])[0], int(starts[-1]))
+    return values.index_select(0, samples)
 
 
 def _bucketize(sources: Sequence[Tensor], backend: IndexBackend, bounds: Sequence[float]) -> Tensor:

@@ -28,6 +28,8 @@ def describe(model: ShardedModel) -> Model:
     dense = {name: _array(x) for name, x in model.dense.state_dict().items()}
     dense |= {name: Array("any", []) for name in dense if is_extra_state(name)}
     hashes = {each.name: each.hash for each in spec.inputs if each.kind in ("id", "ids")}
+    derived = (each for needs in spec.passes.values() for each in needs.derived)
+    hashes |= {each.name: each.call.options["n"] for each in derived if "n" in each.call.options}
     return Model(tables, dense, _optimizer(spec.dense_optimizer), hashes)
 
 

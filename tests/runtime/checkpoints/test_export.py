@@ -31,9 +31,12 @@ EVERY_OPERATION = PROGRAM.replace("input price", "input times : ids(max = 3)\nin
   pairs   = layer_norm(concat(dot_interaction(me, pooled, cities[city]), fm(me, pooled)))
   class   = cross(concat(pairs, gelu(hidden)), layers = 2)
   tower   = module("tests.support.user_modules:Tower", me, tokens, out = 4, widths = [8, 4])
-  logit   = mlp(class, [3, 1]) + dot(tanh(tower), me)
+  crossed = max(users[hash_cross(seen, city, n = 50)]) + cities[bucketize(price, [0.5, 1])]
+  focus   = sum(tokens * softmax(tokens + (seen == user), over = tokens)) * length(seen)
+  gated   = where(price > 1, softmax(crossed), normalize(focus)) * slice(clamp(me, min = 0), 0, 1)
+  logit   = mlp(class, [3, 1]) + dot(tanh(tower), gated) + mlp(-class, like = logit)
 }
-loss   sampled_softmax(past, users, drop_first(seen), negatives = 4)
+loss   sampled_softmax(past, users, drop_first(seen), negatives = 4, mask = click)
 metric hits = hit_rate(last(past), users, last(seen), k = 3)
 output past = past
 output pairs = pairs

@@ -15,7 +15,7 @@ from nestc_runtime.devices.virtual.driver import ClockedStream, VirtualDriver
 from nestc_runtime.errors import DeviceError
 from nestc_runtime.model.package import LoadedPackage
 from nestc_runtime.plan import Kind
-from tests.support import reference
+from tests.support import production, reference
 from tests.support.devices import Threaded, watch_stages
 from tests.support.ranks import build, hostile, on_ranks
 
@@ -142,6 +142,14 @@ def test_a_sequence_model_makes_the_host_wait_no_more(monkeypatch):
 def test_among_ranks_too_it_waits_only_for_the_verdict(monkeypatch):
     package = build(reference.program(clip_norm=1), micro_batches=3, shard="rows")
     waits = waits_in_a_steady_step(package, reference.global_batches(1)[0], monkeypatch, ranks=3)
+    assert waits == {Kind.YIELD: ["an event"]}
+
+
+@pytest.mark.slow
+def test_masks_derived_ids_and_stochastic_rounding_add_no_wait(monkeypatch):
+    model = production.MODEL.replace("dim = 6,", "dim = 6, dtype = bf16, rounding = stochastic,")
+    package = build(reference.program(model=model), micro_batches=2, shard="rows")
+    waits = waits_in_a_steady_step(package, reference.global_batches(1)[0], monkeypatch)
     assert waits == {Kind.YIELD: ["an event"]}
 
 

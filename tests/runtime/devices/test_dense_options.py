@@ -9,7 +9,7 @@ import torch
 from nestc_runtime.data.generated import GeneratedData
 from nestc_runtime.data.shares import Share
 from nestc_runtime.devices import VirtualDevice
-from tests.support import reference
+from tests.support import production, reference
 from tests.support.ranks import build
 
 ROOT = Path(__file__).parents[3]
@@ -22,9 +22,9 @@ def losses(package, batches=None):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("file", ["tests/codegen/everything.nest", "examples/fuxi.nest"])
+@pytest.mark.parametrize("file", ["tests/codegen/everything.nest", "examples/fuxi.nest", None])
 def test_autocast_changes_training_only_by_bfloat16s_rounding(file):
-    text = (ROOT / file).read_text()
+    text = (ROOT / file).read_text() if file else production.MODEL
     exact, rounded = (losses(build(text, batch=8, autocast=on)) for on in ("false", "true"))
     assert rounded == pytest.approx(exact, rel=2**-8)
     assert rounded != pytest.approx(exact, rel=1e-6)
