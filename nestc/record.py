@@ -48,10 +48,11 @@ class _Graph:
         for node in program.nodes:
             text = _spelled(node, [self._operand(each) for each in node.args])
             self.texts[node] = text if len(text) <= _LONGEST_TEXT else text[:_LONGEST_TEXT] + "..."
+            owns_parameters = OPERATIONS[node.op].has_parameters and not node.like
             self._digests[node] = _digest(
                 _spelled(node, [self._digests[each] for each in node.args]),
                 self.inputs.get(_input_of(node)),
-                node.statement if OPERATIONS[node.op].has_parameters else None,
+                node.statement if owns_parameters else None,
             )
 
     def statement(self, kind: str, name: str, node: Node) -> Statement:
@@ -70,6 +71,9 @@ def _spelled(node: Node, operands: list[str]) -> str:
     match node.op, node.type:
         case "number", Number(value):
             return _value(value)
+        case "ids", _ if "derivation" in node.options:
+            options = dict(node.options)
+            return _call(str(options.pop("derivation")), operands, options)
         case "ids", Index(ids):
             calls = ["last"] * ids.last + ["drop_last"] * ids.drop_last
             calls += ["drop_first"] * ids.drop_first
@@ -84,7 +88,10 @@ def _spelled(node: Node, operands: list[str]) -> str:
         return f" {_OPERATORS[node.op]} ".join(operands)
     defaults = {option.name: option.default for option in OPERATIONS[node.op].options}
     options = {key: x for key, x in node.options.items() if x != defaults.get(key)}
-    return _call(node.op, operands, options)
+    count = len(node.operands)
+    named = [f"{key} = {x}" for key, x in zip(node.keywords, operands[count:], strict=True)]
+    like = [f"like = {node.like.statement}"] if node.like else []
+    return _call(node.op, [*operands[:count], *named, *like], options)
 
 
 def _input_of(node: Node) -> str:

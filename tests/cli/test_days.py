@@ -114,3 +114,13 @@ def test_ten_days_and_a_follower_that_is_killed_equal_an_unbroken_run():
     found = json.loads(subprocess.check_output(study, cwd=Path(__file__).parents[2]))
     assert found["largest difference after ten days"] <= 1e-6
     assert (found["killed"], found["in a save"] > 0) == (4, True)
+
+
+def test_a_retry_between_two_new_files_still_spares_the_last_good_model(nestc_here):
+    deliver(2)
+    nestc_here(f"{NEW} run")
+    deliver(9)
+    Path("logs/day10.csv").write_text("user,seen,click\n1,2,maybe\n")
+    assert (nestc_here(f"{NEW} run --keep 1").status, saved()) == (1, [3, 5])
+    deliver(10)
+    assert (nestc_here(f"{NEW} run --keep 1").status, saved()) == (0, [3, 7])

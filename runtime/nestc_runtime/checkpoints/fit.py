@@ -1,5 +1,6 @@
 """Whether a checkpoint fits a program. Rates, schedules, sharding and storage may differ."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 
 from torch import Tensor
@@ -9,18 +10,19 @@ from nestc_runtime.checkpoints.manifest import Array, Model, SavedTable
 from nestc_runtime.dense.state import is_extra_state
 from nestc_runtime.errors import StateError
 from nestc_runtime.model.sharded import ShardedModel
-from nestc_runtime.spec import Call
+from nestc_runtime.spec import Call, Spec
 
 _WEIGHTS_ONLY = "; `load(folder, weights_only=True)` takes the weights alone"
 
 
 def describe(model: ShardedModel) -> Model:
-    spec = model.spec
+    spec, derived = model.spec, _derived_ids(model.spec)
     tables = {
         table.name: SavedTable(
             "dynamic" if table.rows is None else table.rows,
             _optimizer(group.optimizer),
             {name: _array(column, 1) for name, column in model.shard.columns(table).items()},
+            sorted(derived[table.name]),
         )
         for group in spec.groups
         for table in group.tables
@@ -81,6 +83,21 @@ def _in_names(noun: str, saved: Collection[str], own: Collection[str]) -> Iterat
 def _between(subject: str, saved: object, own: object) -> Iterator[str]:
     if saved != own:
         yield f"{subject} {saved} in the checkpoint, but {own} in the program"
+
+
+def _derived_ids(spec: Spec) -> defaultdict[str, set[str]]:
+    """By table, a text for each way of making its ids, which changes if they would."""
+    found = defaultdict(set)
+    for needs in spec.passes.values():
+        texts = {each.name: f"{each.name} % {each.hash}" for each in spec.inputs if each.hash}
+        for made in needs.derived:
+            sources = [texts.get(ids.input, ids.input) for ids in made.sources]
+            options = [f"{key} = {value}" for key, value in made.call.options.items()]
+            texts[made.name] = f"{made.call.name}({', '.join(sources + options)})"
+        made_names = {made.name for made in needs.derived}
+        for lookup in (each for each in needs.lookups if each.ids.input in made_names):
+            found[lookup.table].add(texts[lookup.ids.input])
+    return found
 
 
 def _optimizer(call: Call) -> str:

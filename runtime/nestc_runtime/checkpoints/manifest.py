@@ -33,6 +33,7 @@ class SavedTable:
     rows: int | str  # or "dynamic"
     optimizer: str
     columns: Mapping[str, Array]  # of one row
+    derived: Sequence[str] = ()  # each `hash_cross` or `bucketize` whose ids look it up
 
 
 @dataclass(frozen=True)
@@ -149,7 +150,9 @@ def _digest(fields: Mapping[str, Any]) -> str:
 
 def _model(tables: Mapping[str, Any], dense: Mapping[str, Any], **others: Any) -> Model:
     saved = {
-        name: SavedTable(table["rows"], table["optimizer"], _arrays(table["columns"]))
+        name: SavedTable(
+            table["rows"], table["optimizer"], _arrays(table["columns"]), table.get("derived", ())
+        )
         for name, table in tables.items()
     }
     return Model(saved, _arrays(dense), **others)

@@ -96,7 +96,9 @@ def _table_fits(name: str, saved: Model, own: Model, spec: Spec) -> bool:
     lookups = (each for needs in spec.passes.values() for each in needs.lookups)
     inputs = {each.ids.input for each in lookups if each.table == name} & own.hashes.keys()
     same_width = was.columns["weight"].shape == now.columns["weight"].shape
-    return has_room and same_width and all(_same_ids(each, saved, own) for each in inputs)
+    made_alike = set(was.derived) & set(now.derived) or not (was.derived or now.derived)
+    same_ids = bool(made_alike) and all(_same_ids(each, saved, own) for each in inputs)
+    return has_room and same_width and same_ids
 
 
 def _same_ids(name: str, saved: Model, own: Model) -> bool:

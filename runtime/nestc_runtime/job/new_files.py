@@ -16,8 +16,8 @@ from nestc_runtime.job.position import GENERATED, Position
 from nestc_runtime.job.rank import Rank
 from nestc_runtime.job.tasks import Training
 
-_UNFINISHED = (".tmp", ".temp", ".part", ".partial", ".inprogress", "._COPYING_")
-"""How writers end the name of a file that they have yet to rename into place."""
+_UNFINISHED = (".temp", ".part", ".partial")
+"""Endings of files yet to be renamed into place, besides those that no command reads."""
 
 
 class NewFiles:
@@ -31,6 +31,7 @@ class NewFiles:
         self._files: Sequence[TrainedFile] = ()  # those of the last look
         self._stamps: dict[str, str | None] | None = None  # the same, on rank 0
         self._passed: list[TrainedFile] = []  # trained on, though the lineage does not say so
+        self._empty: set[tuple[str, str]] = set()
         self._renewed: dict[tuple[str, str], TrainedFile] = {}  # entries with new paths or stamps
 
     def begin(self, saved: Manifest | None) -> Position:
@@ -43,12 +44,14 @@ class NewFiles:
             self._recognize_unlisted(paths, earlier)
         self._choose(paths, lineage)
         if saved and earlier and earlier.is_midway and not task.restart_data:
-            self._put_first(earlier)
+            self._put_first(earlier, lineage)
             return earlier
         if earlier and earlier.new_only:
             start = replace(start, steps=earlier.steps, samples=earlier.samples, loss=earlier.loss)
         if not (self._waiting or task.follow):
             self._rank.note("there is no file that the run has not trained on")
+        if earlier and earlier.has_backlog:  # this command finishes another's work
+            return replace(start, origin=earlier.origin, history=earlier.history)
         return replace(start, origin=saved.steps if saved else None)
 
     def next_epoch(self, position: Position, lineage: Lineage) -> Epoch | None:
@@ -60,10 +63,11 @@ class NewFiles:
                 data = training_files(self._rank, self._task, [path])
             except NoDataError:
                 self._rank.note(f"{path} has no rows")
-                self._passed.append(file)
+                self._empty.add((file.path, file.sha256))
                 continue
             fresh = start_of(data, [path], self._rank, self._task)
             fresh = replace(fresh, content=content_of([file]), new_only=True)
+            fresh = replace(fresh, has_backlog=bool(self._waiting))
             if position.is_midway:
                 start = fresh.resumed(position, False, self._rank.note)
             else:
@@ -107,6 +111,8 @@ class NewFiles:
             by_path[file.path].add(file.sha256)
             by_content[file.sha256].append(file.path)
         for path, file in zip(paths, self._files, strict=True):
+            if (file.path, file.sha256) in self._empty:
+                continue
             if file.path in by_path:
                 if file.sha256 not in by_path[file.path]:
                     raise DataError(
@@ -127,7 +133,7 @@ class NewFiles:
             twins.append(file.path)
             self._waiting.append((path, file))
 
-    def _put_first(self, earlier: Position) -> None:
+    def _put_first(self, earlier: Position, lineage: Lineage) -> None:
         """The file that the checkpoint is in the middle of."""
         for entry in self._waiting:
             if content_of([entry[1]]) == earlier.content:
@@ -135,7 +141,8 @@ class NewFiles:
                 self._waiting.appendleft(entry)
                 return
         if earlier.new_only:
-            raise earlier.refusal("the file that it was reading has changed or is gone")
+            begun = (file.path for file in lineage.files if content_of([file]) == earlier.content)
+            raise earlier.refusal(f"{next(begun, 'its file')} has changed or is gone")
         raise earlier.refusal("the run was saved without --new-only")
 
     def _recognize_unlisted(self, paths: Sequence[DataPath], earlier: Position) -> None:

@@ -28,6 +28,7 @@ class Position:
     content: str | None = None  # a digest of every byte of the files
     window: int | None = None  # how many rows are shuffled among themselves
     new_only: bool = False  # then `data` is one file, and `steps` counts those before it too
+    has_backlog: bool = False  # and other files were waiting when that one was begun
     origin: int | None = None  # the steps of the checkpoint from which this data was begun
     history: Sequence[Mapping[str, Any]] = ()  # the evaluations since then
     stopped_early: bool = False

@@ -42,6 +42,35 @@ def test_the_first_statement_that_differs_is_named(old, new, words):
     assert difference(old, new).startswith(words)
 
 
+PRODUCTION = """\
+pipeline production
+input a : id
+input f : float
+table crossed (rows = 100, dim = 4)
+graph {
+  c = crossed[hash_cross(a, bucketize(f, [1, 2]), n = 50)]
+  h = linear(c, 1)
+  i = linear(c * 2, 1)
+  g = linear(c * 3, 1, like = h)
+}
+loss mse(h + i + g, 0, mask = f)
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "statement"),
+    [
+        ("n = 50", "n = 60", "`c`"),
+        ("[1, 2]", "[1, 3]", "`c`"),
+        ("like = h", "like = i", "`g`"),
+        (", like = h", "", "`g`"),
+        ("mask", "sample_weight", "the loss"),
+    ],
+)
+def test_made_ids_shared_layers_and_keywords_count(old, new, statement):
+    assert difference(old, new, PRODUCTION).startswith(f"{statement} was ")
+
+
 @pytest.mark.parametrize(
     ("old", "new"),
     [

@@ -71,6 +71,7 @@ def test_a_grown_table_a_new_one_and_a_wider_layer_are_listed_and_the_rest_is_ke
     ("old", "new", "lost", "new_state"),
     [
         ("hash = 11", "hash = 13", ["cities.weight"], []),
+        ("users[user]", "users[hash_cross(user, city, n = 50)]", ["users.weight"], []),
         ("rows = 50", "rows = 40", ["users.weight"], []),
         ("(rows = 13,", "(optimizer = adam(lr = 0.1), rows = 13,", [], ["cities.weight"]),
     ],
