@@ -102,7 +102,7 @@ _X, _AB = ("x",), ("a", "b")
 _TEMPERATURE = Option("temperature", POSITIVE, 0.05)
 _PER_TERM = (SAMPLE_WEIGHT, MASK)
 _loss = partial(Operation, options=(_WEIGHT,), role="loss", keywords=_PER_TERM)
-_metric = partial(Operation, role="metric", keywords=(SAMPLE_WEIGHT, MASK))
+_metric = partial(Operation, role="metric", keywords=_PER_TERM)
 _binary_metric = partial(
     _metric, operands=("logit", "label"), shape=shapes.binary_metric, target="probability"
 )
@@ -285,7 +285,7 @@ _ALL = (
         )
         for op in ("hit_rate", "ndcg")
     ),
-    _binary_metric("auc", target="binary", keywords=(Keyword("by", "id"), SAMPLE_WEIGHT, MASK)),
+    _binary_metric("auc", target="binary", keywords=(Keyword("by", "id"), *_PER_TERM)),
     *map(_binary_metric, ("logloss", "ne", "calibration")),
     _metric(
         "mse_metric",
