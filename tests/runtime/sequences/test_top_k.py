@@ -103,13 +103,17 @@ def test_a_million_rows_on_two_ranks_are_ranked_where_they_lie(monkeypatch):
     rows, queries = (torch.randn(n, 8, generator=random) for n in (10**6, 32))
     cosines = queries.double() @ torch.nn.functional.normalize(rows.double()).T
     best = cosines.topk(9).indices
-    moved, swap = [], Network._swap
+    moved = []
 
-    def counted(network, outgoing, incoming):
-        moved.append(sum(tensor.nbytes for tensor in incoming))
-        swap(network, outgoing, incoming)
+    def counted(collective):
+        def call(network, sent, *others, **options):
+            moved.append(sent.nbytes)
+            return collective(network, sent, *others, **options)
 
-    monkeypatch.setattr(Network, "_swap", counted)
+        return call
+
+    for name in ("exchange", "all_gather", "all_reduce"):
+        monkeypatch.setattr(Network, name, counted(getattr(Network, name)))
     package = build(PROGRAM, ROWS=10**6, DIM=8, shard="rows")
     found = predict(package, 2, {"items.weight": rows}, [batch_of(queries, best[:, :2].tolist())])
     assert found["best"].equal(best[:, :3]) and found["unseen"].equal(best[:, 2:])
