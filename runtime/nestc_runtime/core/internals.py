@@ -1,4 +1,4 @@
-"""Every private name of torch and numba that nestc uses. An upgrade that moves one shows up here.
+"""Every private name of torch, numba and Triton that nestc uses, for an upgrade may move it.
 
 Import them from this module as usual. Each is looked up when it is first asked for, so that an
 export needs no numba, and code that only reads data does not wait for torch.
@@ -42,6 +42,11 @@ def __getattr__(name: str) -> Any:
 def all_gather_into(group: Any, whole: object, own: object, options: object) -> Any:
     """What `dist.all_gather_into_tensor` launches, but also on a group that torch did not make."""
     return group._allgather_base(whole, own, options)
+
+
+def wrap_tensor_patching(interpreter: Any, wrap: Any) -> None:
+    """Wraps the function by which Triton's interpreter gives its tensors their Python methods."""
+    interpreter._patch_lang_tensor = wrap(interpreter._patch_lang_tensor)
 
 
 def reference_counting(enabled: bool) -> dict[str, bool]:

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from nestc_runtime.core.internals import wrap_tensor_patching
+
 
 def correct_interpreter() -> None:
     from triton.runtime import interpreter
@@ -13,7 +15,7 @@ def correct_interpreter() -> None:
     builder = interpreter.InterpreterBuilder
     builder.cast_impl = _rounding_to_even(builder.cast_impl)
     builder.create_dot = _widening_bfloat16(builder.create_dot)
-    interpreter._patch_lang_tensor = _with_ranges(interpreter._patch_lang_tensor)
+    wrap_tensor_patching(interpreter, _with_ranges)
 
 
 def _rounding_to_even(cast: Callable[..., Any]) -> Callable[..., Any]:
