@@ -8,9 +8,16 @@ from tests.support.servers import Trained
 
 
 class Ranker(Trained):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self._scores = {}
+
     def check(self, answer, inputs):
         """The answer's scores are `predict`'s."""
-        scores, _ = self.predict(rankers.batch_of([inputs]))["click"]
+        content = tuple((name, values.tobytes()) for name, values in inputs.items())
+        if content not in self._scores:
+            self._scores[content], _ = self.predict(rankers.batch_of([inputs]))["click"]
+        scores = self._scores[content]
         assert answer.outputs["click"].shape == scores.shape
         np.testing.assert_allclose(answer.outputs["click"], scores, rtol=0, atol=1e-5)
         return answer

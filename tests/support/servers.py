@@ -9,8 +9,8 @@ import threading
 import time
 import urllib.error
 import urllib.request
-from concurrent.futures import Future
-from contextlib import contextmanager
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -126,20 +126,18 @@ def served(trained, **settings):
     name = trained.package.__name__
     if sys.modules.get(name) is not trained.package:
         trained.package.Trainer().close()  # takes the name back from a later package
-    server = Server(name, Settings(str(trained.checkpoint), port=0, **settings))
+    server = Server(name, Settings(str(trained.checkpoint), **{"port": 0, **settings}))
     loop, stop, url = asyncio.new_event_loop(), asyncio.Event(), Future()
-    thread = threading.Thread(
-        target=loop.run_until_complete, args=[server.run(stop, url.set_result)], daemon=True
-    )
-    thread.start()
-    try:
-        client = Client(url.result(60), name)
-        client.scheduler = server.scheduler
-        yield client
-    finally:
-        loop.call_soon_threadsafe(stop.set)
-        thread.join(60)
-        loop.close()
+    with ThreadPoolExecutor(1) as thread, closing(loop):
+        running = thread.submit(loop.run_until_complete, server.run(stop, url.set_result))
+        try:
+            wait([running, url], return_when=FIRST_COMPLETED)
+            client = Client(url.result(0), name)
+            client.scheduler = server.scheduler
+            yield client
+        finally:
+            loop.call_soon_threadsafe(stop.set)
+            running.result()
 
 
 class Gate:

@@ -51,14 +51,16 @@ class Attention(NamedTuple):
     form: Form
     heads: int
     dim: int  # of one head
+    cached: bool = False  # whether a server may attend to its cached keys and values
 
 
 def attention_of(program: Program) -> list[Attention]:
     """One for each form and size, however many blocks and layers have it."""
-    found = set()
+    cached: dict[Attention, bool] = {}
     for node in program.nodes:
         if fusion_of(node) == "attention":
             heads, width = cast(int, node.options["heads"]), cast(Vector, node.type).width
             form = Form(_KINDS[node.op], timed=len(node.args) > 1)
-            found.add(Attention(form, heads, width // heads))
-    return sorted(found)
+            shape = Attention(form, heads, width // heads)
+            cached[shape] = cached.get(shape, False) or "candidates" in node.options
+    return sorted(shape._replace(cached=is_cached) for shape, is_cached in cached.items())

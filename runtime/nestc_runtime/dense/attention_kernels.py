@@ -49,5 +49,17 @@ class AttentionKernels(Protocol):
         """
 
 
+class PastKernels(AttentionKernels, Protocol):
+    """Those of a block that has candidates."""
+
+    def after_past(self, operands: Sequence[Tensor | float], out: Tensor) -> None:
+        """As `forward`, for one list that comes after a history whose keys and values are cached.
+
+        After the scale come `keys_values`, which are `[2, heads, capacity, dim]`, their `times` if
+        timed, how many are filled, the capacity, and `causal`. That is 1 for new events, and 0 for
+        candidates, each of which is the one token after the history.
+        """
+
+
 KernelsByShape = Mapping[tuple[str, bool, int, int], AttentionKernels]
 """A Triton module's `ATTENTION`: by kind, whether it is timed, heads, and a head's width."""

@@ -97,7 +97,7 @@ class Block(nn.Module):
             q, k, v, gate = layer.project(x)
             past.write(number, k, v)
             if number + 1 < len(self.layers):
-                mixed = attend_new(layer.attention, q, past, number)
+                mixed = attend_new(layer.attention, (q, k, v), past, number, batch.attention)
                 x = layer.finish(x, gate, mixed, batch, None)
         past.length = new.stop
 
@@ -170,7 +170,9 @@ class _Cached(Prefixes):
             own += positions[past.length]
         for number, layer in enumerate(self.block.stack):
             *qkv, gate = layer.project(x)
-            mixed = attend_pasts(layer.attention, qkv, counts, now, self.pasts, number)
+            mixed = attend_pasts(
+                layer.attention, qkv, counts, now, self.pasts, number, batch.attention
+            )
             x = layer.finish(x, gate, mixed, batch, None)
         return x
 

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Self, cast
 
 import torch
 from torch import Tensor
 
+from nestc_runtime.dense.attention_kernels import KernelsByShape, PastKernels
 from nestc_runtime.sequences.attention import Attention, attend_last, gap_biases
 from nestc_runtime.sequences.candidates import attend_alone
 from nestc_runtime.spec import Prefix
@@ -58,8 +59,14 @@ class Past:
         values.copy_(v.transpose(0, 1))
 
 
-def attend_new(attention: Attention, q: Tensor, past: Past, layer: int) -> Tensor:
+def attend_new(
+    attention: Attention, qkv: Sequence[Tensor], past: Past, layer: int, kernels: KernelsByShape
+) -> Tensor:
     """`attend` for the tokens that have just been written after the past's filled ones."""
+    q = qkv[0]
+    if launch := _launcher(attention, qkv, kernels):
+        times = None if past.times is None else past.times[past.length : past.length + len(q)]
+        return launch(slice(0, len(q)), times, past, layer, causal=True)
     kind, longest, by_distance, by_gap = attention
     stored, parts = past.keys_values[layer, :, None].transpose(2, 3), []
     for first in range(0, len(q), _ROWS):
@@ -81,21 +88,64 @@ def attend_pasts(
     now: Tensor | None,
     pasts: Sequence[Past],
     layer: int,
+    kernels: KernelsByShape,
 ) -> Tensor:
     """`attend_candidates` for samples with so many candidates each, whose histories are cached."""
-    parts, first = [], 0
+    launch, parts, first = _launcher(attention, qkv, kernels), [], 0
     for sample, (count, past) in enumerate(zip(counts, pasts, strict=True)):
-        length, biases = past.length, []
-        if attention.by_distance is not None:
-            biases.append(attention.by_distance[None, None, 1 : length + 1].flip(2))
-        if attention.by_gap is not None and past.times is not None and now is not None:
-            moment = now[None, sample : sample + 1]
-            biases.append(gap_biases(attention.by_gap, moment, past.times[None, :length]))
-        keys, values = past.keys_values[layer, :, None, :, :length]
-        own = [each[None, first : first + count] for each in qkv]
-        parts.append(attend_alone(attention, own, keys, values, biases)[0])
+        own, moment = slice(first, first + count), None if now is None else now[sample : sample + 1]
+        if launch:
+            times = None if moment is None else moment.expand(count).contiguous()
+            parts.append(launch(own, times, past, layer, causal=False))
+        else:
+            parts.append(_attend_past(attention, [x[None, own] for x in qkv], moment, past, layer))
         first += count
     return _joined(parts)
+
+
+def _attend_past(
+    attention: Attention, qkv: Sequence[Tensor], now: Tensor | None, past: Past, layer: int
+) -> Tensor:
+    length, biases = past.length, []
+    if attention.by_distance is not None:
+        biases.append(attention.by_distance[None, None, 1 : length + 1].flip(2))
+    if attention.by_gap is not None and past.times is not None and now is not None:
+        biases.append(gap_biases(attention.by_gap, now[None], past.times[None, :length]))
+    keys, values = past.keys_values[layer, :, None, :, :length]
+    return attend_alone(attention, qkv, keys, values, biases)[0]
+
+
+@dataclass(frozen=True)
+class _Launcher:
+    """Launches a package's kernel on one sample's tokens, since each past has its own memory."""
+
+    attention: Attention
+    kernels: PastKernels
+    qkv: Tensor  # [tokens, 3, heads, dim]
+
+    def __call__(
+        self, tokens: slice, times: Tensor | None, past: Past, layer: int, causal: bool
+    ) -> Tensor:
+        attention, qkv = self.attention, self.qkv[tokens]
+        count, _, heads, dim = qkv.shape
+        firsts = torch.arange(0, count, self.kernels.rows, device=qkv.device)
+        tiles = torch.stack([torch.zeros_like(firsts), torch.full_like(firsts, count), firsts], 1)
+        scale = dim**-0.5 if attention.kind == "softmax" else 1 / attention.longest
+        own_times, past_times = ([] if x is None else [x] for x in (times, past.times))
+        of_past = past.keys_values[layer], *past_times, past.length, past.capacity, int(causal)
+        out = qkv.new_empty(count, attention.channels * heads * dim)
+        self.kernels.after_past([tiles, qkv, *attention.biases, *own_times, scale, *of_past], out)
+        return out
+
+
+def _launcher(
+    attention: Attention, qkv: Sequence[Tensor], kernels: KernelsByShape
+) -> _Launcher | None:
+    """The host has no kernels: it attends in PyTorch, which is also the kernels' twin."""
+    _, heads, dim = qkv[0].shape
+    if found := kernels.get((attention.kind, attention.by_gap is not None, heads, dim)):
+        return _Launcher(attention, cast(PastKernels, found), torch.stack(list(qkv), 1))
+    return None
 
 
 def _joined(parts: list[Tensor]) -> Tensor:

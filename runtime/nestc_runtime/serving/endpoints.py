@@ -6,11 +6,12 @@ import time
 from http import HTTPStatus
 from importlib.metadata import version
 
+import numpy as np
 from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
-from nestc_runtime.errors import NestError
+from nestc_runtime.errors import BatchError, NestError
 from nestc_runtime.serving.protocol import (
     JSON_LENGTH,
     Refusal,
@@ -108,6 +109,10 @@ class Endpoints:
     async def _rank(self, key: str | None, request: Request) -> web.Response:
         ranking = self._scheduler.submit(key, self._signature.columns(request, self._spec.predict))
         outputs = await ranking.outputs
+        for name, values in outputs.items():  # `predict` refuses these too, and JSON has no NaN
+            if not np.isfinite(values).all():
+                hint = "an input may be outside the range of a `log`, `sqrt` or division"
+                raise Refusal(f"output `{name}` is not finite: {hint}")
         self._metrics.rankings.labels(ranking.cache).inc()
         return self._respond(
             request,
@@ -161,6 +166,8 @@ def _explain(error: Exception, http: web.Request) -> tuple[int, str]:
     match error:
         case Refusal():
             return error.status, str(error)
+        case BatchError():
+            return HTTPStatus.BAD_REQUEST, str(error)
         case web.HTTPException():
             return error.status, f"{error.reason.lower()}: {quoted(f'{http.method} {http.path}')}"
         case TimeoutError():

@@ -12,7 +12,7 @@ import torch
 
 from nestc_runtime.model.warm_up import warm_up_attention
 from nestc_runtime.tables.rows import DTYPES
-from tests.codegen.kernels.samples import KERNELS, Arguments, load
+from tests.codegen.kernels.samples import KERNELS, Arguments, PastCase, load
 
 POINTERS = {torch.int32: "*i32", torch.int64: "*i64"} | {
     dtype: f"*{name}" for name, dtype in DTYPES.items()
@@ -87,4 +87,7 @@ def record(groups, folder, fused, attention, precision, device):
         module.launch_attention = note_attention
         kernels = module.ATTENTION if precision == "fp32" else module.training_attention(device)
         warm_up_attention(kernels, torch.device("cpu"))
+        for shape in attention:
+            if shape.cached:
+                PastCase(shape, filled=2, tokens=1).extend(module.ATTENTION)
     return launches

@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import sys
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -11,7 +12,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from nestc_codegen.kernels import render_kernels, state_of
 from nestc_codegen.kernels.attention import Attention, Form
 from nestc_runtime.core.jagged import Jagged
-from nestc_runtime.spec import Call, Group
+from nestc_runtime.sequences import attention, past
+from nestc_runtime.spec import GAP_BUCKETS, Call, Group
 from nestc_runtime.tables.kernels import Rows
 from nestc_runtime.tables.rows import DTYPES
 from tests.support.twins import Twin
@@ -74,6 +76,38 @@ if os.environ.get("NESTC_TEST_EVERY_WIDTH"):
     ATTENTION += tuple(
         Attention(each.form, 2, dim) for each in ATTENTION for dim in (1, 16, 50, 64, 128, 131)
     )
+CACHED = tuple(shape._replace(cached=True) for shape in ATTENTION[:6])
+
+
+class PastCase:
+    """New tokens, or candidates, after a cached history. Its unfilled room is NaN."""
+
+    def __init__(self, shape, filled, tokens, dtype=torch.float32):
+        random, longest = torch.Generator().manual_seed(0), filled + tokens
+
+        def normal(*sizes):
+            return torch.randn(sizes, generator=random).to(dtype)
+
+        sizes = {"distance": longest + 1, "gap": GAP_BUCKETS}
+        by = {name: normal(sizes[name]) for name in shape.form.biases}
+        self.attention = attention.Attention(
+            shape.form.kind, longest, by.get("distance"), by.get("gap")
+        )
+        self.qkv = (normal(3, tokens, shape.heads, shape.dim) * shape.dim**-0.25).unbind()
+        stored = normal(2, 2, shape.heads, longest + 1, shape.dim) * shape.dim**-0.25
+        stored[:, :, :, filled:] = torch.nan
+        gaps = (torch.rand(longest + 1, generator=random) * 9).exp().long()
+        times = 1_700_000_000 + gaps.cumsum(0) if shape.form.timed else None
+        self.past = past.Past(stored, times, filled)
+
+    def extend(self, kernels):
+        self.past.write(1, *self.qkv[1:])
+        return past.attend_new(self.attention, self.qkv, self.past, 1, kernels)
+
+    def rank(self, kernels, counts):
+        now = None if self.past.times is None else self.past.times[-len(counts) :]
+        pasts = [replace(self.past, length=self.past.length // n) for n in (1, 1, 2)]
+        return past.attend_pasts(self.attention, self.qkv, counts, now, pasts, 1, kernels)
 
 
 def load(backend, groups, folder, fused=None, attention=(), precision="fp32"):

@@ -9,7 +9,7 @@ import pytest
 
 from tests.codegen.fusion.samples import FUSED
 from tests.codegen.kernels.launches import Device, compile_all
-from tests.codegen.kernels.samples import ATTENTION, GROUPS, group, load
+from tests.codegen.kernels.samples import ATTENTION, CACHED, GROUPS, group, load
 
 ON_CHIP = 96 * 1024
 BYTES = {"i1": 1, "i16": 2, "f16": 2, "bf16": 2, "i32": 4, "f32": 4, "i64": 8}
@@ -23,7 +23,7 @@ def exact(tmp_path_factory):
         pytest.skip("triton-ascend needs an environment of its own: run .ci/other-tritons")
     groups = (*GROUPS, group("rowwise_adagrad", 1), group("adam", 128), group("adam", 1280))
     folder = tmp_path_factory.mktemp("ascend")
-    return compile_all(groups, folder, "Ascend910B3", python, FUSED, ATTENTION)
+    return compile_all(groups, folder, "Ascend910B3", python, FUSED, CACHED + ATTENTION[6:])
 
 
 @pytest.fixture(scope="module")

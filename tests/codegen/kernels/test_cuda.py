@@ -15,7 +15,7 @@ from nestc_codegen.kernels.formulas import Pairs
 from nestc_codegen.kernels.tiles import device_tile
 from tests.codegen.fusion.samples import FUSED
 from tests.codegen.kernels.launches import compile_all
-from tests.codegen.kernels.samples import ATTENTION, OPTIONS, group, with_every_width
+from tests.codegen.kernels.samples import ATTENTION, CACHED, OPTIONS, group, with_every_width
 
 triton = pytest.importorskip("triton")
 pytestmark = pytest.mark.timeout(900)
@@ -48,9 +48,9 @@ def kernels(target, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def attention(target, tmp_path_factory):
-    shapes = share_of(target, ATTENTION)
+    shapes = share_of(target, CACHED + ATTENTION[6:])
     compiled = compile_all([], tmp_path_factory.mktemp(target), target, attention=shapes)
-    assert len(compiled) == sum(4 if shape.form.biases else 3 for shape in shapes)
+    assert len(compiled) == sum(3 + bool(shape.form.biases) + shape.cached for shape in shapes)
     return compiled
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from nestc_codegen.kernels import render_kernels, state_of
 from nestc_runtime.spec import State
-from tests.codegen.kernels.samples import ATTENTION, OPTIONS, group, load
+from tests.codegen.kernels.samples import ATTENTION, CACHED, OPTIONS, group, load
 
 PROJECT = Path(__file__).parents[3] / "pyproject.toml"
 AWKWARD = 1.2345678901234567e-101
@@ -33,7 +33,7 @@ def test_generated_code_passes_ruff(command, config, tmp_path):
     for program, groups in PROGRAMS.items():
         for name, text in render_kernels(groups).items():
             (tmp_path / f"{program}_{name}").write_text(text)
-    chosen = {"fp32": ATTENTION[:1], "tf32": ATTENTION[4:5], "bf16": ATTENTION}
+    chosen = {"fp32": ATTENTION[:1], "tf32": ATTENTION[4:5], "bf16": CACHED}
     for precision, shapes in chosen.items():
         text = render_kernels([], attention=shapes, precision=precision)["kernels_triton.py"]
         (tmp_path / f"attention_{precision}.py").write_text(text)
