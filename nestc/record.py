@@ -102,7 +102,7 @@ def _input_of(node: Node) -> str:
 
 def _declaration(declared: Input) -> str:
     options = _options(declared, "name", "kind", "size", *_ABOUT_FILES)
-    size = {"max": declared.size} if declared.kind in ("ids", "floats") else {}
+    size = {"max": declared.size} if declared.kind not in ("id", "float") else {}
     return _call(declared.kind, [], size | options).removesuffix("()")
 
 

@@ -175,7 +175,7 @@ class Workload:
                 return self.length(derived.tokens)
         declared = next((each for each in self.spec.inputs if each.name == ids.input), None)
         whole = 1.0
-        if declared and declared.kind == "ids":
+        if declared and declared.is_list:
             measured = self.survey.lengths if self.survey else {}
             whole = measured.get(ids.input, declared.size * self.cluster.list_fill)
         kept = max(whole - ids.drop_first - ids.drop_last, 0)

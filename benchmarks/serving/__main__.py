@@ -26,7 +26,7 @@ import psutil
 from benchmarks.serving.load import Client, Traffic, Trial, Users, run_trial
 from nestc.drawing.curves import Spot, curves_svg
 
-PROGRAM = Path(__file__).parents[1] / "programs" / "ranker.nest"
+PROGRAM = Path(__file__).with_name("ranker.nest")
 BUDGET, LEAD = 2.5, 5.0  # in units of T
 SERVER_CORE, LOAD_CORE = sorted(os.sched_getaffinity(0))[:2]
 FULL, FEW, MANY = "full inference", "relay, 10% returning", "relay, 80% returning"

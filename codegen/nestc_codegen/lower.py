@@ -104,6 +104,7 @@ def _inputs(program: ir.Program) -> tuple[Input, ...]:
             separator=i.separator,
             padding=i.padding,
             positive=i.positive,
+            stride=i.stride,
         )
         for i in program.inputs
     )

@@ -92,7 +92,8 @@ def _derived(node: Node) -> Derived:
     sources = tuple(map(_ids, node.args))
     repeated = tuple(_ids(source) for source in node.args if tokens and not source.type.tokens)
     lowered = lower_ids(tokens) if tokens else None
-    return Derived(_ids(node).input, making, sources, lowered, repeated)
+    floats = any(source.op == "input" and source.type.tokens for source in node.args)
+    return Derived(_ids(node).input, making, sources, lowered, repeated, floats)
 
 
 def _lookup(node: Node) -> Lookup | None:
@@ -110,7 +111,9 @@ def _lookup(node: Node) -> Lookup | None:
 def _targets(node: Node) -> Iterator[tuple[Node, Target]]:
     """The ids that a node reads as numbers, each with the node that it is supplied for."""
     operation = OPERATIONS[node.op]
-    if operation.target == "class":
+    if node.op == "input" and node.type.tokens:
+        yield node, Target(_ids(node), floats=True)
+    elif operation.target == "class":
         yield node, Target(_ids(node.args[1]), classes=width(node.args[0]))
     elif node.op != "lookup" and not operation.reads_lengths:
         for argument in node.args:

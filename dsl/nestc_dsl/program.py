@@ -12,7 +12,7 @@ from nestc_dsl.source import Span
 
 Constant: TypeAlias = "int | float | bool | str | tuple[Constant, ...] | None"
 Options: TypeAlias = Mapping[str, Constant]
-InputKind: TypeAlias = Literal["id", "ids", "float", "floats"]
+InputKind: TypeAlias = Literal["id", "ids", "float", "floats", "float_list"]
 DType: TypeAlias = Literal["fp32", "fp16", "bf16"]
 Store: TypeAlias = Literal["auto", "memory", "device", "disk"]
 Shard: TypeAlias = Literal["rows", "table", "replicated"]
@@ -40,6 +40,11 @@ class Input:
     separator: str | None = None
     padding: int | None = None
     positive: tuple[str, ...] | None = None
+    stride: int | None = None
+
+    @property
+    def is_list(self) -> bool:
+        return self.kind in ("ids", "float_list")
 
 
 @dataclass(frozen=True)

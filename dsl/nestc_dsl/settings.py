@@ -65,6 +65,18 @@ def _unescaped(text: object) -> str:
     return re.sub(escape, lambda found: found[0].encode().decode("unicode_escape"), str(text))
 
 
+def _stride(options: Options) -> str | None:
+    if options["stride"] and cast(int, options["stride"]) > cast(int, options["max"] or 0):
+        return "`stride` needs a `max` that is at least as large"
+    return None
+
+
+def _floats(options: Options) -> str | None:
+    if bool(options["n"]) == bool(options["max"]):
+        return "`floats` needs either `n`, for so many a sample, or `max`, for a list"
+    return _stride(options)
+
+
 _SIZE = whole(1, limits.WIDTH)
 _TEXT = Kind("a string in quotes", lambda value: isinstance(value, str) and bool(value))
 _ANY_ID = whole(-limits.INTEGER, limits.INTEGER)
@@ -72,6 +84,7 @@ _MISSING_FLOAT = Option("missing", NUMBER, None)
 _ID_OPTIONS = (Option("missing", _ANY_ID, None), Option("hash", whole(1, limits.ROWS), None))
 _COLUMN = Option("column", one_of(_TEXT, whole(1, limits.COLUMNS)), None)
 _SEPARATOR = Option("separator", replace(_TEXT, convert=_unescaped), None)
+_STRIDE = Option("stride", _SIZE, None)
 INPUT_TYPES = Family(
     "input type",
     {
@@ -83,7 +96,9 @@ INPUT_TYPES = Family(
                 _COLUMN,
                 _SEPARATOR,
                 Option("padding", _ANY_ID, None),
-            )
+                _STRIDE,
+            ),
+            _stride,
         ),
         "float": Signature(
             (
@@ -92,7 +107,17 @@ INPUT_TYPES = Family(
                 Option("positive", list_of(_TEXT, 1, limits.LIST_LENGTH), None),
             )
         ),
-        "floats": Signature((Option("n", _SIZE), _MISSING_FLOAT, _COLUMN, _SEPARATOR)),
+        "floats": Signature(
+            (
+                Option("n", _SIZE, None),
+                _MISSING_FLOAT,
+                _COLUMN,
+                _SEPARATOR,
+                Option("max", _SIZE, None),
+                _STRIDE,
+            ),
+            _floats,
+        ),
     },
 )
 

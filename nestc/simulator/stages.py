@@ -60,7 +60,7 @@ class Stages:
         """Counts and costs go to all, who each deal the global batch. Then heads and ids move."""
         spec, samples, workers = self.workload.spec, self.workload.samples, self._cluster.workers
         inputs = spec.inputs_of(spec.train)
-        words = sum(each.size if "float" in each.kind else 1 for each in inputs)
+        words = sum(each.size if each.kind == "floats" else 1 for each in inputs)
         ids = sum(self.workload.length(Ids(each.name)) for each in inputs if "id" in each.kind)
         gathered = _INDEX * workers, _INDEX * samples * workers
         moved = FLOAT * words * samples, _INDEX * ids * samples

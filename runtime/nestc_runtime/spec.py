@@ -4,7 +4,7 @@ import heapq
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar, cast
 
 PACKAGE_VERSION = 1  # rises with each release that adds to `nestc_runtime.generated`
 DType = Literal["fp32", "fp16", "bf16"]
@@ -12,6 +12,7 @@ RANK = "rank"  # the pass that gives the outputs from cached prefixes
 Precision = Literal["fp32", "tf32", "bf16"]  # what a matrix product rounds its factors to
 TABLES_SHARE_OF_DEVICE = 0.5  # of its memory, for those whose `store` is left to nestc
 SUM_CHUNK = 256  # a Triton kernel adds up a longer list in chunks of this many, side by side
+_Lengths = TypeVar("_Lengths", bound=Any)
 GAP_BUCKETS = 128  # of a bias by time gap: two for each doubling of a 64-bit gap
 
 
@@ -28,8 +29,8 @@ class Input:
     """One column of a batch."""
 
     name: str
-    kind: Literal["id", "ids", "float", "floats"]
-    size: int = 1  # the `max` of ids, or the n of floats
+    kind: Literal["id", "ids", "float", "floats", "float_list"]  # the last is `floats(max = n)`
+    size: int = 1  # the `max` of a list, or the n of floats
     missing: float | None = None
     hash: int | None = None
     label: bool = False  # floats that a loss or metric reads as 0 or 1
@@ -37,10 +38,16 @@ class Input:
     separator: str | None = None  # what alone splits a list's cell
     padding: int | None = None  # dropped from a list, before `size` and `hash` apply
     positive: tuple[str, ...] | None = None  # the texts that read as 1; any other reads as 0
+    stride: int | None = None  # a list that is too long loses a multiple of this from its start
 
     @property
     def is_list(self) -> bool:
-        return self.kind == "ids"
+        return self.kind in ("ids", "float_list")
+
+    def kept(self, lengths: _Lengths) -> _Lengths:
+        """How many values are kept of lists of these lengths, in an array or a tensor."""
+        stride = self.stride or 1
+        return cast(_Lengths, lengths + (self.size - lengths).clip(max=0) // stride * stride)
 
 
 @dataclass(frozen=True)
@@ -113,6 +120,7 @@ class Target:
 
     ids: Ids
     classes: int | None = None
+    floats: bool = False  # or else it is a list of floats, which travels as ids do
 
 
 @dataclass(frozen=True)
@@ -141,6 +149,7 @@ class Derived:
     sources: tuple[Ids, ...]  # the inputs, floats too, or earlier derived ids
     tokens: Ids | None = None  # there is one for each token of this list or, with none, each sample
     repeated: tuple[Ids, ...] = ()  # the sources whose one id a sample goes with each of its tokens
+    floats: bool = False  # its source is a list of floats
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,7 @@ def client(ranker_of):
 @pytest.fixture(scope="module")
 def clicks(tmp_path_factory):
     trained = Trained(CLICKS, tmp_path_factory.mktemp("clicks"))
-    with served(trained) as client:
+    with served(trained, budget=100) as client:
         yield trained, client
 
 

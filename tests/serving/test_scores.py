@@ -156,6 +156,16 @@ def test_a_history_less_its_last_event_is_extended_in_slices(ranker_of):
             assert ranker.check(client.infer(inputs, "ann"), inputs).cache == expected
 
 
+def test_a_stride_keeps_the_cache_of_a_full_history_with_a_list_of_floats(ranker_of):
+    ranker = ranker_of(tokens="items[history] * actions", longest="20, stride = 8", floats=True)
+    expected = {19: ("miss", 0), 20: ("hit", 19), 21: ("miss", 0), 28: ("hit", 13), 29: ("miss", 0)}
+    with served(ranker) as client:
+        for events, cache in expected.items():
+            inputs = sample(events)
+            inputs["actions"] = inputs["actions"].astype(np.float32) - 0.25
+            assert ranker.check(client.infer(inputs, "ann"), inputs).cache == cache
+
+
 def test_a_program_that_defeats_the_cache_is_served_in_full(ranker_of):
     ranker = ranker_of(tokens="items[history] + kinds[actions] + mean(items[history])")
     with served(ranker, admit_all=True) as client:

@@ -44,7 +44,7 @@ def test_whole_checkpoints_and_increments_are_taken_up_under_load(run):
 
         def ask_until_step_3():
             steps = [0]
-            while steps[-1] < 3 and len(steps) < 5000:
+            while steps[-1] < 3 and len(steps) < 1000:
                 client.signal(REQUEST, "ann")
                 steps.append(run.check(client.infer(REQUEST, "ann")))
             return steps

@@ -10,16 +10,22 @@ KINDS = ("hstu", "fuxi", "transformer")
 ITEMS, LONGEST, CANDIDATES, EPOCH = 50, 300, 12, 1_700_000_000
 
 
-def program(kind="hstu", timed=False, tokens="items[history] + kinds[actions]", longest=LONGEST):
+def program(
+    kind="hstu",
+    timed=False,
+    tokens="items[history] + kinds[actions]",
+    longest=LONGEST,
+    floats=False,
+):
     times = ", times = times, now = now" if timed else ""
     return f"""
         pipeline ranker
         input history    : ids(max = {longest})
-        input actions    : ids(max = {longest})
+        input actions    : {"floats" if floats else "ids"}(max = {longest})
         input times      : ids(max = {longest})
         input now        : id
         input candidates : ids(max = {CANDIDATES})
-        input labels     : float
+        input labels     : floats(max = {CANDIDATES})
         input user       : id
         table items (rows = {ITEMS}, dim = 8, init = normal(std = 0.3))
         table kinds (rows = 2, dim = 8, init = normal(std = 0.3))
@@ -47,14 +53,14 @@ def sample(events, candidates=5, seed=0, timed=False):
 
 def labelled(*arguments):
     inputs = sample(*arguments)
-    return inputs | {"labels": np.array([len(inputs["history"]) % 2], np.float32)}
+    return inputs | {"labels": (inputs["candidates"] % 2).astype(np.float32)}
 
 
 def batch_of(samples):
     def column(name):
         values = torch.from_numpy(np.concatenate([each[name] for each in samples]))
         lengths = torch.tensor([len(each[name]) for each in samples])
-        return values if name in ("now", "user", "labels") else (values, lengths)
+        return values if name in ("now", "user") else (values, lengths)
 
     return {name: column(name) for name in samples[0]}
 

@@ -176,6 +176,8 @@ def _apply(symbol: str, operands: Sequence[Expression]) -> Expression:
 def _describe(supply: Lookup | Target) -> str:
     ids = replace(supply.ids, input=supply.ids.input.partition("(")[0])  # derived ids' operation
     part = "_last" if ids.last else "_next" if ids.drop_first > ids.drop_last else ""
+    if isinstance(supply, Target) and supply.floats:
+        return f"{ids.input}_values"
     if isinstance(supply, Target):
         return f"{ids.input}_classes" if supply.classes else f"{ids.input}{part}_ids"
     return f"{supply.table}_{ids.input}{'_sum' if supply.pooled and not ids.last else part}"

@@ -112,9 +112,13 @@ def names_for(program: Program, hidden: Iterable[str]) -> Names:
     arguments = [PAST.flat, PASTS.flat] if cached else []
     methods = [RANK, *(prefix.extend for prefix in cached.extensions)] if cached else []
     namespace = Namespace([*_TEMPLATE_NAMES, *arguments, *hidden])
-    lists = [declared.name for declared in program.inputs if declared.kind == "ids"]
+    lists = [declared.name for declared in program.inputs if declared.is_list]
     values = {node: name for name, node in reversed(list(program.values.items()))}
-    values |= {node: str(node.options["name"]) for node in program.nodes if node.op == "input"}
+    values |= {
+        node: str(node.options["name"])
+        for node in program.nodes
+        if node.op == "input" and not node.type.tokens
+    }
     spelling = namespace.claim_all([*(i.name for i in program.inputs), *program.values])
     attributes = Namespace([*MODULE_ATTRIBUTES, *methods])
     owned = attributes.claim_all(name for node, name in layers.items() if _has_parameters(node))

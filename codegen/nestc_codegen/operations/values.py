@@ -49,6 +49,8 @@ def _number(node: Node, scope: Scope) -> Expression:
 
 
 def _input(node: Node, scope: Scope) -> Expression:
+    if node.type.tokens:
+        return scope.supplied(node)
     return subscript(attribute(BATCH, "floats"), node.options["name"])
 
 

@@ -16,9 +16,10 @@ from nestc_dsl.program import Input, InputKind, Schedule, Send, Shard, Store, Tr
 
 def read_input(statement: Statement, constants: Constants) -> Input:
     call = read_call(settings.INPUT_TYPES, statement.value, constants)
+    is_float_list = call.name == "floats" and call.options["max"]
     return Input(
         name=statement.name.text,
-        kind=cast(InputKind, call.name),
+        kind="float_list" if is_float_list else cast(InputKind, call.name),
         size=cast(int, call.options.get("max") or call.options.get("n") or 1),
         missing=cast(float | None, call.options["missing"]),
         hash=cast(int | None, call.options.get("hash")),
@@ -27,6 +28,7 @@ def read_input(statement: Statement, constants: Constants) -> Input:
         separator=cast(str | None, call.options.get("separator")),
         padding=cast(int | None, call.options.get("padding")),
         positive=cast(tuple[str, ...] | None, call.options.get("positive")),
+        stride=cast(int | None, call.options.get("stride")),
     )
 
 

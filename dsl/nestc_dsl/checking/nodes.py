@@ -40,9 +40,10 @@ class Nodes:
         self._implicit: dict[Hashable, Node] = {}
 
     def input(self, declared: Input, span: Span) -> Node:
-        if declared.kind in ("float", "floats"):
-            return self._shared("input", (), {"name": declared.name}, Vector(declared.size), span)
         ids = Ids(declared.name)
+        if "float" in declared.kind:
+            vector = Vector(1, ids) if declared.is_list else Vector(declared.size)
+            return self._shared("input", (), {"name": declared.name}, vector, span)
         return self._shared(
             "ids", (), {}, Index(ids, ids if declared.kind == "ids" else None), span
         )

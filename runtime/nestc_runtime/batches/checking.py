@@ -37,7 +37,7 @@ def columns_of(batch: Snapshot, spec: Spec, needs: Pass, backend: IndexBackend) 
             nearest = difflib.get_close_matches(name, [k for k in batch if batch[k] is None], n=1)
             hint = f"; is it `{nearest[0]}`?" if nearest else ""
             raise BatchError(f"the batch has no input `{name}`{hint}")
-        if "float" in declared.kind:
+        if declared.kind in ("float", "floats"):
             floats[name] = _floats(declared, value)
             counts[name] = len(floats[name])
         else:
@@ -46,9 +46,10 @@ def columns_of(batch: Snapshot, spec: Spec, needs: Pass, backend: IndexBackend) 
             if longest > declared.size:
                 too_long.append(declared)
     columns = Columns(_common_count(counts), floats, lists).to(backend)
-    _check_labels(floats, needs)
+    _check_labels(floats, lists, needs)
     lists = dict(columns.lists)
-    lists |= {each.name: lists[each.name].last(each.size, backend) for each in too_long}
+    for each in too_long:
+        lists[each.name] = lists[each.name].last(each.kept(lists[each.name].lengths), backend)
     columns = replace(columns, lists=lists | _hashed(lists, spec, backend))
     _check_alignment(columns, needs)
     return with_derived(columns, needs.derived)
@@ -57,7 +58,9 @@ def columns_of(batch: Snapshot, spec: Spec, needs: Pass, backend: IndexBackend) 
 def no_samples(spec: Spec, needs: Pass, backend: IndexBackend) -> Columns:
     """The batch of a rank whose batches have run out."""
     inputs = spec.inputs_of(needs)
-    floats = {i.name: np.empty((0, i.size), np.float32) for i in inputs if "float" in i.kind}
+    floats = {
+        i.name: np.empty((0, i.size), np.float32) for i in inputs if i.kind in ("float", "floats")
+    }
     lists = {i.name: Jagged.cat([]) for i in inputs if i.name not in floats}
     lists |= {each.name: Jagged.cat([]) for each in needs.derived}
     return Columns(0, floats, lists).to(backend)
@@ -86,29 +89,38 @@ def _common_count(counts: Mapping[str, int]) -> int:
 
 
 def _floats(declared: Input, value: _Value) -> Floats:
+    width, row = (1, "token") if declared.is_list else (declared.size, "sample")
     with np.errstate(over="ignore"):
-        floats = np.asarray(_shaped(declared.name, value, declared.size), np.float32)
-    floats = floats.reshape(len(floats), declared.size)
+        floats = np.asarray(_shaped(declared.name, value, width), np.float32)
+    floats = floats.reshape(len(floats), width)
     if declared.missing is not None:
         floats = np.where(np.isnan(floats), np.float32(declared.missing), floats)
     if not np.isfinite(floats).all():
         sample, column = np.argwhere(~np.isfinite(floats))[0]
         found = floats[sample, column]
         hint = "; declare `missing = VALUE` to replace it" if np.isnan(found) else ""
-        raise BatchError(f"input `{declared.name}` has {found} in sample {sample}{hint}")
+        raise BatchError(f"input `{declared.name}` has {found} in {row} {sample}{hint}")
     return floats
 
 
-def _check_labels(floats: Mapping[str, Floats], needs: Pass) -> None:
+def _check_labels(floats: Mapping[str, Floats], lists: Mapping[str, Jagged], needs: Pass) -> None:
+    def floats_of(name: str) -> Floats:
+        if name in floats:
+            return floats[name]
+        return lists[name].values.numpy().astype(np.int32).view(np.float32)[:, None]
+
     for label in needs.labels:
-        values = floats[label.input]
+        values, row = floats_of(label.input), "sample" if label.input in floats else "token"
         wrong = (values < 0) | (values > 1)
         if label.mask:
-            wrong &= floats[label.mask] != 0
+            if (label.mask in floats) != (row == "sample"):
+                continue  # one is repeated over the other's tokens
+            mask = floats_of(label.mask)
+            wrong &= mask != 0 if len(mask) == len(values) else False
         if wrong.any():
             sample, column = np.argwhere(wrong)[0]
             raise BatchError(
-                f"input `{label.input}` has {values[sample, column]!s} in sample {sample}, but a "
+                f"input `{label.input}` has {values[sample, column]!s} in {row} {sample}, but a "
                 f"label must be from 0 to 1; compare it, as in `{label.input} > 0`, or use a `mask`"
             )
 
@@ -122,8 +134,10 @@ def _lists(declared: Input, value: _Value) -> tuple[Jagged, int]:
     if declared.padding is not None and not isinstance(value, tuple) and value.ndim == 2:
         value = value.reshape(-1), np.full(len(value), value.shape[1])
     if not (isinstance(value, tuple) and len(value) == 2):
-        raise BatchError(f"input `{name}` is a list of ids, so it must be (values, lengths)")
-    values, lengths = _integers(name, value[0]), _integers(name, value[1]).numpy()
+        items = "ids" if declared.kind == "ids" else "floats"
+        raise BatchError(f"input `{name}` is a list of {items}, so it must be (values, lengths)")
+    given = value[0] if declared.kind == "ids" else _floats(declared, value[0]).view(np.int32)
+    values, lengths = _integers(name, given), _integers(name, value[1]).numpy()
     count, starts, longest = len(values), starts_of(lengths), lengths.view(np.uint64).max(initial=0)
     if longest > count:
         raise BatchError(f"input `{name}` has lengths outside 0 to its {count} values")

@@ -29,7 +29,7 @@ def _column(
 ) -> Tensor | tuple[Tensor, Tensor]:
     try:
         cells = [torch.as_tensor(sample[declared.name]) for sample in samples]
-        if declared.kind != "ids":
+        if not declared.is_list:
             return torch.stack(cells)
         # torch takes an empty list for floats, which would turn all the ids into floats.
         values = torch.cat([cell if len(cell) else cell.long() for cell in cells])

@@ -10,12 +10,15 @@ from torch import Tensor
 from nestc_runtime.core.arrays import Floats
 from nestc_runtime.core.indexing.backend import TORCH, IndexBackend
 from nestc_runtime.core.jagged import Jagged
-from nestc_runtime.spec import Ids
+from nestc_runtime.spec import Ids, Target
 
 
 @dataclass(frozen=True)
 class Columns:
-    """An `id` input is a list of one. Ids lie where `backend` works, and all else on the host."""
+    """An `id` input is a list of one. Ids lie where `backend` works, and all else on the host.
+
+    A list of floats is held as the floats' bits, so that it is cut, moved and split as ids are.
+    """
 
     samples: int
     floats: Mapping[str, Floats]
@@ -50,6 +53,11 @@ class Columns:
             return lists.values
         (places,) = self.backend.upload([lists.starts[1:] * lists.lengths])
         return torch.cat([lists.values.new_zeros(1), lists.values]).index_select(0, places)
+
+    def target(self, target: Target) -> Tensor:
+        """What the dense graph receives: ids, or `[tokens, 1]` for a list of floats."""
+        values = self.classes(target.ids)
+        return values.int().view(torch.float32).unsqueeze(1) if target.floats else values
 
     def count(self, tokens: Ids | None) -> int:
         """How many tokens the lists hold or, with none, how many samples there are."""

@@ -10,7 +10,7 @@ from nestc_runtime.batches.columns import Columns
 from nestc_runtime.core.hashing import bucket, mix
 from nestc_runtime.core.indexing.backend import IndexBackend, index_kernel
 from nestc_runtime.core.jagged import Jagged, cumulative
-from nestc_runtime.spec import Derived, Ids
+from nestc_runtime.spec import Derived, Ids, Target
 
 
 def with_derived(columns: Columns, wanted: Sequence[Derived]) -> Columns:
@@ -29,6 +29,8 @@ def _source(columns: Columns, ids: Ids, derived: Derived, starts: Tensor) -> Ten
     """A value for each derived id: floats on the host, or ids where the back end works."""
     if ids.input in columns.floats:
         return torch.from_numpy(columns.floats[ids.input]).flatten()
+    if derived.floats:
+        return columns.target(Target(ids, floats=True)).flatten().cpu()
     values, backend = columns.classes(ids), columns.backend
     if ids not in derived.repeated:
         return values

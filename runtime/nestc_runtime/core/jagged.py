@@ -59,7 +59,7 @@ class Jagged(NamedTuple):
         lengths = (self.lengths - (first + last)).clamp_(min=0)
         return self._slices(self.starts[:-1] + first, lengths, backend)
 
-    def last(self, count: int, backend: IndexBackend = TORCH) -> "Jagged":
+    def last(self, count: int | Tensor, backend: IndexBackend = TORCH) -> "Jagged":
         """At most that many values from the end of each list."""
         lengths = self.lengths.clamp_(max=count)
         if int(lengths.sum()) == len(self.values):

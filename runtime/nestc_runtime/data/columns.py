@@ -29,7 +29,9 @@ def read_column(cells: pa.Array, declared: Input) -> pa.Array:
         raise CellError(int(row), str(error)) from None
     if declared.padding is not None:
         values, lengths = _without(values, lengths, declared.padding)
-    values, lengths = _last(values, lengths, declared.size)
+    values, lengths = _last(
+        values, lengths, declared.kept(lengths) if declared.is_list else lengths
+    )
     return pa.LargeListArray.from_arrays(np.append(0, lengths.cumsum()), values)
 
 
@@ -72,8 +74,8 @@ def _without(values: pa.Array, lengths: Counts, padding: int) -> tuple[pa.Array,
     return values.filter(kept), np.diff(kept_before[np.append(0, lengths.cumsum())])
 
 
-def _last(values: pa.Array, lengths: Counts, most: int) -> tuple[pa.Array, Counts]:
-    if lengths.max(initial=0) <= most:
+def _last(values: pa.Array, lengths: Counts, kept: Counts) -> tuple[pa.Array, Counts]:
+    if kept.sum() == len(values):
         return values, lengths
     to_end = np.repeat(lengths.cumsum(), lengths) - np.arange(len(values))
-    return values.filter(to_end <= most), np.minimum(lengths, most)
+    return values.filter(to_end <= kept.repeat(lengths)), kept

@@ -50,10 +50,13 @@ class GeneratedData:
         batch: Batch = {}
         for declared in self._inputs:
             name = declared.name
-            if declared.kind == "ids":
-                ids = _ids(random, kinds.repeat(lengths[name]), self._limits[name])
+            if declared.is_list:
+                own, limit = kinds.repeat(lengths[name]), self._limits[name]
+                is_ids = declared.kind == "ids"
+                values = _ids(random, own, limit) if is_ids else _floats(random, own, declared)
                 tokens = slice(lengths[name][: mine.start].sum(), lengths[name][: mine.stop].sum())
-                batch[name] = torch.from_numpy(ids[tokens]), torch.from_numpy(lengths[name][mine])
+                counts = torch.from_numpy(lengths[name][mine])
+                batch[name] = torch.from_numpy(values[tokens]), counts
             elif declared.kind == "id":
                 batch[name] = torch.from_numpy(_ids(random, kinds, self._limits[name])[mine])
             else:
@@ -113,7 +116,7 @@ def _id_limits(spec: Spec) -> Mapping[str, int]:
 
 def _leaders(spec: Spec) -> Mapping[Input, tuple[Input, int]]:
     """For each list, the one that sets its length, and how many more tokens it has than that."""
-    lists = {declared.name: declared for declared in spec.inputs if declared.kind == "ids"}
+    lists = {declared.name: declared for declared in spec.inputs if declared.is_list}
     leaders = {declared: (declared, 0) for declared in lists.values()}
     for a, b in spec.train.aligned + spec.evaluate.aligned:
         (kept, a_more), (merged, b_more) = leaders[lists[a.input]], leaders[lists[b.input]]

@@ -114,7 +114,7 @@ def _all_are(cells: list[Any], kind: type) -> bool:
 
 def _as_text(cell: object, declared: Input) -> bytes | None:
     """A cell of a column whose types are mixed, as a CSV would hold it."""
-    items = cell if isinstance(cell, list) and declared.kind in ("ids", "floats") else [cell]
+    items = cell if isinstance(cell, list) and declared.kind not in ("id", "float") else [cell]
     if any(isinstance(item, dict | list) for item in items):
         raise ValueError("holds an object or a list, where a number or text is expected")
     texts = [str(item).lower() if isinstance(item, bool) else item or "" for item in items]

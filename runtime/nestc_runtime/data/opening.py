@@ -61,7 +61,7 @@ class Opener:
                 self._json_keys.update(dict.fromkeys(file.names))
         for declared in lacking:
             absent = self._json_names().describe_absent(declared)
-            if declared.missing is None and declared.kind != "ids":
+            if declared.missing is None and not declared.is_list:
                 raise DataError(absent)
             cause = f"`{declared.name}` is empty in the first rows of every file: {absent}"
             warnings.warn(cause, NestWarning, stacklevel=1)

@@ -34,7 +34,7 @@ def read_values(cells: pa.Array, declared: Input) -> pa.Array:
     cells = simplified(cells)
     if declared.positive:
         return _filled(_is_positive(cells, declared.positive), declared)
-    if declared.kind in ("float", "floats"):
+    if "float" in declared.kind:
         return _filled(_floats(cells), declared)
     if declared.hash is None:
         return _filled(_ids(cells), declared)

@@ -33,7 +33,7 @@ def looked_up(
         floats={name: torch.from_numpy(x).to(device) for name, x in columns.floats.items()},
         lengths={name: mirrored(x.lengths) for name, x in columns.lists.items()},
         lookups=[look_up(lookup) for lookup in needs.lookups],
-        targets=[columns.classes(x.ids).to(device) for x in needs.targets],
+        targets=[columns.target(x).to(device) for x in needs.targets],
         places=torch.arange(columns.samples, device=device),
         step=0,
         statistics={},

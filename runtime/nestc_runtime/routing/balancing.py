@@ -19,7 +19,8 @@ def costs_of(columns: Columns, terms: Sequence[Cost]) -> Costs:
     costs = np.ones(columns.samples)
     for term in terms:
         tokens = 1.0 if term.tokens is None else columns.lengths(term.tokens).double().numpy()
-        costs += tokens * (term.each + tokens * term.squared)
+        met = tokens if term.against is None else columns.lengths(term.against).numpy()
+        costs += tokens * (term.each + met * term.squared)
     return costs
 
 

@@ -55,7 +55,7 @@ def stage(
     parts = []
     for first, stop in pairwise(cuts.tolist()):
         own = columns.between(first, stop)
-        parts.append(Part(places[first:stop], own, [own.classes(x.ids) for x in needs.targets]))
+        parts.append(Part(places[first:stop], own, [own.target(x) for x in needs.targets]))
     lookups: dict[int, list[int]] = {}
     for place, lookup in enumerate(needs.lookups):
         lookups.setdefault(placement.group_of[lookup.table], []).append(place)

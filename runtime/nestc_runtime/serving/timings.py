@@ -17,10 +17,11 @@ from nestc_runtime.serving.cache import Pasts
 from nestc_runtime.serving.history import Histories, History
 from nestc_runtime.serving.protocol import Array
 from nestc_runtime.serving.runner import Runner
-from nestc_runtime.serving.samples import lengths_of
+from nestc_runtime.serving.samples import joined, lengths_of
 from nestc_runtime.spec import RANK, Cost, Spec
 
 _LONG_ENOUGH = 0.01  # seconds: a probe this slow shows the cost of work, so none larger is run
+_MOST_SAMPLES = 4096
 _FEWEST_TOKENS = 64  # in a slice of a prefix; fewer would spend the time on launching
 
 
@@ -35,11 +36,12 @@ class Timings:
         """Runs each pass on made-up samples, which also warms up its kernels."""
         self._spec = spec = runner.spec
         points: dict[str, list[tuple[float, float]]] = {"predict": [], RANK: [], "extend": []}
+        histories = Histories(spec)
         for sample in _probes(spec):
             seconds = _time(partial(runner.predict, [sample]))
             points["predict"].append((_work(spec.predict.costs, sample), seconds))
-            if cached:
-                history = Histories(spec).of(sample)
+            if cached and sample.samples == 1:
+                history = histories.of(sample)
                 extend = partial(runner.extend, history, {}, history.tokens)
                 points["extend"].append((self._work_left(history, {}), _time(extend)))
                 rank = partial(runner.rank, [sample], [extend()])
@@ -122,10 +124,12 @@ def _time(work: Callable[[], object]) -> float:
 
 
 def _probes(spec: Spec) -> Iterator[Columns]:
-    """One sample, with ever longer lists."""
+    """One sample with ever longer lists, and then ever more samples."""
     longest = max((x.size for x in spec.inputs_of(spec.predict) if x.is_list), default=1)
     for power in range(math.ceil(math.log(longest, 4)) + 1):
-        yield _probe(spec, 4**power)
+        yield (sample := _probe(spec, 4**power))
+    while sample.samples < _MOST_SAMPLES:
+        yield (sample := joined([sample] * 8))
 
 
 def _probe(spec: Spec, length: int) -> Columns:

@@ -124,9 +124,7 @@ def test_training_is_that_of_a_plain_loop(kind, timed, schedule, ranks, device):
     for samples, found in zip(steps, losses, strict=True):
         ranked = [each for each in samples if len(each["candidates"])]
         logits = torch.cat([rankers.logits(kind, weights, each) for each in ranked])
-        labels = torch.cat(
-            [torch.as_tensor(each["labels"]).expand(len(each["candidates"])) for each in ranked]
-        )
+        labels = torch.cat([torch.as_tensor(each["labels"]) for each in ranked])
         optimizer.zero_grad()
         (loss := F.binary_cross_entropy_with_logits(logits[:, 0], labels)).backward()
         optimizer.step()

@@ -73,15 +73,13 @@ def _kept_by_masks(columns: Columns, setup: Setup) -> dict[int, Tensor]:
         return {}
     columns = columns.to(backend)
     floats = {x: torch.from_numpy(columns.floats[x]) for x in needs.inputs if x in columns.floats}
-    lengths = {
-        x.name: columns.lists[x.name].lengths for x in spec.inputs_of(needs) if x.kind == "ids"
-    }
+    lengths = {x.name: columns.lists[x.name].lengths for x in spec.inputs_of(needs) if x.is_list}
     mirrored = map(Lengths, backend.upload(list(lengths.values())), lengths.values())
     batch = MicroBatch(
         dict(zip(floats, backend.upload(list(floats.values())), strict=True)),
         dict(zip(lengths, mirrored, strict=True)),
         lookups=(),
-        targets=[columns.classes(target.ids) for target in needs.targets],
+        targets=[columns.target(target) for target in needs.targets],
         places=backend.arange(columns.samples),
         step=0,
         statistics={},
@@ -94,7 +92,7 @@ def _kept_by_masks(columns: Columns, setup: Setup) -> dict[int, Tensor]:
 def h2d(task: Task, staged: Lease[Prefetched], batch: Lease[Sequence[Uploaded]]) -> None:
     """The ids are on the device already. Floats and lengths follow, in a copy each."""
     parts, upload = staged.get().staged.parts, task.setup.device.indexing.upload
-    listed = [x.name for x in task.setup.spec.inputs_of(task.setup.needs) if x.kind == "ids"]
+    listed = [x.name for x in task.setup.spec.inputs_of(task.setup.needs) if x.is_list]
     lengths = [[part.columns.lists[name].lengths for name in listed] for part in parts]
     floats = iter(upload([torch.from_numpy(x) for p in parts for x in p.columns.floats.values()]))
     integers = iter(
