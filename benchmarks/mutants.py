@@ -9,13 +9,13 @@ from collections import Counter
 
 from tests.prover.mutation.study import Trial, trials
 from tests.prover.mutation.trials import Outcome
-from tests.support.plans import FORMS
+from tests.support.plans import STUDIED
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("forms", nargs="*", default=list(FORMS), help="golden plans, by name")
-    parser.add_argument("--each", type=int, default=50, help="mutants of each golden plan")
+    parser.add_argument("forms", nargs="*", default=list(STUDIED), help="plans, by name")
+    parser.add_argument("--each", type=int, default=50, help="mutants of each plan")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     done: list[Trial] = []

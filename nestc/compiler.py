@@ -97,7 +97,8 @@ def proved_plan(
         plan = schedule(dependency_graph(settings, program), settings)
     else:
         plan = _plan_from(plan_path, program, settings)
-    return plan, with_separability(prove(plan), program)
+    evicts = any(table.evict_after for table in program.tables)
+    return plan, with_separability(prove(plan, evicts), program)
 
 
 def prove_file(path: Path, overrides: Mapping[str, str]) -> Proof:

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 
 from nestc.prover.counterexample import Obligation, Refuted
 from nestc.prover.dataflow import early_reads, miscounted_work, misplaced_updates
+from nestc.prover.eviction import missed_renewal
 from nestc.prover.freshness import find_invariant
 from nestc.prover.induction import is_inductive
 from nestc.prover.races import early_waits, races
 from nestc_runtime.plan import Plan
 
-_ASSUMPTIONS = (
+_ASSUMPTIONS: tuple[str, ...] = (
     "a stream runs its work in order, and a wait holds it until the work named is done",
     "each operation computes what its name says; it can reach only the buffers that it declares",
     "all ranks run this plan, and the network delivers what they send",
@@ -46,8 +47,12 @@ class Proof:
         return "\n".join(lines)
 
 
-def prove(plan: Plan) -> Proof:
-    """Raises `Refuted` at the first obligation that fails. Each relies on those before it."""
+def prove(plan: Plan, evicts: bool = False) -> Proof:
+    """Raises `Refuted` at the first obligation that fails. Each relies on those before it.
+
+    A plan that is wrong only for a table with `evict_after` is refuted if the program `evicts`.
+    Otherwise its proof assumes that there is no such table.
+    """
     for check in (miscounted_work, early_waits, early_reads, misplaced_updates):
         for counterexample in check(plan):
             raise Refuted(counterexample)
@@ -57,16 +62,22 @@ def prove(plan: Plan) -> Proof:
         raise Refuted(counterexample)
     if plan.tables.cached and not is_inductive(plan, invariant):
         raise AssertionError("the prover is at fault: sympy rejects the invariant that it found")
+    assumptions = _ASSUMPTIONS
+    if missed := missed_renewal(plan):
+        if evicts:
+            raise Refuted(missed)
+        assumptions = (*assumptions, "no table has `evict_after`")
     clauses = sorted(map(str, invariant), key=lambda text: (len(text), text))
     if plan.tables.resident:
         clauses.append("always: a resident table, being updated in place, is newest")
-    return Proof(plan.name, _claim(plan), _obligations(plan), tuple(clauses), _ASSUMPTIONS)
+    return Proof(plan.name, _claim(plan), _obligations(plan), tuple(clauses), assumptions)
 
 
 def _claim(plan: Plan) -> str:
     held = "exactly the updates of the batches before t"
     if plan.staleness:
         held = f"every update up to batch t-{plan.staleness + 1}, and no update is lost"
+        held += "; a row is evicted only where a plain loop evicts it"
     return (
         "for every run length, every sequence of keys and every order that the streams allow, "
         f"each row that batch t reads holds {held}"

@@ -31,7 +31,15 @@ FORMS = {
     "both_stale1": {"lookahead": 1, "micro_batches": 2, "staleness": 1, "b.store": "device"},
 }
 """Each golden plan's settings. A table's options are named like `b.store`."""
-
+_DEFAULT_STORE = {"a.store": "auto", "b.store": "auto"}
+STUDIED = FORMS | {
+    "default": {"lookahead": 1, "micro_batches": 1, **_DEFAULT_STORE},
+    "default_stale1": {"lookahead": 1, "micro_batches": 2, "staleness": 1, **_DEFAULT_STORE},
+    "evict2": {"lookahead": 3, "micro_batches": 1, "a.evict_after": 2},
+    "evict2_stale1": {"lookahead": 2, "micro_batches": 1, "staleness": 1, "a.evict_after": 2},
+    "evict3_stale2": {"lookahead": 0, "micro_batches": 2, "staleness": 2, "a.evict_after": 3},
+}
+"""The mutant study's settings. A table with `evict_after` is dynamic."""
 
 # What the compiler would otherwise choose for itself.
 PINNED = {
@@ -53,11 +61,12 @@ def probe_text(**settings):
 
     inputs = "\n".join(f"input {name} : id" for name in INPUTS)
     lookups = ", ".join(f"{table}[{name}]" for table in "ab" for name in INPUTS)
+    rows = "dynamic" if "a.evict_after" in settings else ROWS
     return f"""\
 pipeline probe
 {inputs}
 input label : float
-table a (rows = {ROWS}, dim = {DIM}, init = normal(std = 0.5){options("a")})
+table a (rows = {rows}, dim = {DIM}, init = normal(std = 0.5){options("a")})
 table b (rows = {ROWS}, dim = {DIM}, init = normal(std = 0.5){options("b")})
 graph {{ guess = linear(tanh(concat({lookups})), 1) }}
 loss mse(guess, label)
@@ -76,7 +85,7 @@ def _owner(setting):
 @functools.cache
 def golden_plan(form):
     """As read from its text, so that every operation and wait has a line."""
-    return reread(plan_for(parse(probe_text(**FORMS[form]))))
+    return reread(plan_for(parse(probe_text(**STUDIED[form]))))
 
 
 def reread(plan):
@@ -96,10 +105,14 @@ def without_wait(plan, wait):
     return replace(plan, waits=tuple(other for other in plan.waits if other is not wait))
 
 
-def refutation(plan):
+def evicts(form):
+    return "a.evict_after" in STUDIED[form]
+
+
+def refutation(plan, evicts=False):
     """The plan's counterexample, or None if it is proved."""
     try:
-        prove(plan)
+        prove(plan, evicts)
     except Refuted as refuted:
         return refuted.counterexample
     return None

@@ -28,10 +28,22 @@ class Sums:
 
     vector: Tensor
     loss: Tensor  # NaN if this rank's pass has failed
+    row_range: Tensor  # two bounds on any row's gradient: see `training.overflow`
+    dense_range: Tensor  # the least and the greatest of `dense`, once it has been summed
     sparse_squares: Tensor  # the squared norm of the rows' gradients
     used: Tensor  # by parameter; torch's optimizers leave alone one that got no gradient
     gradients: Tensor
     statistics: Tensor
+
+    @property
+    def checked(self) -> Tensor:
+        """The loss and the two ranges, which decide whether the step commits."""
+        return self.vector[:5]
+
+    @property
+    def dense(self) -> Tensor:
+        """The gradients and the statistics."""
+        return self.vector[len(self.vector) - len(self.gradients) - len(self.statistics) :]
 
 
 @dataclass(frozen=True)
@@ -49,7 +61,7 @@ class SumsShape:
 
     @property
     def _sizes(self) -> list[int]:
-        return [1, 1, self.parameters, self.gradients, self.statistics]
+        return [1, 2, 2, 1, self.parameters, self.gradients, self.statistics]
 
 
 class DenseModel:
@@ -123,6 +135,27 @@ class DenseModel:
         """Does nothing if that step was never taken."""
         if self._backup.step == step:
             self._backup.restore(self.optimizer)
+
+    def with_bad_gradients(self, sums: Sums) -> list[str]:
+        """The parameters whose gradients are not finite. This waits for the device."""
+        totals, named = self.totals_in(sums), self.named_parameters().items()
+        return [name for name, x in named if x in totals and not totals[x].isfinite().all()]
+
+    def rehearse(self, sums: Sums, used: Sequence[bool], lr_factor: float) -> set[str]:
+        """Takes a step and undoes it. Returns the weights that it, or their state, overflowed."""
+        before = self._not_finite()
+        self.back_up(step=-1)
+        self.step(sums, used, lr_factor)
+        after = self._not_finite()
+        self.undo(step=-1)
+        return after - before
+
+    def _not_finite(self) -> set[str]:
+        state = self.optimizer_state()
+        tensors = {name: [x, *state[name].values()] for name, x in self.named_parameters().items()}
+        tensors |= {public_name(self.graph, key): [x] for key, x in self.graph.named_buffers()}
+        strided = ((n, x) for n, own in tensors.items() for x in own if x.layout == torch.strided)
+        return {name for name, x in strided if not x.isfinite().all()}
 
     def state_dict(self) -> dict[str, Tensor]:
         """The graph's own tensors, under the names that the program gives them."""

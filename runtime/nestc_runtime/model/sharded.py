@@ -45,7 +45,13 @@ class ShardedModel:
         network.divide(len(placement.copy_ranks))
         with device.blocking():
             self.shard = Shard(
-                spec.groups, package.host_kernels, placement, network.rank, seed, device.location
+                spec.groups,
+                package.host_kernels,
+                placement,
+                network.rank,
+                seed,
+                device.location,
+                package.plan.staleness,
             )
             self.kernels = device.bind(package.kernels)
             if device.kernels == "triton":
@@ -54,6 +60,10 @@ class ShardedModel:
                 warm_up_attention(package.attention, device.location)
                 warm_up_attention(package.training_attention(device.location), device.location)
         self._process = os.getpid()
+        self.changes = 0
+        """How often anything but a step has changed the weights."""
+        self.is_resumed = False
+        """Whether the last step came from a checkpoint."""
         self.unusable: str | None = None
         """Why the weights can no longer be trusted, if they cannot."""
 
@@ -108,6 +118,7 @@ class ShardedModel:
         if seed != self.seed:
             self.dense = self._dense_model(seed)
         self.shard.steps, self.shard.seed = steps, seed
+        self.is_resumed = steps > 0
 
     @property
     def is_inherited(self) -> bool:
@@ -123,6 +134,7 @@ class ShardedModel:
     @contextmanager
     def changing(self, half_done: str) -> Iterator[None]:
         """If the change fails, the model is neither the old nor the new, and may not be used."""
+        self.changes += 1
         try:
             with self.device.blocking():
                 yield

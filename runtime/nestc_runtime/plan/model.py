@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Self
 
-from nestc_runtime.plan.kinds import Buffer, Kind
+from nestc_runtime.plan.kinds import ROW_COPIES, Buffer, Kind
 
 HOST = "host"
 """The caller's thread. It issues all work, so nothing is issued while one of its own runs."""
@@ -129,6 +129,19 @@ class Plan:
     def late_part(self) -> int:
         """The part of a batch's gradients that `late` sends. Part i is micro-batch i's."""
         return self.micro_batches
+
+    @property
+    def renewals_seen(self) -> int:
+        """How many of the batches just before its own a copy of stale rows knows the keys of."""
+        known = self.consulted_by(*ROW_COPIES)
+        return next((n for n in range(self.staleness) if -n - 1 not in known), self.staleness)
+
+    @property
+    def is_whole_at_yield(self) -> bool:
+        """Whether all that a batch changes is issued before its yield."""
+        turn = {x: (-x.lead, place) for place, x in enumerate(self.operations)}
+        changes = self.of_kind(Kind.STEP, Kind.UPDATE, Kind.WRITEBACK)
+        return all(turn[x] < turn[result] for x in changes for result in self.of_kind(Kind.YIELD))
 
     def exchange_of(self, operation: Operation) -> tuple[Kind, int | None]:
         """An `early` does some of the first `rows`, and a `late` some of the last `gradients`."""

@@ -1,5 +1,6 @@
 """From the ids that a batch looks up in one group of tables, to bags of that group's keys."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -27,6 +28,7 @@ class Bags:
     keys: Jagged  # an id that is out of range has the key `ABSENT`
     sizes: Ints  # [micro-batches, lookups]: how many bags
     key_cuts: Ints  # where each micro-batch's keys begin
+    most_ids: int  # that any one table is asked for
 
     @property
     def cuts(self) -> Ints:
@@ -61,7 +63,11 @@ def bags_of(
     backend.run(
         _start_bags, len(starts), run_of_bag, first_bags, first_keys, source, list_starts, starts
     )
-    return Bags(Jagged(keys, starts), sizes.reshape(-1, len(lookups)), key_edges[:: len(lookups)])
+    asked: Counter[str] = Counter()
+    for lookup, lists in runs:
+        asked[lookup.table] += len(lists.values)
+    key_cuts, most_ids = key_edges[:: len(lookups)], max(asked.values())
+    return Bags(Jagged(keys, starts), sizes.reshape(-1, len(lookups)), key_cuts, most_ids)
 
 
 @index_kernel

@@ -93,7 +93,7 @@ class DiskStore:
         self._disk, self._kernels = DiskRows(group), kernels
         self._disk.grow(count)
 
-    def read(self, rows: Ints, target: Rows, places: Ints, step: int) -> Ints:
+    def read(self, rows: Ints, target: Rows, places: Ints, step: Ints | int) -> Ints:
         self._disk.prefetch(rows)
         held = self._disk.marks[torch.from_numpy(rows)].numpy() != 0
         copy_rows(self._kernels, self._disk.rows, rows[held], target, places[held])

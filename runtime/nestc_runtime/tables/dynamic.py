@@ -50,7 +50,9 @@ class MemoryRows:
 class DynamicStore:
     """Its rows fill the first slots, in no particular order."""
 
-    def __init__(self, group: Group, kernels: GroupKernels) -> None:
+    def __init__(self, group: Group, kernels: GroupKernels, staleness: int = 0) -> None:
+        """A read may judge eviction at a step up to `staleness` before its own."""
+        self._staleness = staleness
         (self._table,) = group.tables
         self._group, self._kernels = group, kernels
         self._slots = DiskRows(group) if group.store == "disk" else MemoryRows(group)
@@ -62,7 +64,7 @@ class DynamicStore:
     def capacity(self) -> int:
         return len(self._ids)
 
-    def read(self, rows: Ints, target: Rows, places: Ints, step: int) -> Ints:
+    def read(self, rows: Ints, target: Rows, places: Ints, step: Ints | int) -> Ints:
         with self._lock:
             slots = self._find(rows, step)
             held = slots != ABSENT
@@ -71,7 +73,7 @@ class DynamicStore:
         return np.flatnonzero(~held)
 
     def write(self, rows: Ints, source: Rows, places: Ints, step: int) -> None:
-        self.put(rows, source, places, step, next_step=step + 1)
+        self.put(rows, source, places, step, next_step=step + 1 - self._staleness)
 
     def put(
         self, ids: Ints, source: Rows, places: Ints, last_used: Ints | int, next_step: int
@@ -103,13 +105,13 @@ class DynamicStore:
     def keep_only(self, ids: Ints) -> None:
         self._keep(np.isin(self._ids[: self._count], ids))
 
-    def _find(self, ids: Ints, step: int) -> Ints:
+    def _find(self, ids: Ints, step: Ints | int) -> Ints:
         slots = HashedKeys(self._ids, self._cells).find(ids)
         if self._table.evict_after is not None and self._count:
             slots[~self._is_alive(self._last_used[slots], step)] = ABSENT
         return slots
 
-    def _is_alive(self, last_used: Ints, step: int) -> NDArray[np.bool_]:
+    def _is_alive(self, last_used: Ints, step: Ints | int) -> NDArray[np.bool_]:
         limit = self._table.evict_after
         return np.ones(len(last_used), np.bool_) if limit is None else step - last_used <= limit
 

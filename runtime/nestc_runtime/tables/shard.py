@@ -34,6 +34,7 @@ class Shard:
         rank: int,
         seed: int,
         device: torch.device = HOST,
+        staleness: int = 0,
     ) -> None:
         """`kernels` are the host's. Groups with `store = device` are allocated on `device`."""
         self.placement, self.rank, self.seed = placement, rank, seed
@@ -42,7 +43,7 @@ class Shard:
         self.tables = [table for group in groups for table in group.tables]
         self.rows: dict[int, Rows] = {}
         """By group, those that are held whole: for kernels that work on a table in place."""
-        self._groups, self._kernels = groups, kernels
+        self._groups, self._kernels, self._staleness = groups, kernels, staleness
         files = [(t, WeightFile(g, t)) for g in groups for t in g.tables if t.init.name == "file"]
         self._stores = [self._open(number, device) for number in range(len(groups))]
         self.changes = Changes(
@@ -58,8 +59,8 @@ class Shard:
             for ids, weights in file.pieces():
                 self.restore(table, ids, {"weight": weights})
 
-    def read(self, group: int, rows: Ints, target: Rows, places: Ints, step: int) -> None:
-        """Copies rows, as that step must see them, to those places in host memory."""
+    def read(self, group: int, rows: Ints, target: Rows, places: Ints, step: Ints | int) -> None:
+        """Copies rows to those places in host memory, as a step, or each row's own, sees them."""
         absent = self._stores[group].read(rows, target, places, step)
         if len(absent):
             self._make(group, rows[absent], target, places[absent])
@@ -137,7 +138,7 @@ class Shard:
         group, kernels = self._groups[number], self._kernels[number]
         count = self.placement.group_rows[number]
         if group.tables[0].rows is None:
-            return DynamicStore(group, kernels)
+            return DynamicStore(group, kernels, self._staleness)
         if group.store == "disk":
             return DiskStore(group, count, kernels)
         self.rows[number] = empty_rows(group, count, device if group.store == "device" else HOST)

@@ -16,7 +16,7 @@ _copiers = ThreadPoolExecutor(thread_name_prefix="nestc-rows")  # it starts them
 class Store(Protocol):
     """`read` and `write` may run at once, on different rows. Their `places` are the host's."""
 
-    def read(self, rows: Ints, target: Rows, places: Ints, step: int) -> Ints:
+    def read(self, rows: Ints, target: Rows, places: Ints, step: Ints | int) -> Ints:
         """Copies the rows that it holds at that step. Returns which of `rows` it does not hold."""
 
     def write(self, rows: Ints, source: Rows, places: Ints, step: int) -> None: ...
@@ -28,7 +28,7 @@ class WholeStore:
     def __init__(self, held: Rows, kernels: GroupKernels) -> None:
         self._held, self._kernels = held, kernels
 
-    def read(self, rows: Ints, target: Rows, places: Ints, step: int) -> Ints:
+    def read(self, rows: Ints, target: Rows, places: Ints, step: Ints | int) -> Ints:
         copy_rows(self._kernels, self._held, rows, target, places)
         return np.empty(0, np.int64)
 

@@ -86,35 +86,43 @@ class Trainer:
 
     @property
     def model(self) -> ShardedModel:
-        """The model with the steps yielded so far. Like `state_dict`, this drains the pipeline."""
-        return self._pipeline.drain()
+        """The model with the steps yielded so far. Like `state_dict`, this waits for them."""
+        return self._pipeline.look()
 
     @property
     def steps(self) -> int:
         """How many steps the weights hold."""
         return self._model.steps
 
-    def train(self, batches: Iterable[Batch]) -> Iterator[Step]:
-        """Takes this rank's share of each global batch, and runs until every rank's have ended."""
+    def train(self, batches: Iterable[Batch], *, restart: bool | None = None) -> Iterator[Step]:
+        """Takes this rank's share of each global batch, and runs until every rank's have ended.
+
+        After a `break`, the batches read ahead come first if the same iterator is given again.
+        `restart=True` drops them, for a loader whose `__iter__` rewinds it and returns itself.
+        """
         first = self.steps + 1
-        for totals in self._pipeline.results("train", batches):
+        for totals in self._pipeline.results("train", batches, restart):
             warn_if_rate_is_zero(self.spec.lr_schedule, self.steps, first)
             yield Step(self.steps - 1, totals.verdict().loss, totals.routed.samples)
 
-    def evaluate(self, batches: Iterable[Batch]) -> dict[str, float]:
+    def evaluate(
+        self, batches: Iterable[Batch], *, restart: bool | None = None
+    ) -> dict[str, float]:
         """The program's metrics over all ranks' samples."""
-        evaluator = Evaluator(self._model, self._pipeline.drain)
-        for totals in self._pipeline.results("evaluate", batches):
+        evaluator = Evaluator(self._model, self._pipeline.look)
+        for totals in self._pipeline.results("evaluate", batches, restart):
             evaluator.add([part.values for part in totals.results], totals.routed.samples)
         return evaluator.results()
 
-    def predict(self, batches: Iterable[Batch]) -> Iterator[dict[str, Output]]:
+    def predict(
+        self, batches: Iterable[Batch], *, restart: bool | None = None
+    ) -> Iterator[dict[str, Output]]:
         """The program's outputs for each of this rank's batches. Every rank must finish it."""
         declared, rows = self.spec.outputs, 0
-        for totals in self._pipeline.results("predict", batches):
+        for totals in self._pipeline.results("predict", batches, restart):
             outputs = {output.name: in_order(totals.results, output) for output in declared}
             if any(output.top_k for output in declared):
-                model = self._pipeline.drain()  # whose collectives must not mix with the ranking's
+                model = self._pipeline.look()  # whose collectives must not mix with the ranking's
                 outputs = with_top_k(outputs, declared, model.shard, model.network, rows)
             rows += totals.routed.samples
             if totals.routed.prefetched.local.has_batch:
@@ -122,11 +130,11 @@ class Trainer:
 
     def state_dict(self) -> dict[str, Tensor]:
         """Copies of all the weights, whole on every rank: for models that fit."""
-        return state_dict.gather_weights(self._pipeline.drain())
+        return state_dict.gather_weights(self._pipeline.look())
 
     def optimizer_state(self) -> dict[str, Tensor]:
         """The same for the optimizers' state, named like `users.weight.sum`."""
-        return state_dict.gather_optimizer_state(self._pipeline.drain())
+        return state_dict.gather_optimizer_state(self._pipeline.look())
 
     def load_state_dict(self, weights: Mapping[str, Tensor], strict: bool = True) -> None:
         """Replaces the weights, or without `strict` those given. Optimizer state is kept."""
@@ -159,10 +167,10 @@ class Trainer:
         """
         path = Path(folder).expanduser()
         if partial:
-            checkpoint, taken = load_what_fits(self.model, path, weights_only)
+            checkpoint, taken = load_what_fits(self._pipeline.drain(), path, weights_only)
             self.lineage = Lineage(warm_start=str(checkpoint.folder.resolve()))
             return taken
-        manifest = loading.load(self.model, path, weights_only).manifest
+        manifest = loading.load(self._pipeline.drain(), path, weights_only).manifest
         self.lineage = manifest.lineage
         return manifest.position
 
@@ -175,7 +183,7 @@ class Trainer:
         pipeline.recorder = recorder = Recorder(plan, model.device, self.steps)
         try:
             yield trace
-            pipeline.drain()
+            pipeline.look()
         finally:
             pipeline.recorder = None
         trace.timeline = recorder.gather(model.network, self.steps)

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, replace
 
 from nestc_runtime.plan import HOST, Buffer, Keys, Kind, Plan, PlanSyntaxError, Wait, format_plan
-from tests.support.plans import golden_plan, refutation, reread, without_wait
+from tests.support.plans import evicts, golden_plan, refutation, reread, without_wait
 
 SECOND_MISTAKE = 0.3
 # Mending a mutant as the prover suggests leaves it on the very edge of what the prover accepts.
@@ -31,14 +31,14 @@ def mutants(form, count, seed=0):
                 plan = reread(CHANGES[change](plan, draw))
         except (PlanSyntaxError, IndexError):  # not a plan, or it has nothing of that sort
             continue
-        plan = _mended(plan) if mended else plan
+        plan = _mended(plan, evicts(form)) if mended else plan
         if format_plan(plan) not in seen:
             seen.add(format_plan(plan))
             yield Mutant(form, plan, tuple(changes), mended)
 
 
-def _mended(plan):
-    while counterexample := refutation(plan):
+def _mended(plan, evicts):
+    while counterexample := refutation(plan, evicts):
         if counterexample.missing_wait:
             plan = replace(plan, waits=(*plan.waits, counterexample.missing_wait))
         elif slots := re.search(r"`slots (\w+) (\d+)`", counterexample.help):
@@ -69,7 +69,7 @@ def _any_operation(plan, draw):
     on_rows = [
         operation
         for operation in plan.operations
-        if operation.kind.selects_keys or operation.kind in (Kind.ROWS, Kind.UPDATE)
+        if operation.kind.record.selects_by or operation.kind in (Kind.ROWS, Kind.UPDATE)
     ]
     return draw.choice(draw.choice((on_rows, plan.operations)))
 
@@ -105,7 +105,7 @@ def change_stream(plan, draw):
 
 
 def change_condition(plan, draw):
-    old = draw.choice([o for o in plan.operations if o.kind.selects_keys])
+    old = draw.choice([o for o in plan.operations if o.kind.record.selects_by])
     batch, none = frozenset({-draw.randint(1, 3)}), frozenset()
     kept = Keys(old.condition.used - batch, old.condition.unused - batch)
     added = draw.choice((Keys(), Keys(batch, none), Keys(none, batch)))

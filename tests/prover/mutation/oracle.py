@@ -43,11 +43,12 @@ class TooStale(Exception):
     """The model was given a row that is none of the versions allowed."""
 
 
-def plain_loop(first_weights, batches, clip_norm=None, staleness=0, seen=None):
+def plain_loop(first_weights, batches, clip_norm=None, staleness=0, seen=None, evict_after=None):
     """Yields each step's loss and weights.
 
     A bound on staleness allows many results. So with one, the loop is told which rows the model
     was given, `seen[step]`; it checks each against the bound, and then uses the same.
+    An evicted row of table `a` starts anew in every version, and no other row does.
     """
     weights = {name: value.clone().requires_grad_() for name, value in first_weights.items()}
     tables, layer = [weights["a.weight"], weights["b.weight"]], ["guess.weight", "guess.bias"]
@@ -56,6 +57,15 @@ def plain_loop(first_weights, batches, clip_norm=None, staleness=0, seen=None):
         torch.optim.SGD([weights[name] for name in layer], lr=DENSE_LR, momentum=MOMENTUM),
     ]
     versions = deque(maxlen=staleness + 1)
+    last_used = torch.zeros(len(tables[0]), dtype=torch.int64)
+
+    @torch.no_grad()
+    def evict(step):
+        gone = step - last_used > evict_after
+        for table in (tables[0], *(version[0] for version in versions)):
+            table[gone] = first_weights["a.weight"][gone]
+        optimizers[0].state[tables[0]]["sum"][gone] = 0
+
     for step, batch in enumerate(batches):
         versions.append([table.detach().clone() for table in tables])
         rows = _look_up(tables, batch)
@@ -72,6 +82,9 @@ def plain_loop(first_weights, batches, clip_norm=None, staleness=0, seen=None):
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()
+        if evict_after:
+            last_used[torch.cat([batch[name] for name in INPUTS])] = step
+            evict(step + 1)
         yield loss.item(), {name: value.detach().clone() for name, value in weights.items()}
 
 

@@ -8,7 +8,7 @@ from nestc.prover.order import IssueOrder
 from nestc_runtime.plan import Kind, format_plan
 from tests.prover.mutation.mutator import Mutant, mutants
 from tests.prover.mutation.trials import Bench, Outcome
-from tests.support.plans import refutation
+from tests.support.plans import evicts, refutation
 
 _ADDS_OR_CONSUMES = (Kind.DENSE, Kind.NORM, Kind.UPDATE, Kind.STEP, Kind.YIELD)
 
@@ -90,6 +90,6 @@ def trials(form: str, count: int, seed: int = 0, orders: int = 3) -> Iterator[Tr
     for number, mutant in enumerate(mutants(form, count, seed)):
         runs = (bench.hostile(mutant.plan, number * orders + n) for n in range(orders))
         unsteered = next((run for run in runs if run is not Outcome.EXACT), Outcome.EXACT)
-        counterexample = refutation(mutant.plan)
+        counterexample = refutation(mutant.plan, evicts(form))
         outcome = bench.replay(mutant.plan, counterexample) if counterexample else unsteered
         yield Trial(mutant, counterexample, outcome, unsteered)

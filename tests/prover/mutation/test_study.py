@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from nestc_runtime.plan import Keys, Kind, read_plan
+from nestc_runtime.plan import Keys, Kind, Plan, read_plan
 from tests.prover.mutation.study import trials
 from tests.prover.mutation.trials import Bench, Outcome
 from tests.support.plans import edited, golden_plan, refutation
@@ -25,7 +25,7 @@ def example(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("form", ["early", "groups_clip", "ahead1_micro2_stale2", "resident"])
+@pytest.mark.parametrize("form", ["early", "groups_clip", "evict2_stale1", "resident"])
 def test_verdicts_agree_with_what_running_the_mutants_does(form):
     done = list(trials(form, count=14, orders=1))
     assert not "\n\n".join(str(trial) for trial in done if trial.is_fault)
@@ -75,3 +75,12 @@ def test_the_oracle_holds_a_stale_plan_to_its_bound():
     bench = Bench("stale1")
     assert bench.hostile(golden_plan("stale1"), seed=0) is Outcome.EXACT
     assert bench.hostile(golden_plan("ahead1_micro2_stale2"), seed=0) is Outcome.WRONG
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", ["evict2_stale1", "evict3_stale2"])
+def test_the_oracle_sees_a_renewed_row_that_is_read_as_evicted(form, monkeypatch):
+    bench = Bench(form)
+    assert bench.hostile(golden_plan(form), seed=0) is Outcome.EXACT
+    monkeypatch.setattr(Plan, "renewals_seen", 0)
+    assert bench.hostile(golden_plan(form), seed=0) is Outcome.WRONG

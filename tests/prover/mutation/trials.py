@@ -1,5 +1,7 @@
 """Runs a plan, proved or not, on two ranks through the real executor, and says how it went."""
 
+import functools
+import re
 import threading
 from contextlib import ExitStack
 from enum import StrEnum
@@ -16,7 +18,7 @@ from nestc_runtime.training.engine.buffers import SlotError
 from nestc_runtime.training.stages import STAGES
 from tests.prover.mutation import oracle
 from tests.prover.mutation.steering import Deadlock, HostileHost, Rendezvous, SteeredDevice
-from tests.support.plans import DIM, FORMS, INPUTS, probe_text
+from tests.support.plans import DIM, INPUTS, STUDIED, probe_text
 from tests.support.ranks import build, outcomes_on_ranks
 from tests.support.reference import shares
 
@@ -37,7 +39,7 @@ class Bench:
     """The probe program's package for one golden plan's settings, ready to run other plans."""
 
     def __init__(self, form):
-        self._settings = FORMS[form]
+        self._settings = STUDIED[form]
         self._package = build(probe_text(**self._settings))
         self._rank = threading.local()
 
@@ -141,8 +143,11 @@ class Bench:
         if any(value.isnan().any() for state in states.values() for value in state.values()):
             return Outcome.POISONED
         clip_norm, staleness = self._settings.get("clip_norm"), self._settings.get("staleness", 0)
+        evict_after = self._settings.get("a.evict_after")
+        states = {step: _with_every_row(state) for step, state in states.items()}
         try:
-            steps = list(oracle.plain_loop(states.pop(-1), batches, clip_norm, staleness, seen))
+            first = states.pop(-1)
+            steps = list(oracle.plain_loop(first, batches, clip_norm, staleness, seen, evict_after))
             expected = [loss for loss, _ in steps], {step: steps[step][1] for step in states}
             torch.testing.assert_close((losses, states), expected, rtol=0, atol=oracle.TOLERANCE)
         except (AssertionError, oracle.TooStale):
@@ -150,8 +155,23 @@ class Bench:
         return Outcome.EXACT
 
 
+@functools.cache
+def _initial_rows():
+    with build(probe_text()).Trainer(device="cpu") as trainer:
+        return trainer.state_dict()["a.weight"]
+
+
+def _with_every_row(state):
+    """An id that a dynamic table has no row for reads as it would at first in a fixed one."""
+    if "a.ids" not in state:
+        return state
+    held = state.pop("a.ids")
+    return state | {"a.weight": _initial_rows().index_copy(0, held, state["a.weight"])}
+
+
 def _outcome_of(error):
-    if isinstance(error, SlotError) or (isinstance(error, StepError) and "is nan" in str(error)):
+    is_nan = isinstance(error, StepError) and re.search("is nan|is not finite", str(error))
+    if isinstance(error, SlotError) or is_nan:
         return Outcome.POISONED
     if isinstance(error, Deadlock) or (isinstance(error, PlanError) and "before" in str(error)):
         return Outcome.DEADLOCK

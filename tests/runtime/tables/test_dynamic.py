@@ -48,7 +48,15 @@ def plain_loop(batches, evict_after, staleness=0):
         history.append(dict(rows))
         values, lengths = batch["keys"]
         seen = history[max(0, step - staleness)]
-        used = {k: row(seen, k, step)[0].clone().requires_grad_() for k in values.tolist()}
+        # A read lacks the last steps' updates, but the first of those steps has renewed the row.
+        later = [*history[max(0, step - staleness) + 1 :]]
+        renewed = {
+            k: x[2] for kept in reversed(later) for k, x in kept.items() if x[2] >= step - staleness
+        }
+        used = {
+            k: row(seen, k, renewed.get(k, step))[0].clone().requires_grad_()
+            for k in values.tolist()
+        }
         sums = [sum(used[k] for k in ids.tolist()) for ids in values.split(lengths.tolist())]
         loss = torch.stack(sums).square().sum(1).square().mean()
         loss.backward()
@@ -75,6 +83,8 @@ def plain_loop(batches, evict_after, staleness=0):
         (2, 4, 1, 0, "memory"),
         (3, 0, 2, 1, "memory"),
         (3, 3, 1, 1, "memory"),
+        (2, 2, 2, 1, "memory"),
+        (3, 3, 1, 2, "memory"),
     ],
 )
 def test_training_equals_a_plain_loop(evict_after, lookahead, ranks, staleness, store):

@@ -80,6 +80,10 @@ class Executor(Generic[Result]):
                         self._synchronize()
                         self._end = min(self._end, iteration + operation.lead + 1)
                         self.error = None
+        self.settle()
+
+    def settle(self) -> None:
+        """Waits for all that has been issued. At a yield, the run may then go on."""
         self._synchronize()
         if self._failure is not None:
             raise self._failure

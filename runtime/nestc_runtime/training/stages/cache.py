@@ -4,8 +4,10 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from nestc_runtime.core.arrays import Ints
 from nestc_runtime.core.hashing import mix
 from nestc_runtime.core.indexing.backend import ABSENT, index_kernel
 from nestc_runtime.core.jagged import Jagged
@@ -18,6 +20,7 @@ from nestc_runtime.tables.rows import DTYPES, empty_rows, initial_rows
 from nestc_runtime.tables.shard import Shard
 from nestc_runtime.training.engine.buffers import Lease
 from nestc_runtime.training.engine.memory import Memory
+from nestc_runtime.training.stages.rehearsal import rehearse_update
 from nestc_runtime.training.stages.values import Cache, Partials, Task, Totals, stage_of
 
 
@@ -32,9 +35,11 @@ class Resident(NamedTuple):
 def retrieve(task: Task, owned: Lease[Owned], table: Shard, cache: Lease[Cache]) -> None:
     """The host reads only the distinct rows that no sync will supply."""
     setup, target = task.setup, _open(task, owned, cache)
-    step = task.step if setup.training else setup.first_step  # only training ages rows
     for group, (places, rows) in _selected(task, owned).items():
         wanted = setup.device.download(rows)().numpy()
+        step: Ints | int = setup.first_step  # only training ages rows
+        if setup.training:
+            step = task.step - _since_renewal(task, owned, group, places)
         if setup.device.shares_host_memory:
             table.read(group, wanted, target[group], places.numpy(), step)
         else:
@@ -48,15 +53,15 @@ def sync(task: Task, owned: Lease[Owned], cache: Lease[Cache]) -> None:
     setup, target, source = task.setup, _open(task, owned, cache), task.operation.source
     for group, (places, rows) in _selected(task, owned).items():
         shape = setup.spec.groups[group]
+        earlier = owned.get().groups[group].elsewhere[source].index_select(0, places)
+        setup.kernels[group].copy(cache.get(source).groups[group], earlier, target[group], places)
         limit = shape.tables[0].evict_after
         if setup.training and limit is not None and -source > limit:  # evicted on their way here
-            anew = initial_rows(shape, shape.tables[0], setup.device.download(rows)(), setup.seed)
-            _put(task, group, anew, target[group], places)
-        else:
-            earlier = owned.get().groups[group].elsewhere[source].index_select(0, places)
-            setup.kernels[group].copy(
-                cache.get(source).groups[group], earlier, target[group], places
-            )
+            unused_for = -source - _since_renewal(task, owned, group, places)
+            gone = torch.from_numpy(np.broadcast_to(unused_for, len(places)) > limit)
+            ids, into = (x[gone] for x in setup.device.download((rows, places))())
+            anew = initial_rows(shape, shape.tables[0], ids, setup.seed)
+            _put(task, group, anew, target[group], setup.device.upload(into))
 
 
 @stage_of(Kind.WRITEBACK)
@@ -104,9 +109,26 @@ def update(
         cache.get().verdict = sums.verdict
     for group, wanted in _trained(owned):
         lr = task.setup.spec.groups[group].optimizer.options["lr"] * task.lr_factor
-        places = wanted.updated[task.operation.condition].masked_fill(sums.failed, ABSENT)
-        gradients = _gradients(wanted, inbox, merged)
+        places, gradients = (
+            wanted.updated[task.operation.condition],
+            _gradients(wanted, inbox, merged),
+        )
         keys = _rounding_keys(task, group, wanted)
+        if task.setup.rehearsal:
+            rehearse_update(
+                task.setup,
+                group,
+                held[group],
+                wanted.rows.keys,
+                places,
+                gradients,
+                sums.scale,
+                lr,
+                step,
+                keys,
+            )
+            continue
+        places = places.masked_fill(sums.failed, ABSENT)
         kernels = task.setup.kernels[group]
         kernels.update(held[group], places, *gradients, sums.scale, lr, step, keys)
         if resident and group in resident.groups:
@@ -132,6 +154,21 @@ def _salt(i: Tensor, ids: Tensor, salt: int, keys: Tensor) -> None:
 def working_rows(cache: Lease[Cache] | None, resident: Resident | None) -> Mapping[int, Rows]:
     """By group, the rows that `OwnedGroup.places` index. A plan has either kind, or both."""
     return {**(cache.get().groups if cache else {}), **(resident.groups if resident else {})}
+
+
+def _since_renewal(task: Task, owned: Lease[Owned], group: int, places: Tensor) -> Ints | int:
+    """For each row, how many steps ago its first use was among those whose updates it may lack.
+
+    A stale row lacks those steps' updates, but they have still kept it from being evicted. So
+    eviction is judged at the first of them, or at this step if there is none.
+    """
+    setup, elsewhere = task.setup, owned.get().groups[group].elsewhere
+    if setup.spec.groups[group].tables[0].evict_after is None or not setup.plan.renewals_seen:
+        return 0
+    distances = torch.zeros_like(places)
+    for distance in range(1, setup.plan.renewals_seen + 1):
+        distances.masked_fill_(elsewhere[-distance].index_select(0, places) != ABSENT, distance)
+    return setup.device.download(distances)().numpy()
 
 
 def _gradients(

@@ -16,6 +16,7 @@ from nestc_runtime.plan import Kind
 from nestc_runtime.routing.owned import Owned
 from nestc_runtime.training.engine.buffers import Lease
 from nestc_runtime.training.engine.executor import EndOfRun
+from nestc_runtime.training.overflow import ROW_SCALE, measure_range
 from nestc_runtime.training.stages.faults import FailedStep
 from nestc_runtime.training.stages.intake import Uploaded
 from nestc_runtime.training.stages.values import (
@@ -46,11 +47,35 @@ def compute(
     )
     gradient_size = owned.get().grads.size if setup.training else 0
     row_gradients = grads.open(lambda memory: memory.floats(gradient_size).zero_())
-    if not len(part.samples) or own.failure is not None:
-        return
-    lookups = Lookups(
-        owned.get().uses[task.micro_batch], setup.spec.groups, setup.kernels, rows.get()
-    )
+    if len(part.samples) and own.failure is None:
+        uses = owned.get().uses[task.micro_batch]
+        lookups = Lookups(uses, setup.spec.groups, setup.kernels, rows.get())
+        _run_pass(task, part, lookups, weights, own, row_gradients)
+    own.passes += 1
+    if setup.training and own.passes == setup.plan.micro_batches:
+        _bound_row_gradients(task, row_gradients, own)
+
+
+def _bound_row_gradients(task: Task, row_gradients: Tensor, own: Partials) -> None:
+    """Summed over the ranks, these bound each row's gradient before its owner has received it.
+
+    A rank sends a row's gradient once, or once for each use if its table sends sums.
+    """
+    wanted, groups = own.routed.prefetched.staged.wanted, task.setup.spec.groups
+    uses = max((x.bags.most_ids for g, x in wanted.items() if groups[g].send == "sums"), default=1)
+    measure_range(row_gradients, own.sums.row_range)
+    own.sums.row_range.abs_().mul_(max(uses, 1) * ROW_SCALE)
+
+
+def _run_pass(
+    task: Task,
+    part: Uploaded,
+    lookups: Lookups,
+    weights: DenseModel,
+    own: Partials,
+    row_gradients: Tensor,
+) -> None:
+    setup = task.setup
     tf32 = setup.training and setup.spec.tf32
     try:
         with torch.set_grad_enabled(setup.training), allowing_tf32(tf32):
@@ -75,7 +100,11 @@ def step(task: Task, totals: Lease[Totals], weights: DenseModel) -> None:
     The host must wait only to learn which parameters have gradients, if not all have here.
     """
     sums = totals.get()
-    if sums.own.used_all and not task.setup.device.shares_host_memory:
+    if found := task.setup.rehearsal:
+        overflown = weights.rehearse(sums.sums, sums.verdict().used, task.lr_factor)
+        found.updates.update(f"`{name}`" for name in overflown)
+        found.gradients.update(f"`{name}`" for name in weights.with_bad_gradients(sums.own.sums))
+    elif sums.own.used_all and not task.setup.device.shares_host_memory:
         weights.back_up(task.step)
         weights.step(sums.sums, [True] * len(weights.parameters), task.lr_factor)
     elif (verdict := sums.verdict()).commits:
@@ -86,9 +115,8 @@ def step(task: Task, totals: Lease[Totals], weights: DenseModel) -> None:
 def result(task: Task, totals: Lease[Totals]) -> Totals:
     """The one place where a steady step makes the host wait for the device."""
     sums = totals.get()
-    if not (verdict := sums.verdict()).commits:
-        losses = float(verdict.loss), verdict.own_loss
-        raise EndOfRun(FailedStep(task.name, task.step, *losses, sums.own.failure))
+    if not (sums.verdict().commits or task.setup.rehearsal):
+        raise EndOfRun(FailedStep(task.name, task.step, sums))
     return sums
 
 

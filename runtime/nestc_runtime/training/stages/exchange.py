@@ -1,5 +1,6 @@
 """The collectives of the frozen window: rows out, gradients back, and the dense sums."""
 
+import math
 from functools import cache as remembered
 
 import torch
@@ -12,6 +13,7 @@ from nestc_runtime.plan import Kind
 from nestc_runtime.routing.owned import Owned, Send
 from nestc_runtime.routing.requests import EARLY, FIRST
 from nestc_runtime.training.engine.buffers import Lease
+from nestc_runtime.training.overflow import measure_range
 from nestc_runtime.training.stages.balancing import sent_back
 from nestc_runtime.training.stages.cache import Resident, working_rows
 from nestc_runtime.training.stages.values import Cache, Partials, Task, Totals, Verdict, stage_of
@@ -84,27 +86,37 @@ def merge(
 def allreduce(
     task: Task, partials: Lease[Partials], totals: Lease[Totals], network: Network
 ) -> None:
-    """Add up the dense gradients and the loss, which is also the verdict on the step."""
+    """Add up the dense gradients and the loss, and reach the verdict on the step."""
     setup, own = task.setup, partials.get()
 
     def summed(vector: Tensor) -> Totals:
         sums = setup.sums_shape.view(vector.copy_(own.sums.vector))
         network.all_reduce(vector)
-        arriving = setup.device.download(torch.cat([own.sums.loss, sums.loss, sums.used]))
+        failed = _exceeds(sums, setup.limits.tensor)
+        arriving = setup.device.download(torch.cat([own.sums.loss, sums.checked, sums.used]))
 
         @remembered
         def verdict() -> Verdict:
-            own_loss, _, *used = (numbers := arriving()).tolist()
-            return Verdict(numbers[1].clone(), own_loss, [*map(bool, used)])
+            limits = setup.limits.values
+            own_loss, *rest = (numbers := arriving()).tolist()
+            checked, used = rest[: len(limits)], [*map(bool, rest[len(limits) :])]
+            is_finite = all(map(math.isfinite, checked))
+            commits = all(abs(x) < limit for x, limit in zip(checked, limits, strict=True))
+            return Verdict(numbers[1].clone(), own_loss, used, is_finite, commits)
 
         results = [own.results[part] for part in sorted(own.results)]
         moves = own.routed.prefetched.local.rebalance
         if moves and setup.pass_name == "predict" and verdict().commits:
             results = [sent_back(task, results, moves, network)]
-        failed = ~sums.loss.isfinite()
         return Totals(own, sums, _clip(sums, setup.spec.clip_norm), failed, verdict, results)
 
     totals.open(lambda memory: summed(memory.floats(len(own.sums.vector))))
+
+
+def _exceeds(sums: Sums, limits: Tensor) -> Tensor:
+    """The verdict as a flag on the device. A NaN is below no limit."""
+    measure_range(sums.dense, sums.dense_range)
+    return ~(sums.checked.abs() < limits).all()
 
 
 def _clip(sums: Sums, limit: float | None) -> Tensor:

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple, TypeVar
 
-import torch
 from torch import Tensor
 
 from nestc_runtime.batches.columns import Columns
@@ -22,6 +21,7 @@ from nestc_runtime.spec import Pass, Spec
 from nestc_runtime.tables.kernels import GroupKernels, Rows
 from nestc_runtime.tables.placement import Placement
 from nestc_runtime.training.learning_rate import lr_factor
+from nestc_runtime.training.overflow import Limits
 
 Stage = TypeVar("Stage", bound=Callable[..., "Totals | None"])
 STAGES: dict[Kind, Callable[..., "Totals | None"]] = {}
@@ -38,6 +38,14 @@ def stage_of(*kinds: Kind) -> Callable[[Stage], Stage]:
 
 
 @dataclass(frozen=True)
+class Culprits:
+    """What a rehearsal finds on one rank: weights and tables, as an error message calls them."""
+
+    gradients: set[str] = field(default_factory=set)  # whose gradient is not finite
+    updates: set[str] = field(default_factory=set)  # that the step would leave not finite
+
+
+@dataclass(frozen=True)
 class Setup:
     """All that stays the same throughout a run."""
 
@@ -50,9 +58,11 @@ class Setup:
     pass_name: str  # one of `Spec.passes`
     first_step: int
     seed: int
+    limits: Limits
     fused: FusedPass | None = None
     attention: KernelsByShape = field(default_factory=dict)
     masks: Callable[[MicroBatch], Sequence[Tensor]] = DenseGraph.masks
+    rehearsal: Culprits | None = None  # if given, updates are only tried, and noted here
 
     @property
     def training(self) -> bool:
@@ -156,6 +166,7 @@ class Partials:
     results: dict[int, PartResult] = field(default_factory=dict)
     failure: BaseException | None = None
     used_all: bool = False  # whether some micro-batch gave every dense parameter a gradient
+    passes: int = 0  # how many micro-batches have had theirs
 
 
 class Verdict(NamedTuple):
@@ -164,10 +175,8 @@ class Verdict(NamedTuple):
     loss: Tensor  # not finite if any rank has failed
     own_loss: float  # this rank's term of it
     used: Sequence[bool]  # whether each dense parameter got a gradient
-
-    @property
-    def commits(self) -> bool:
-        return bool(torch.isfinite(self.loss))
+    is_finite: bool  # the loss and every gradient
+    commits: bool  # they are also within the run's limits
 
 
 @dataclass(frozen=True)
