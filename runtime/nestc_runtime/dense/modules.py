@@ -3,9 +3,8 @@
 Training is exact only if a module treats each sample alone and holds no randomness.
 """
 
-import copy
 import pkgutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from weakref import WeakSet
 
 import torch
@@ -13,14 +12,12 @@ from torch import Tensor, nn
 
 from nestc_runtime.core.internals import BatchNormBase, DropoutBase
 from nestc_runtime.dense.graph import Output
+from nestc_runtime.dense.module_faults import USE_BATCH_NORM, USE_DROPOUT, find_fault, samples_in
 from nestc_runtime.dense.precision import in_float32
 from nestc_runtime.dense.seeds import seeded
 from nestc_runtime.errors import ModuleError
 
-# Of the largest output. Rounding differs with the batch's size, but by far less than this.
-_TOLERANCE = 1e-3
-_USE_DROPOUT = "use the language's own `dropout(x, p)`, whose mask no schedule changes"
-_USE_BATCH_NORM = "use the language's own `batch_norm(x, group = n)`, which no schedule splits"
+_RETESTED_AT = frozenset(32 * 4**n for n in range(16))  # steps
 
 _tested: WeakSet[nn.Module] = WeakSet()
 
@@ -60,23 +57,33 @@ def call_module(
 
     def run(module: nn.Module, arguments: Sequence[Output]) -> Tensor:
         lists = [argument for argument in arguments if isinstance(argument, tuple)]
-        rows = len(lists[0][0]) if per_token else _samples(arguments[0])
+        rows = len(lists[0][0]) if per_token else samples_in(arguments[0])
         return _run(module, statement, arguments, (rows, out))
 
     result = run(module, arguments)
-    if module.training and module not in _tested and _samples(arguments[0]) > 1:
-        with torch.no_grad():
-            _test(_stand_in(module), statement, arguments, run)
+    if module.training and module not in _tested and samples_in(arguments[0]):
+        if fault := find_fault(module, statement, arguments, run):
+            raise _error(statement, *fault) from fault.cause
         _tested.add(module)
     return result
+
+
+def retest_if_due(graph: nn.Module, step: int) -> None:
+    """Has its modules tested again at their next call, at steps that are ever further apart.
+
+    A test waits for the device, but trained weights and other data may show what it missed.
+    """
+    if step in _RETESTED_AT:
+        for module in graph.modules():
+            _tested.discard(module)
 
 
 def _refuse_known_layers(statement: str, name: str, part: nn.Module) -> None:
     kind = type(part).__name__
     if isinstance(part, DropoutBase) and part.p > 0:
-        raise _error(statement, f"is random: `{name}` is a {kind}", _USE_DROPOUT)
+        raise _error(statement, f"is random: `{name}` is a {kind}", USE_DROPOUT)
     if isinstance(part, BatchNormBase):
-        raise _error(statement, f"mixes samples: `{name}` is a {kind}", _USE_BATCH_NORM)
+        raise _error(statement, f"mixes samples: `{name}` is a {kind}", USE_BATCH_NORM)
     if any(map(nn.parameter.is_lazy, part.parameters(recurse=False))):
         advice = "give the layer its input width"
         raise _error(statement, f"has no weights yet: `{name}` is a {kind}", advice)
@@ -97,66 +104,10 @@ def _run(
     return result
 
 
-def _test(
-    module: nn.Module,
-    statement: str,
-    arguments: Sequence[Output],
-    run: Callable[[nn.Module, Sequence[Output]], Tensor],
-) -> None:
-    """Runs the module twice on the whole micro-batch, and then on its halves.
-
-    It is not given a forked generator: restoring the global one would rewind a data loader on
-    another thread, and a module that passes draws nothing.
-    """
-    before = {name: buffer.clone() for name, buffer in module.named_buffers(statement)}
-    whole = run(module, arguments)
-    for name, buffer in module.named_buffers(statement):
-        if name in before and not _agree(before[name], buffer, tolerance=0):
-            raise _error(statement, f"keeps statistics: `{name}` changes", _USE_BATCH_NORM)
-    if not _agree(whole, run(module, arguments), _TOLERANCE):
-        raise _error(statement, "is random: one batch gave two results", _USE_DROPOUT)
-    try:
-        halves = [run(module, half) for half in zip(*map(_halve, arguments), strict=True)]
-    except ModuleError as error:
-        problem = "mixes samples: it works on a batch, but not on half of it"
-        raise _error(statement, problem, _USE_BATCH_NORM, error.__cause__ or error) from error
-    if not _agree(whole, torch.cat(halves), _TOLERANCE):
-        problem = "mixes samples: a batch and its two halves gave different results"
-        raise _error(statement, problem, _USE_BATCH_NORM)
-
-
-def _stand_in(module: nn.Module) -> nn.Module:
-    """A copy, so that the test leaves no trace, unless the module is one that cannot be copied."""
-    try:
-        return copy.deepcopy(module)
-    except Exception:
-        return module
-
-
-def _agree(a: Tensor, b: Tensor, tolerance: float) -> bool:
-    if a.shape != b.shape:
-        return False
-    largest = float(a.nan_to_num(0, 0, 0).abs().max()) if tolerance and a.numel() else 0.0
-    return torch.allclose(a, b, rtol=0, atol=tolerance * largest, equal_nan=True)
-
-
-def _samples(argument: Output) -> int:
-    return len(argument[1] if isinstance(argument, tuple) else argument)
-
-
 def _clone(argument: Output) -> Output:
     if isinstance(argument, tuple):
         return argument[0].clone(), argument[1].clone()
     return argument.clone()
-
-
-def _halve(argument: Output) -> tuple[Output, Output]:
-    half = _samples(argument) // 2
-    if isinstance(argument, Tensor):
-        return argument[:half], argument[half:]
-    values, lengths = argument
-    cut = int(lengths[:half].sum())
-    return (values[:cut], lengths[:half]), (values[cut:], lengths[half:])
 
 
 def _show(value: object) -> str:

@@ -60,7 +60,7 @@ class ShardedModel:
                 warm_up_attention(package.attention, device.location)
                 warm_up_attention(package.training_attention(device.location), device.location)
         self._process = os.getpid()
-        self.changes = 0
+        self.edits = 0
         """How often anything but a step has changed the weights."""
         self.is_resumed = False
         """Whether the last step came from a checkpoint."""
@@ -134,7 +134,7 @@ class ShardedModel:
     @contextmanager
     def changing(self, half_done: str) -> Iterator[None]:
         """If the change fails, the model is neither the old nor the new, and may not be used."""
-        self.changes += 1
+        self.edits += 1
         try:
             with self.device.blocking():
                 yield

@@ -115,7 +115,7 @@ class Pipeline:
 
     def _until_drained(self, run: _Run) -> Generator[Totals, None, bool]:
         """Returns whether the run has come to its own end."""
-        model, changes = self.model, self.model.changes
+        model, edits = self.model, self.model.edits
         while self._run is run:
             with self._breaking():
                 totals = next(run.results, None)
@@ -129,7 +129,7 @@ class Pipeline:
                 model.require_usable()
             if run.executor.interrupt is not None:
                 raise run.executor.interrupt
-            if self._paused is run and model.changes == changes:
+            if self._paused is run and model.edits == edits:
                 self.look()  # a prediction may be in flight
                 self._run, self._paused = run, None
                 model.dense.graph.train()

@@ -18,7 +18,7 @@ from nestc_runtime.training.engine.buffers import SlotError
 from nestc_runtime.training.stages import STAGES
 from tests.prover.mutation import oracle
 from tests.prover.mutation.steering import Deadlock, HostileHost, Rendezvous, SteeredDevice
-from tests.support.plans import DIM, INPUTS, STUDIED, probe_text
+from tests.support.plans import DIM, INPUTS, STUDIED, evicts, probe_text
 from tests.support.ranks import build, outcomes_on_ranks
 from tests.support.reference import shares
 
@@ -40,6 +40,8 @@ class Bench:
 
     def __init__(self, form):
         self._settings = STUDIED[form]
+        # First, since the package that was built last is the one that `import_module` finds.
+        self._initial_rows = _initial_rows() if evicts(form) else None
         self._package = build(probe_text(**self._settings))
         self._rank = threading.local()
 
@@ -144,7 +146,9 @@ class Bench:
             return Outcome.POISONED
         clip_norm, staleness = self._settings.get("clip_norm"), self._settings.get("staleness", 0)
         evict_after = self._settings.get("a.evict_after")
-        states = {step: _with_every_row(state) for step, state in states.items()}
+        states = {
+            step: _with_every_row(state, self._initial_rows) for step, state in states.items()
+        }
         try:
             first = states.pop(-1)
             steps = list(oracle.plain_loop(first, batches, clip_norm, staleness, seen, evict_after))
@@ -161,12 +165,12 @@ def _initial_rows():
         return trainer.state_dict()["a.weight"]
 
 
-def _with_every_row(state):
+def _with_every_row(state, initial_rows):
     """An id that a dynamic table has no row for reads as it would at first in a fixed one."""
     if "a.ids" not in state:
         return state
     held = state.pop("a.ids")
-    return state | {"a.weight": _initial_rows().index_copy(0, held, state["a.weight"])}
+    return state | {"a.weight": initial_rows.index_copy(0, held, state["a.weight"])}
 
 
 def _outcome_of(error):

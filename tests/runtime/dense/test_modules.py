@@ -1,3 +1,7 @@
+import copy
+import random
+import threading
+
 import pytest
 import torch
 
@@ -70,12 +74,47 @@ def test_refusals_on_the_first_batch(path, samples, message):
         call_module(load_module(0, "top", path), "top", [x], out=16)
 
 
-def test_the_test_waits_for_two_samples_in_training():
+def test_only_training_tests_a_module_and_one_sample_is_enough():
     module = load_module(0, "top", f"{OURS}:Centred")
-    call_module(module, "top", [torch.ones(1, 2)], out=2)
     call_module(module.eval(), "top", [torch.eye(2)], out=2)
     with pytest.raises(ModuleError, match="mixes samples"):
-        call_module(module.train(), "top", [torch.eye(2)], out=2)
+        call_module(module.train(), "top", [torch.ones(1, 2)], out=2)
+
+
+@pytest.mark.parametrize("start", ["layer", "gate", "input"])
+@pytest.mark.parametrize(
+    ("habit", "message"),
+    [
+        ("standardizes", "mixes samples"),
+        ("pairs", "mixes samples"),
+        ("centres_gradients", "mixes samples.*gradients"),
+        ("drops", "is random"),
+        ("skips_seldom", "is random"),
+        ("drops_gradients", "is random.*gradients"),
+    ],
+)
+def test_a_fault_is_found_behind_whatever_starts_at_zero(habit, message, start):
+    random.seed(0)
+    module = load_module(0, "top", f"{OURS}:Hidden", {"habit": habit, "start": start})
+    x = torch.randn(8, 4, generator=torch.Generator().manual_seed(0)) * (start != "input")
+    with pytest.raises(ModuleError, match=f"`top` {message}"):
+        call_module(module, "top", [x.requires_grad_()], out=4)
+
+
+@pytest.mark.parametrize("start", ["layer", "gate", "input"])
+@pytest.mark.parametrize("habit", ["normalizes", "asserts", "cancels"])
+def test_a_sound_module_may_start_at_zero_and_is_left_so_though_it_cannot_be_copied(habit, start):
+    module = load_module(0, "top", f"{OURS}:Hidden", {"habit": habit, "start": start})
+    module.lock, before = threading.Lock(), copy.deepcopy(module.state_dict())
+    x = torch.randn(64, 4).tanh() * (start != "input")
+    call_module(module, "top", [x.requires_grad_()], out=4).sum().backward()
+    torch.testing.assert_close(module.state_dict(), before, rtol=0, atol=0)
+
+
+def test_a_deep_module_with_many_relus_is_not_refused_for_its_rounding():
+    keywords = {"d_model": 64, "nhead": 4, "dim_feedforward": 512, "dropout": 0.0}
+    module = load_module(0, "top", f"{OURS}:OverFields", keywords)
+    call_module(module, "top", [torch.randn(101, 256, requires_grad=True)], out=256)
 
 
 def test_dropout_that_drops_nothing_is_accepted():

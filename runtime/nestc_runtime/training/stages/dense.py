@@ -8,6 +8,7 @@ from torch import Tensor
 
 from nestc_runtime.core.tensors import map_tensors
 from nestc_runtime.dense.graph import MicroBatch, run_pass
+from nestc_runtime.dense.modules import retest_if_due
 from nestc_runtime.dense.precision import allowing_tf32
 from nestc_runtime.fused.fusion import Fusion
 from nestc_runtime.fused.lookups import Lookups
@@ -47,6 +48,8 @@ def compute(
     )
     gradient_size = owned.get().grads.size if setup.training else 0
     row_gradients = grads.open(lambda memory: memory.floats(gradient_size).zero_())
+    if setup.training and not own.passes:
+        retest_if_due(weights.graph, task.step)
     if len(part.samples) and own.failure is None:
         uses = owned.get().uses[task.micro_batch]
         lookups = Lookups(uses, setup.spec.groups, setup.kernels, rows.get())
