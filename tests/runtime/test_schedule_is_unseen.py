@@ -152,10 +152,10 @@ def test_a_stale_plan_that_cannot_see_a_renewal_is_proved_only_without_eviction(
         prove(ahead, evicts=True)
 
 
-MODULE = """pipeline hiding; input x : floats(4); input label : float
+MODULE = """pipeline hiding; input x : floats(4)
 graph {{ top = module("tests.support.user_modules:Hidden", x, out = 4, habit = "{}") }}
-loss mse(top, label)"""
-SAMPLES = {"x": torch.arange(32.0).view(8, 4).sin(), "label": torch.ones(8)}
+loss mse(top, 1)"""
+SAMPLES = {"x": torch.arange(32.0).view(8, 4).sin()}
 
 
 @pytest.mark.parametrize(("ranks", "device"), PLACES)
