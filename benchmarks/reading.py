@@ -1,4 +1,4 @@
-"""How fast Criteo rows are read, and whether training's memory grows with the file."""
+"""How fast Criteo rows and small files are read, and whether training's memory grows with the file."""
 
 import argparse
 import gzip
@@ -13,6 +13,7 @@ from statistics import median
 
 from nestc_codegen.lower import lower
 from nestc_dsl import load
+from nestc_runtime.spec import Input
 
 PROGRAM = Path(__file__).parents[1] / "examples" / "criteo.nest"
 MB = 10**6
@@ -61,15 +62,34 @@ def memory(sample: bytes, folder: Path) -> None:
         print(f"{size // MB:5} MB of text, {rows:9,} rows: a peak of {peak:.0f} MB")
 
 
+def small_files(folder: Path) -> None:
+    from nestc_runtime.data.reader import FileData
+    from nestc_runtime.data.shares import Share
+
+    inputs = Input("user", "id"), Input("item", "id"), Input("click", "float")
+    rows = "".join(f"{row},{7 * row},{row % 2}\n" for row in range(200))
+    for file in range(5000):
+        (folder / f"{file}.csv").write_text(f"user,item,click\n{rows}")
+    next(FileData(folder / "0.csv", inputs, inputs, Share(256)).batches())  # compiles the kernels
+    for name, seed in (("in order", None), ("shuffled", 0)):
+        started = time.process_time()
+        next(FileData(folder, inputs, inputs, Share(256), seed).batches())
+        print(f"5,000 files {name}: {time.process_time() - started:.1f} s to the first batch")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["speed", "memory"])
-    parser.add_argument("sample", type=Path, help="some raw Criteo rows, perhaps in gzip")
+    parser.add_argument("what", choices=["speed", "memory", "small-files"])
+    parser.add_argument("sample", type=Path, nargs="?", help="raw Criteo rows, perhaps in gzip")
     arguments = parser.parse_args()
-    sample = arguments.sample.read_bytes()
-    sample = gzip.decompress(sample) if arguments.sample.suffix == ".gz" else sample
     with tempfile.TemporaryDirectory(prefix="nestc-") as folder:
-        {"speed": speed, "memory": memory}[arguments.what](sample, Path(folder))
+        if arguments.what == "small-files":
+            return small_files(Path(folder))
+        if arguments.sample is None:
+            parser.error(f"`{arguments.what}` needs a sample")
+        sample = arguments.sample.read_bytes()
+        sample = gzip.decompress(sample) if arguments.sample.suffix == ".gz" else sample
+        return {"speed": speed, "memory": memory}[arguments.what](sample, Path(folder))
 
 
 if __name__ == "__main__":

@@ -32,9 +32,10 @@ _SCALAR = rf"(?:(?:np|numpy)\.\w+|tensor|Decimal|UUID)\(({_QUOTED}|[^\s,()\[]+)[
 _ARRAY = re.compile(r"[A-Za-z_][\w.]*+\(\s*+(\[.*\])(?:,\s*+\w+=[^\[\]]*)?\)", re.DOTALL)
 _CALL = re.compile(r"(?:WrappedArray|ArraySeq|ArrayBuffer|List|Vector|c|set)\((.*)\)", re.DOTALL)
 _NESTED = re.compile(
-    rf"\[\s*+(?:[\w.]++\(\[|[\[(].*[\])]\s*+\]$)|\{{\s*+(?:{_QUOTED}|[0-9]++)\s*+:", re.DOTALL
+    rf"\[\s*+(?:[\w.]++\(\[|(?:\[.*\]|\(.*\))\s*+\]$)|\{{\s*+(?:{_QUOTED}|[0-9]++)\s*+:", re.DOTALL
 )
 _UNCLOSED = re.compile(r"\[[^\]]*(?:\.\.\.|…)|\[[0-9\s,.-]++|\[['\"][^\]]*+", re.DOTALL)
+_NUMBERS = re.compile(r"(?:[\W0-9]|(?<=[0-9.])[eL]|\bnan\b)*+")
 _WHOLE_FLOAT = re.compile(r"(-?[0-9]+)[.L]|-?[0-9]\.([0-9]*)e\+([0-9]{2})")
 _ROUNDED_DECIMALS = 4  # torch prints this many, and numpy up to 8
 
@@ -97,6 +98,7 @@ def _printed_items(cell: str, declared: Input) -> list[str]:
     once = declared.separator and not cell.startswith("[")
     bracketed = bool(re.match(_BRACKETED_ONCE if once else _BRACKETED, cell))
     inside, items, end = cell[1:-1] if bracketed else cell, [], 0
+    has_only_numbers = bracketed and bool(_NUMBERS.fullmatch(inside))  # `[3L, XL]` is text
     for found in _item_pattern(declared.separator).finditer(inside):
         if re.search(_gap(declared.separator), inside[end : found.start()]):
             raise ValueError(_GAP_CAUSE)
@@ -105,7 +107,10 @@ def _printed_items(cell: str, declared: Input) -> list[str]:
         if quoted or (scalar and scalar[-1] in "'\""):
             items.append(_unquoted(item))
         elif item:
-            item = _whole(item, declared) if bracketed or scalar else item
+            if bracketed and item in ("...", "…"):
+                raise ValueError("is cut short: `...` is not a number or an id; write it in full")
+            is_id = declared.kind == "ids" and (scalar or has_only_numbers)
+            item = _in_digits(item) if is_id else item
             items.append(item if declared.separator else item.strip("'\""))
     return items
 
@@ -126,11 +131,9 @@ def _unquoted(item: str) -> str:
     return item.lstrip("ub")[1:-1]
 
 
-def _whole(item: str, declared: Input) -> str:
+def _in_digits(item: str) -> str:
     """An id that was printed as `5.`, `5.e+00` or `5L`, in its digits."""
-    if item in ("...", "…"):
-        raise ValueError("is cut short: `...` is not a number or an id; write the list in full")
-    if declared.kind != "ids" or not (found := _WHOLE_FLOAT.fullmatch(item)):
+    if not (found := _WHOLE_FLOAT.fullmatch(item)):
         return item
     if found[1]:
         return found[1]

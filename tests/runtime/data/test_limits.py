@@ -1,6 +1,8 @@
 """Input past a limit is refused under a cap on memory and time, and what is dropped is not held."""
 
+import functools
 import gzip
+import json
 import multiprocessing
 import re
 import resource
@@ -88,6 +90,21 @@ def test_parquet_cells_past_the_limits(write_parquet):
     assert "`tags` are past the limit of 4,194,304 values" in refusal_under_caps(long_list)
     long_text = write_parquet({"user": [1], "tags": ["1" * (limits.CELL_BYTES + 1)]})
     assert "`tags` are past the limit of 16,777,216 bytes" in refusal_under_caps(long_text)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces a cap on memory")
+def test_parquet_and_json_that_are_too_deep_or_too_wide(write, write_parquet, monkeypatch):
+    nested = functools.reduce(lambda inner, _: pa.struct({"a": inner}), range(200), pa.int64())
+    deep = pa.table({"user": [1], "tags": pa.nulls(1, nested)})
+    pq.write_table(deep, path := write(""), store_schema=False)
+    assert "too deeply nested" in refusal_under_caps(path)
+    keys = json.dumps(dict.fromkeys(range(limits.COLUMNS + 1), 1))
+    assert ":2: expected a JSON object, with keys up to" in refusal_under_caps(
+        write(JSON + keys.encode())
+    )
+    monkeypatch.setattr(limits, "COLUMNS", 2)
+    wide = write_parquet({"user": [1], "tags": [2], "more": [3]})
+    assert "more columns than the limit of 2" in refusal_under_caps(wide)
 
 
 @pytest.mark.parametrize("separator", [" ", ","])

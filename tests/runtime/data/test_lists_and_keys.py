@@ -76,6 +76,8 @@ def test_printed_lists(read, cell):
         ("wait ... what", ["wait", "...", "what"]),
         ("Up(2009) 12:30:15.5", ["Up(2009)", "12:30:15.5"]),
         ("set()", []),
+        ("[3L, XL, 4.]", ["3L", "XL", "4."]),
+        ("[[REC], f(x)]", ["[REC]", "f(x)"]),
     ],
 )
 def test_items_of_text(read, cell, items):
