@@ -1,4 +1,4 @@
-"""How fast Criteo rows and small files are read, and whether training's memory grows with the file."""
+"""How fast Criteo rows and small files are read, and whether memory grows with the file."""
 
 import argparse
 import gzip

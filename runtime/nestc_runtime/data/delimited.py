@@ -177,7 +177,7 @@ class _TextCells:
 
     @property
     def types(self) -> Hashable:
-        return pa.string()
+        return "text"
 
     def parse_fast_path(self, rows: Rows, inputs: Sequence[Input]) -> dict[int, pa.Array]:
         columns = [self.places.index(place) for place in self.kept]

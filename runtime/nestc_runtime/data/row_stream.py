@@ -63,7 +63,8 @@ class RowStream:
 
     def take(self, rows: int) -> Window:
         """A collective: the next so many rows, or all that are left. Every rank raises a fault."""
-        owners, counts, own = [], [], []
+        owners, counts = [], []
+        own: list[pa.RecordBatch] = []
         while rows and (unit := self._current) < len(self._units):
             if count := min(self._rows[unit], rows):
                 owners.append(self._units[unit].owner)
