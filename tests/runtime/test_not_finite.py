@@ -2,12 +2,15 @@
 
 import functools
 import math
+from importlib import import_module
 
 import pytest
 import torch
 
+from nestc_codegen.kernels.optimizers import OPTIMIZERS
 from nestc_runtime.errors import StepError
 from nestc_runtime.training import pipeline
+from nestc_runtime.training.overflow import safe_row_gradient
 from tests.support.ranks import build, hostile, on_ranks
 from tests.support.reference import assert_same_state, shares, state_of
 
@@ -109,6 +112,7 @@ def test_the_step_changes_nothing_and_training_goes_on(options, factor, cause):
         ({"rows": "dynamic", "staleness": 1}, 1e25, ROWS_OVERFLOW),
         ({"dtype": "fp16", **SGD}, 1e7, ROWS_OVERFLOW),
         ({"dtype": "fp16", "send": "sums", "store": "memory", **SGD}, 1e7, ROWS_OVERFLOW),
+        ({"sparse": "ftrl(lr = 0.1)"}, 1e25, ROWS_OVERFLOW),
         ({"of": "w", "dense": "adam(lr = 0.1)"}, 1e25, WEIGHT_OVERFLOWS),
     ],
 )
@@ -160,6 +164,14 @@ def test_a_huge_gradient_that_overflows_nothing_is_trained(of, ranks, device, mo
     monkeypatch.setattr(pipeline, "safe_row_gradient", lambda *_: math.inf)
     monkeypatch.setattr(pipeline, "safe_dense_gradient", lambda *_: math.inf)
     assert_same_state(found, on_ranks(built, ranks, run, device=device)[0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["fp32", "fp16"])
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_no_usual_optimizer_has_to_rehearse_a_gradient_of_100(name, dtype):
+    text = PROGRAM.format(**DEFAULTS | {"sparse": f"{name}(lr = 0.1)", "dtype": dtype})
+    assert safe_row_gradient(import_module(f"{build(text).__name__}.spec").SPEC) > 100
 
 
 def test_an_ordinary_step_is_never_rehearsed(monkeypatch):

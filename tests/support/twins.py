@@ -41,7 +41,8 @@ def stochastically_rounded(values, dtype, keys):
     kept, least = {torch.bfloat16: (7, -126), torch.float16: (10, -14)}[dtype]
     step = 2.0 ** ((values.frexp().exponent - 1).clamp(min=least) - kept).double()
     draws = (random_words(keys, values.shape[1]).long() % 2**32 >> 9 + kept) / 2 ** (23 - kept)
-    return (values.sign() * step * (values.abs() / step + draws).floor()).float()
+    rounded = (values.sign() * step * (values.abs() / step + draws).floor()).float()
+    return values.where(values.abs() > torch.finfo(dtype).max, rounded)
 
 
 OPTIMIZERS = {twin.__name__: twin for twin in (sgd, adagrad, adam, rowwise_adagrad, ftrl)}

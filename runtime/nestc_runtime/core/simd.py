@@ -20,6 +20,7 @@ CACHE_LINE = 64  # bytes
 _FLOAT, _HALF, _INT, _SHORT = ir.FloatType(), ir.HalfType(), ir.IntType(32), ir.IntType(16)
 _FP16, _BF16 = types.uint16, types.int16
 _FP16_NORMAL = 0x38800000  # the float32 bits of 2 ** -14, the smallest normal fp16
+_FP16_LARGEST, _BF16_LARGEST = 0x477FE000, 0x7F7F0000  # likewise; NaN lies beyond both
 
 Emit = Callable[[BaseContext, ir.IRBuilder, Signature, Sequence[ir.Value]], ir.Value]
 Typed = tuple[Signature, Emit] | None  # None makes numba refuse the arguments
@@ -160,8 +161,11 @@ def dither(
         bits = builder.bitcast(builder.fadd(value, lift), ints)
         bits = builder.add(bits, builder.lshr(words, ints(32 - dropped)))
         cut = builder.bitcast(builder.and_(bits, ints(-(2**dropped))), vector.llvm)
-        is_nan = builder.fcmp_unordered("uno", value, value)
-        return builder.select(is_nan, value, builder.fsub(cut, lift))
+        # Past the largest value it is left to round to nearest, so that no draw overflows.
+        size = builder.and_(builder.bitcast(value, ints), ints(2**31 - 1))
+        largest = ints(_BF16_LARGEST if array.dtype == _BF16 else _FP16_LARGEST)
+        is_past = builder.icmp_signed(">", size, largest)
+        return builder.select(is_past, value, builder.fsub(cut, lift))
 
     return vector(array, vector, types.int64, types.int32), emit
 

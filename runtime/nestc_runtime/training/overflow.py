@@ -48,7 +48,9 @@ def measure_range(values: Tensor, out: Tensor) -> None:
 
 
 def safe_row_gradient(spec: Spec) -> float:
-    trained = (group for group in spec.groups if not group.frozen)
+    trained = [group for group in spec.groups if not group.frozen]
+    if spec.lr_schedule and any((x.optimizer.name, x.dtype) == ("ftrl", "fp16") for x in trained):
+        return 0.0  # FTRL's weights grow with its rate, whatever the gradient
     limits = (_safe_gradient(x.optimizer, DTYPES[x.dtype], x.dim) for x in trained)
     return min(limits, default=math.inf)
 
@@ -58,7 +60,7 @@ def safe_dense_gradient(spec: Spec, dense: DenseModel) -> float:
     options = spec.dense_optimizer.options
     momentum, decay = options.get("momentum", 0), options.get("weight_decay", 0)
     has_half = any(parameter.dtype == torch.float16 for parameter in dense.parameters)
-    if momentum >= 1 or decay * options["lr"] > 1 or has_half:
+    if momentum >= 1 or has_half:
         return 0.0
     # The gradient, the decay, the old momentum and Nesterov's term each get a quarter.
     limit = _safe_gradient(spec.dense_optimizer, torch.float32, 1) * (1 - momentum) / 4
@@ -70,6 +72,10 @@ def safe_dense_gradient(spec: Spec, dense: DenseModel) -> float:
 def _safe_gradient(optimizer: Call, dtype: torch.dtype, dim: int) -> float:
     """No learning-rate schedule raises the rate, so `lr` is the highest."""
     lr, room = optimizer.options["lr"], torch.finfo(dtype).max * torch.finfo(dtype).eps / 4
+    if optimizer.name == "ftrl":  # it moves a weight by at most `lr`, and divides by that
+        return _SAFE_TO_SQUARE * min(lr, 1) if lr < room else 0.0
+    if lr * optimizer.options.get("weight_decay", optimizer.options.get("l2", 0)) > 1:
+        return 0.0  # such a decay overshoots, and can make a weight grow
     if optimizer.name == "sgd":
         return min(_SAFE_TO_SQUARE, room / lr if lr else math.inf)
     return _SAFE_TO_SQUARE if lr * _largest_move(optimizer, dim) < room else 0.0

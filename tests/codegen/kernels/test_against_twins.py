@@ -122,6 +122,8 @@ def test_stochastic_rounding_has_no_bias(backend, dtype, tmp_path):
     torch.manual_seed(0)
     (kernels,) = load(backend, [samples.group("sgd", 8, dtype, "stochastic")], tmp_path).KERNELS
     exact = torch.tensor([1.0003, -77.7, 3e-7, -2e-8, 1.5, 0, -torch.inf, torch.nan])
+    largest = torch.finfo(DTYPES[dtype]).max
+    exact[4] = largest * 1.0002  # nearer to it than to the next power of two
     index, keys = torch.arange(2000), torch.randint(-(2**63), 2**63 - 1, (2000,))
     rows = Rows(torch.zeros(2000, 8, dtype=DTYPES[dtype]), torch.empty(2000, 0))
     kernels.update(
@@ -129,7 +131,11 @@ def test_stochastic_rounding_has_no_bias(backend, dtype, tmp_path):
     )
     found = rows.weights.float()
     torch.testing.assert_close(
-        found[:, 4:], exact[4:].expand(2000, 4), rtol=0, atol=0, equal_nan=True
+        found[:, 4:],
+        exact[4:].to(DTYPES[dtype]).float().expand(2000, 4),
+        rtol=0,
+        atol=0,
+        equal_nan=True,
     )
     low, high = found[:, :4].aminmax(dim=0)
     assert [len(column.unique()) for column in found.T[:4]] == [2] * 4
