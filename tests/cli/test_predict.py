@@ -1,6 +1,8 @@
 """`nestc eval`, `nestc predict` and `nestc export`."""
 
 import json
+import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +13,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from nestc.cli import launch
 from nestc_runtime.job.output_file import output_file
 from tests.support.ranks import build
 
@@ -73,6 +76,26 @@ def test_a_failed_prediction_leaves_the_earlier_file(nestc_here, wanted):
     Path("rows.csv").write_text(Path("rows.csv").read_text() + "20,1\n")
     assert "`user` has id 20" in nestc_here(f"{PREDICT} -o scores.csv").err
     assert [path.read_text() for path in Path().glob("*scores*")] == ["earlier"]
+
+
+@pytest.mark.parametrize(
+    ("line", "number"),
+    [
+        (f"{PREDICT} -o out.csv", signal.SIGTERM),
+        ("export tiny.nest --checkpoint run -o .", signal.SIGHUP),
+    ],
+)
+def test_a_signal_leaves_nothing_behind(nestc, wanted, monkeypatch, line, number):
+    def half_written(folder, _):
+        Path(folder.job().task.output).write_text("half")
+        os.kill(os.getpid(), number)
+
+    before, handler = set(Path().iterdir()), signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    monkeypatch.setattr(launch, "_settings", lambda ranks: {})
+    monkeypatch.setattr(launch, "_outcome", half_written)
+    result = nestc(line)
+    signal.signal(signal.SIGHUP, handler)  # the tests may run under nohup
+    assert (result.err, set(Path().iterdir())) == (f"error: stopped by {number.name}\n", before)
 
 
 def test_mistakes_are_named_before_any_rank_starts(nestc, program):

@@ -8,6 +8,7 @@ from contextlib import nullcontext
 from dataclasses import asdict, replace
 
 from nestc_runtime.checkpoints.fit import program_of
+from nestc_runtime.data.paths import describe
 from nestc_runtime.job.course import Course, Epoch
 from nestc_runtime.job.curves import Curves
 from nestc_runtime.job.folder import Report, Stopped
@@ -191,11 +192,13 @@ class Loop:
 
     def _settings(self) -> dict[str, object]:
         program = program_of(self._trainer.model)
+        sources = {"data": self._task.data, "eval": self._task.eval}
+        without_passwords = {key: list(map(describe, each or ())) for key, each in sources.items()}
         return {
             "pipeline": self._rank.spec.name,
             "step": self._trainer.steps,
             "ranks": self._rank.network.size,
-            "options": asdict(self._task),
+            "options": asdict(self._task) | without_passwords,
             "overrides": program and program.overrides,
             "settings": program and program.settings,
         }
