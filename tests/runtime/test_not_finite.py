@@ -135,14 +135,14 @@ def test_a_root_at_zero_has_a_finite_loss_and_no_finite_gradient():
 def test_a_weight_at_the_edge_of_fp16_is_refused_only_when_it_would_pass_it(ranks, device):
     """Each use's gradient is small, but a row that is used nine times gets their sum."""
     text = """pipeline edge; input ids : ids(max = 9); input label : float
-    table t (rows = 2, dim = 4, dtype = fp16, send = sums)
+    table t (rows = 2, dim = 1, dtype = fp16, send = sums)
     graph { total = sum(t[ids]) }
     loss mse(total, label); train { sparse = sgd(lr = 1) }"""
 
     def run(trainer):
-        trainer.load_state_dict({"t.weight": torch.tensor([[65472.0], [0]]).expand(2, 4)})
+        trainer.load_state_dict({"t.weight": torch.tensor([[65472.0], [0]])})
         lists = torch.zeros(9, dtype=torch.int64), torch.tensor([9])
-        pushes = [{"ids": lists, "label": torch.tensor([9.0 * x + 7])} for x in (65472, 65504)]
+        pushes = [{"ids": lists, "label": torch.tensor([9.0 * x + 2])} for x in (65472, 65504)]
         with pytest.raises(StepError, match=r"^step 1: the update would overflow table `t`"):
             list(trainer.train(pushes if trainer.rank == ranks - 1 else []))
         return trainer.state_dict()["t.weight"][:, 0].tolist()
