@@ -157,7 +157,9 @@ def _store(table: ir.Table) -> ir.Store:
 def _group(tables: list[ir.Table]) -> Group:
     first = tables[0]
     optimizer = Call("sgd", {"lr": 0.0}) if first.frozen else _call(first.optimizer)
-    members = tuple(Table(t.name, t.rows, _call(t.init), t.evict_after) for t in tables)
+    members = tuple(
+        Table(t.name, t.rows, _call(t.init), t.evict_after, t.admit_after) for t in tables
+    )
     state = state_of(optimizer, first.dim)
     storage = first.dtype, _store(first), first.frozen, first.shard or "rows", first.send or "rows"
     return Group(first.dim, optimizer, state, members, *storage, rounding=first.rounding)

@@ -16,4 +16,5 @@ BATCH = 2**30
 LOOKAHEAD = 16
 MICRO_BATCHES = 256
 STALENESS = 8
+ADMIT_AFTER = 1_000_000  # a counter is a float32
 COLUMNS = 65_536  # of a data file

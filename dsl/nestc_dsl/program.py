@@ -62,6 +62,7 @@ class Table:
     evict_after: int | None
     span: Span = field(compare=False, repr=False)
     rounding: Literal["nearest", "stochastic"] = "nearest"
+    admit_after: int = 1
 
 
 @dataclass(frozen=True)

@@ -223,6 +223,7 @@ TABLE = (
     Option("dim", _SIZE),
     Option("frozen", BOOLEAN, False),
     Option("evict_after", or_unset(whole(1, limits.INTEGER), "none"), None),
+    Option("admit_after", whole(1, limits.ADMIT_AFTER), 1),
     Option("dtype", choice("fp32", "fp16", "bf16"), "fp32"),
     Option("rounding", choice("nearest", "stochastic"), "nearest"),
     *_PLACEMENT,

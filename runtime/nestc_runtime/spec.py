@@ -58,6 +58,7 @@ class Table:
     rows: int | None  # None is `dynamic`: any 64-bit id. Such a table is alone in its group
     init: Call
     evict_after: int | None = None  # a dynamic row is gone once this many steps have not used it
+    admit_after: int = 1  # an id has no dynamic row until this many steps have used it
 
 
 @dataclass(frozen=True)

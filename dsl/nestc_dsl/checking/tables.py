@@ -37,7 +37,11 @@ def read_table(
         evict_after=cast(int | None, options["evict_after"]),
         span=statement.name.span,
         rounding=cast(Literal["nearest", "stochastic"], options["rounding"]),
+        admit_after=cast(int, options["admit_after"]),
     )
+    if table.admit_after > 1 and (table.rows is not None or table.frozen):
+        cause = "`admit_after` is for a table with `rows = dynamic` that is not `frozen`"
+        raise ProgramError(cause, given["admit_after"].span)
     if table.rounding == "stochastic" and table.dtype == "fp32":
         cause = "`rounding = stochastic` is for a 16-bit table, but this one is `fp32`"
         raise ProgramError(cause, given["rounding"].span, "add `dtype = bf16` or `dtype = fp16`")

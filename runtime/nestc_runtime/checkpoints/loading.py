@@ -32,6 +32,8 @@ def load(model: ShardedModel, given: Path, weights_only: bool = False) -> Checkp
                 model.resume(manifest.steps, manifest.seed)
                 restore_optimizer(model.dense, source.dense(parts.OPTIMIZER))
             _restore_weights(model, source, ["weight"] if weights_only else None)
+            for table, columns in () if weights_only else source.counters():
+                model.shard.restore_counters(table, columns)
 
         change(model, source, restore_all)
     if not weights_only:

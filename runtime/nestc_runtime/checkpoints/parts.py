@@ -15,7 +15,7 @@ from nestc_runtime.errors import StateError
 
 PART_BYTES = 32 << 20
 IDS = "ids"
-WEIGHTS, OPTIMIZER, TABLES = "weights", "optimizer", "tables"
+WEIGHTS, OPTIMIZER, TABLES, COUNTERS = "weights", "optimizer", "tables", "counters"
 
 Sections = dict[str, dict[str, Tensor]]
 

@@ -12,7 +12,7 @@ from nestc_runtime.checkpoints.fit import describe, program_of
 from nestc_runtime.checkpoints.increments import begin_changes, choose_base
 from nestc_runtime.checkpoints.lineage import Lineage
 from nestc_runtime.checkpoints.manifest import Base, Manifest, Part, read_manifest, write_manifest
-from nestc_runtime.checkpoints.parts import OPTIMIZER, WEIGHTS, PartWriter
+from nestc_runtime.checkpoints.parts import COUNTERS, OPTIMIZER, WEIGHTS, PartWriter
 from nestc_runtime.checkpoints.series import PARTIAL, Series, is_step_folder, is_step_name
 from nestc_runtime.distributed.agreement import require_same, run_on_rank0, together
 from nestc_runtime.errors import NestWarning, StateError
@@ -89,6 +89,10 @@ def _write(model: ShardedModel, folder: Path, generation: str, base: Base | None
         for ids, columns in model.shard.dump(table, since):
             writer.add_rows(table.name, ids, columns)
     parts += writer.finish()
+    counters = PartWriter(folder, f"{generation}/counters-{rank}")
+    for name, columns in model.shard.dump_counters():  # all of them, in an increment too
+        counters.add(COUNTERS, name, columns)
+    parts += counters.finish()
     files.flush_folder(folder / generation)
     return list(map(asdict, parts))
 

@@ -79,6 +79,12 @@ class Source:
         read = (parts.read_part(folder, part, kind) for part in saved if not part.rows)
         return {owner: tensors for sections in read for owner, tensors in sections.items()}
 
+    def counters(self) -> Iterator[tuple[str, dict[str, Tensor]]]:
+        """Every rank's counts of the ids that wait for a row, by table."""
+        for part in self._checkpoint.manifest.parts:
+            if not part.rows:
+                yield from parts.read_part(self._checkpoint.folder, part, parts.COUNTERS).items()
+
     def rows(self) -> Iterator[tuple[Table, Tensor, dict[str, Tensor]]]:
         """A table, some ids, and their columns. Later rows replace earlier ones of the same ids."""
         for place, link in enumerate(self.links):

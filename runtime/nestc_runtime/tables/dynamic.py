@@ -96,6 +96,10 @@ class DynamicStore:
             wanted &= last_used >= used_since
         return self._ids[: self._count][wanted]
 
+    def holds(self, ids: Ints, step: int) -> NDArray[np.bool_]:
+        with self._lock:
+            return np.asarray(self._find(ids, step) != ABSENT)
+
     def last_used(self, ids: Ints, step: int) -> Ints:
         """A row that it does not hold at that step counts as used by the step before."""
         slots, steps = self._find(ids, step), np.full_like(ids, step - 1)

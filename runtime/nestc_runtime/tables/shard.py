@@ -10,6 +10,7 @@ from torch import Tensor
 from nestc_runtime.core.arrays import Ints
 from nestc_runtime.errors import StateError
 from nestc_runtime.spec import Group, Table
+from nestc_runtime.tables.admission import Admission
 from nestc_runtime.tables.changes import Changes, Extent, Since
 from nestc_runtime.tables.disk import DiskStore
 from nestc_runtime.tables.dynamic import DynamicStore
@@ -46,6 +47,12 @@ class Shard:
         self._groups, self._kernels, self._staleness = groups, kernels, staleness
         files = [(t, WeightFile(g, t)) for g in groups for t in g.tables if t.init.name == "file"]
         self._stores = [self._open(number, device) for number in range(len(groups))]
+        self.admissions = {
+            number: Admission(groups[number], store)
+            for number, store in enumerate(self._stores)
+            if isinstance(store, DynamicStore) and groups[number].tables[0].admit_after > 1
+        }
+        """By group, for the tables that have `admit_after`."""
         self.changes = Changes(
             {
                 number: Extent(placement.group_rows[number], device if group.is_resident else HOST)
@@ -67,6 +74,9 @@ class Shard:
 
     def write(self, group: int, rows: Ints, source: Rows, places: Ints, step: int) -> None:
         """Stores rows, as that step has left them, from those places in host memory."""
+        if admission := self.admissions.get(group):
+            admitted = admission.has_admitted(rows, step)
+            rows, places = rows[admitted], places[admitted]
         self._stores[group].write(rows, source, places, step)
         self.changes.note(group, torch.from_numpy(rows))
 
@@ -113,6 +123,20 @@ class Shard:
             else:
                 store.write(rows[own], copies, np.arange(len(own)), self.steps)
 
+    def dump_counters(self) -> Iterator[tuple[str, dict[str, Tensor]]]:
+        """By table, this rank's ids that wait for a row. As in `dump`, each comes from one rank."""
+        for number, admission in self.admissions.items():
+            if self.placement.is_first_copy(number):
+                yield self._groups[number].tables[0].name, admission.waiting(self.steps)
+
+    def restore_counters(self, table: str, columns: Mapping[str, Tensor]) -> None:
+        """Takes any, and keeps this rank's, if the table still has `admit_after`."""
+        number = self.placement.group_of[table]
+        if admission := self.admissions.get(number):
+            own = self.placement.locate(number, columns["ids"].clone())[0] == self.rank
+            ids, uses, last_used = (columns[x][own].numpy() for x in ("ids", "uses", LAST_USED))
+            admission.restore(ids, uses, last_used, self.steps)
+
     def first_holder(self, table: Table) -> int:
         """The rank whose `dump` gives the rows of that table that this rank holds."""
         return self.placement.replica_ranks(self._group_of(table)[0]).start
@@ -127,11 +151,14 @@ class Shard:
         self.changes.forget()
         if isinstance(store := self._stores[self._group_of(table)[0]], DynamicStore):
             store.keep_only(np.ascontiguousarray([] if but is None else but, np.int64))
+        if admission := self.admissions.get(self._group_of(table)[0]):
+            admission.clear(self.steps, but_waiting=but is not None)
 
     def close(self) -> None:
         """Gives back the memory and the disk, though the trainer may live on."""
         self.rows.clear()
         self._stores.clear()
+        self.admissions.clear()
         self.changes.forget()
 
     def _open(self, number: int, device: torch.device) -> Store:

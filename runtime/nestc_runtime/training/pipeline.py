@@ -202,6 +202,7 @@ class Pipeline:
             fused=package.fused,
             attention=attention,
             masks=model.dense.graph.masks,
+            admissions=model.shard.admissions,
             rehearsal=rehearsal,
         )
         resident = {group: model.shard.rows[group] for group in setup.resident}

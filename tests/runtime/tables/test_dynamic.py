@@ -34,9 +34,9 @@ def first_rows():
         return trainer.state_dict()["t.weight"]
 
 
-def plain_loop(batches, evict_after, staleness=0):
+def plain_loop(batches, evict_after, staleness=0, admit_after=1):
     """A dict of rows, from which each step deletes those that have been unused for too long."""
-    rows, history, losses = {}, [], []
+    rows, history, losses, counts = {}, [], [], {}
 
     def row(table, key, step):
         weight, squares, used = table.get(key, (None, None, None))
@@ -62,6 +62,10 @@ def plain_loop(batches, evict_after, staleness=0):
         loss.backward()
         losses.append(loss.item())
         for key, read in used.items():
+            count, last = counts.get(key, (0, step))
+            counts[key] = count * (step - last <= evict_after) + 1, step
+            if counts[key][0] < admit_after:
+                continue
             weight, squares = row(rows, key, step)
             squares = squares + read.grad.square()
             rows[key] = weight - 0.1 * read.grad / (squares.sqrt() + 0.01), squares, step

@@ -113,6 +113,8 @@ def update(
             wanted.updated[task.operation.condition],
             _gradients(wanted, inbox, merged),
         )
+        if group in task.setup.admissions:
+            places = _admitted(task, group, wanted, places, sums)
         keys = _rounding_keys(task, group, wanted)
         if task.setup.rehearsal:
             rehearse_update(
@@ -133,6 +135,15 @@ def update(
         kernels.update(held[group], places, *gradients, sums.scale, lr, step, keys)
         if resident and group in resident.groups:
             resident.changes.note(group, places)
+
+
+def _admitted(task: Task, group: int, wanted: OwnedGroup, places: Tensor, sums: Totals) -> Tensor:
+    """`places`, less the ids that get no row yet. Counting them waits for the verdict."""
+    device, admission = task.setup.device, task.setup.admissions[group]
+    ids, kept = (x.numpy().copy() for x in device.download((wanted.rows.keys, places))())
+    used = np.flatnonzero(kept != ABSENT)
+    kept[used[~admission.use(ids[used], task.step, sums.verdict().commits)]] = ABSENT
+    return device.upload(torch.from_numpy(kept))
 
 
 def _rounding_keys(task: Task, group: int, wanted: OwnedGroup) -> Tensor | None:

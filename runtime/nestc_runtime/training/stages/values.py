@@ -18,6 +18,7 @@ from nestc_runtime.plan import Kind, Operation, Plan
 from nestc_runtime.routing.requests import Asked, Counts, Requests
 from nestc_runtime.routing.staging import Staged
 from nestc_runtime.spec import Pass, Spec
+from nestc_runtime.tables.admission import Admission
 from nestc_runtime.tables.kernels import GroupKernels, Rows
 from nestc_runtime.tables.placement import Placement
 from nestc_runtime.training.learning_rate import lr_factor
@@ -62,6 +63,7 @@ class Setup:
     fused: FusedPass | None = None
     attention: KernelsByShape = field(default_factory=dict)
     masks: Callable[[MicroBatch], Sequence[Tensor]] = DenseGraph.masks
+    admissions: Mapping[int, Admission] = field(default_factory=dict)  # by group
     rehearsal: Culprits | None = None  # if given, updates are only tried, and noted here
 
     @property
