@@ -6,7 +6,7 @@ from nestc_codegen.dense.module import dense_source
 from nestc_codegen.fusion.regions import fuse
 from nestc_codegen.fusion.source import fused_source
 from nestc_codegen.kernels import render_kernels
-from nestc_codegen.kernels.attention import attention_of
+from nestc_codegen.kernels.attention import attention_of, picked_widths_of
 from nestc_codegen.lower import lower
 from nestc_codegen.syntax import import_lines, literal
 from nestc_dsl.program import Program
@@ -35,7 +35,13 @@ def render(program: Program, plan_text: str, proof_json: str) -> dict[str, str]:
         fillings["fused.py"] = {"fused": fused_source(program, fused)}
     return {
         **{name: TEMPLATES.get_template(f"{name}.jinja").render(f) for name, f in fillings.items()},
-        **render_kernels(spec.groups, fused.kernels, attention_of(program), spec.precision),
+        **render_kernels(
+            spec.groups,
+            fused.kernels,
+            attention_of(program),
+            spec.precision,
+            picked_widths_of(program),
+        ),
         "schedule.plan": plan_text,
         "proof.json": proof_json,
     }

@@ -1,4 +1,4 @@
-"""Which attention kernels a program needs."""
+"""Which kernels a program's attention and sampled softmaxes need."""
 
 from typing import NamedTuple, cast
 
@@ -64,3 +64,10 @@ def attention_of(program: Program) -> list[Attention]:
             shape = Attention(form, heads, width // heads)
             cached[shape] = cached.get(shape, False) or "candidates" in node.options
     return sorted(shape._replace(cached=is_cached) for shape, is_cached in cached.items())
+
+
+def picked_widths_of(program: Program) -> list[int]:
+    """The widths at which a sampled softmax scores each sample's or token's own negatives."""
+    softmaxes = (node for node in program.nodes if fusion_of(node) == "picks")
+    picking = (node for node in softmaxes if node.options["per"] != "step")
+    return sorted({cast(Vector, node.args[0].type).width for node in picking})

@@ -40,10 +40,12 @@ def render_kernels(
     fused: Mapping[Formula | Pairs, str] | None = None,
     attention: Sequence[Attention] = (),
     precision: Precision = "fp32",
+    picked_widths: Sequence[int] = (),
 ) -> dict[str, str]:
     """The text of each kernel module, by file name. Their `KERNELS` follow `groups`.
 
-    `precision` is that of the training pass's matrix products.
+    `precision` is that of the training pass's matrix products. `picked_widths` are those of
+    the sampled softmaxes whose samples or tokens pick their own negatives.
     """
     updates: list[Update] = []
     of_groups = [_shared_update(group, updates) for group in groups]
@@ -53,6 +55,7 @@ def render_kernels(
         "fused": fused or {},
         "attention": attention,
         "precision": precision,
+        "picked_widths": picked_widths,
         "dims": sorted({update.dim for update in updates}),
         "layouts": sorted({(update.dim, update.rule.state_width) for update in updates}),
     }

@@ -60,7 +60,7 @@ class Elementwise(NamedTuple):
 
 Writer = Callable[[Node, Scope], Expression]
 Constructor = Callable[[Node, str], Expression]
-Fusion = Elementwise | Literal["pool", "linear", "pairs", "attention"] | None
+Fusion = Elementwise | Literal["pool", "linear", "pairs", "attention", "picks"] | None
 
 
 @dataclass(frozen=True)

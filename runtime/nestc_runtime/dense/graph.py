@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from nestc_runtime.dense.attention_kernels import KernelsByShape
 from nestc_runtime.dense.lists import Lengths
+from nestc_runtime.dense.pick_kernels import KernelsByWidth
 
 Output = Tensor | tuple[Tensor, Tensor]
 """`[samples, width]`, or `(values [tokens, width], lengths [samples])`."""
@@ -29,6 +30,7 @@ class MicroBatch:
     statistics: Mapping[nn.Module, Tensor]  # in training, where each `Statistical` layer adds
     attention: KernelsByShape = field(default_factory=dict)  # the device's, if it has any
     host_places: Tensor | None = None  # in training, the host's copy of `places`
+    picks: KernelsByWidth = field(default_factory=dict)  # the device's kernels, as `attention`
 
 
 class Statistical(nn.Module, ABC):

@@ -34,6 +34,7 @@ class Lists:
         given, self._on_host = lengths if isinstance(lengths, Lengths) else (lengths, lengths)
         self.lengths = (given - dropped).clamp_(min=0) if dropped else given
         self._dropped, self._tokens = dropped, tokens
+        self.on_cpu, self._on_cuda = given.is_cpu, given.is_cuda
 
     @cached_property
     def host_lengths(self) -> Tensor:
@@ -126,6 +127,9 @@ class _Sum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, lists: Lists) -> Tensor:
         ctx.lists = lists
+        if not (lists.on_cpu or lists._on_cuda):  # Ascend has no `embedding_bag`
+            sums = values.new_zeros(len(lists.lengths), values.shape[1])
+            return sums.index_put_((lists.owners,), values, accumulate=True)
         # Detached and contiguous, or embedding_bag leaves its fast path.
         rows = values.detach().contiguous()
         return functional.embedding_bag(lists._numbers, rows, lists.starts, mode="sum")

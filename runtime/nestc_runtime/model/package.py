@@ -16,6 +16,7 @@ import torch
 
 from nestc_runtime.dense.attention_kernels import KernelsByShape
 from nestc_runtime.dense.graph import DenseGraph
+from nestc_runtime.dense.pick_kernels import KernelsByWidth
 from nestc_runtime.devices.base import KernelSet
 from nestc_runtime.errors import DeviceError, PlanError
 from nestc_runtime.fused.backend import Backend
@@ -39,6 +40,7 @@ class LoadedPackage:
     fused: FusedPass | None
     attention: KernelsByShape  # the host has none: it attends in PyTorch
     training_attention: Callable[[torch.device], KernelsByShape]  # at `Spec.precision`
+    picks: KernelsByWidth  # the host has none of these either
     digest: str  # the same exactly for packages of one program and plan
     record: Mapping[str, Any] | None  # its program.json, which nestc 0.1.0 did not write
     version: int  # its PACKAGE_VERSION, or 0 for a package from before there were versions
@@ -56,6 +58,7 @@ class LoadedPackage:
             _fused(package, kernels),
             attention,
             getattr(_kernels(package, kernels), "training_attention", lambda _: attention),
+            getattr(_kernels(package, kernels), "PICKS", {}),
             _digest(package),
             _record(package),
             _version(package),

@@ -24,7 +24,7 @@ from nestc_runtime.errors import StepError
 from nestc_runtime.model.dense import DenseModel
 from nestc_runtime.model.package import LoadedPackage
 from nestc_runtime.model.ranking import with_top_k
-from nestc_runtime.model.warm_up import warm_up, warm_up_attention, warm_up_fused
+from nestc_runtime.model.warm_up import warm_up, warm_up_attention, warm_up_fused, warm_up_picks
 from nestc_runtime.spec import Spec
 from nestc_runtime.tables.memory import with_room
 from nestc_runtime.tables.placement import Placement
@@ -57,6 +57,7 @@ class ShardedModel:
             if device.kernels == "triton":
                 warm_up(spec.groups, self.kernels, device.location)
                 warm_up_fused(package.fused, device.location)
+                warm_up_picks(package.picks, device.location)
                 warm_up_attention(package.attention, device.location)
                 warm_up_attention(package.training_attention(device.location), device.location)
         self._process = os.getpid()

@@ -10,6 +10,7 @@ import torch
 
 from nestc_runtime.core.jagged import Jagged
 from nestc_runtime.dense.attention_kernels import KernelsByShape
+from nestc_runtime.dense.pick_kernels import KernelsByWidth
 from nestc_runtime.fused.fusion import FusedPass
 from nestc_runtime.sequences.kernels import operand_dtype
 from nestc_runtime.spec import GAP_BUCKETS, SUM_CHUNK, Group
@@ -39,6 +40,14 @@ def warm_up_attention(attention: KernelsByShape, device: torch.device) -> None:
         kernels.forward([*operands, *[log_sums] * softmax], out)
         operands += [log_sums, log_sums] * softmax
         kernels.backward(operands, out, gradient, sums[softmax : 1 + timed])
+
+
+def warm_up_picks(picks: KernelsByWidth, device: torch.device) -> None:
+    starts = torch.arange(2, device=device)
+    for width, kernels in picks.items():
+        row, out = (torch.zeros(1, width, device=device) for _ in range(2))
+        kernels.products(row, row, starts[None, :1], out)
+        kernels.weighted_sums(row, (starts[:1], starts), row[0, :1], out)
 
 
 def warm_up(groups: Sequence[Group], kernels: Sequence[GroupKernels], device: torch.device) -> None:

@@ -12,7 +12,6 @@ from functools import cached_property
 from typing import ClassVar, cast
 
 from torch import Tensor, nn
-from torch.nn import functional
 
 from nestc_runtime.dense.dropout import Dropout
 from nestc_runtime.dense.graph import MicroBatch
@@ -29,6 +28,7 @@ from nestc_runtime.sequences.layers import (
     normal,
 )
 from nestc_runtime.sequences.past import Past, attend_new, attend_pasts
+from nestc_runtime.sequences.tiles import rows_at
 
 
 class Block(nn.Module):
@@ -106,7 +106,7 @@ class Block(nn.Module):
         return _Cached(self, pasts)
 
     def placed(self, x: Tensor, positions: Tensor) -> Tensor:
-        return functional.embedding(positions, self.positions).add(x, alpha=x.shape[1] ** 0.5)
+        return rows_at(self.positions, positions).add(x, alpha=x.shape[1] ** 0.5)
 
 
 class HSTU(Block):

@@ -8,9 +8,7 @@ from torch.nn import functional
 
 from nestc_runtime.dense.lists import Lists
 from nestc_runtime.sequences.attention import HIDDEN, Attention, gap_biases, silu
-from nestc_runtime.sequences.tiles import FLOATS, Tile, Tiling, rows_at
-
-_ROWS = 128  # of one list's candidates in a tile
+from nestc_runtime.sequences.tiles import Tile, Tiling, rows_at, tile_size
 
 
 def attend_candidates(
@@ -89,13 +87,14 @@ def _tiles(candidates: Lists, history: Lists, heads: int) -> Iterator[Tile]:
     order = history.lengths.argsort(descending=True, stable=True)
     known, host_order = history.host_lengths.sort(descending=True, stable=True)
     lengths, counts = known.tolist(), candidates.host_lengths[host_order].tolist()
-    rows, first = max(1, min(max(counts), _ROWS)), 0
+    size = tile_size(history)
+    rows, first = max(1, min(max(counts), size.rows)), 0
     while first < len(lengths):
         longest = max(lengths[first], 1)
-        stop = first + max(1, FLOATS // (heads * rows * longest))
+        stop = first + max(1, size.floats // (heads * rows * longest))
         members, most = order[first:stop], max(counts[first:stop])
         keys, tokens = _padded(history, members, longest), _padded(candidates, members, most)
-        for results in tokens.split(_ROWS, 1) if most else ():
+        for results in tokens.split(size.rows, 1) if most else ():
             yield Tile(results.clamp(max=candidates.tokens - 1), results, keys)
         first = stop
 

@@ -83,5 +83,5 @@ def _by_distance(sums: Tensor, tiles: Tensor, longest: int) -> Tensor:
     """Adds up the tiles' shares, with a margin on each side for distances that no pair has."""
     rows = sums.shape[1] // 2
     total = sums.new_zeros(longest + 2 * rows)
-    add_rows(total, tiles[:, 2:] + torch.arange(2 * rows, device=sums.device), sums)
+    add_rows(total, tiles[:, 2:] + torch.arange(2 * rows, device=sums.device), sums, on_cpu=False)
     return total[rows:-rows]

@@ -11,9 +11,11 @@ from torch.nn import functional
 from nestc_runtime.dense.graph import MicroBatch
 from nestc_runtime.dense.lists import Lengths, Lists
 from nestc_runtime.dense.losses import Weighting, total
+from nestc_runtime.dense.pick_kernels import PickKernels
 from nestc_runtime.dense.randomness import random_words, streams
 from nestc_runtime.dense.seeds import derive
-from nestc_runtime.sequences.tiles import FLOATS, Tile, Tiling, bundles, rows_at
+from nestc_runtime.sequences.picks import picked_products
+from nestc_runtime.sequences.tiles import Tile, Tiling, bundles, rows_at, tile_size
 
 _EPS = 1e-6
 _MASKED = -1e30  # finite, so that a query whose every negative is masked has no NaN gradient
@@ -90,6 +92,8 @@ class SampledSoftmax(nn.Module):
 
     def _against_drawn(self, queries: _Queries, drawn: Candidates) -> Tensor:
         rows, ids = drawn
+        if self.per != "step" and (kernels := queries.batch.picks.get(rows.shape[1])):
+            return self._against_picks(queries, drawn, kernels)
 
         def masked(tile: Tile) -> Tensor:
             return _equal(queries.targets, ids, tile)
@@ -99,12 +103,30 @@ class SampledSoftmax(nn.Module):
 
         return _log_sums(queries.vectors, _unit(rows), tiles, masked, self.held)
 
+    def _against_picks(self, queries: _Queries, drawn: Candidates, kernels: PickKernels) -> Tensor:
+        """The kernels gather no rows, so a tile holds as many logits as it would floats."""
+        (rows, ids), lists = drawn, queries.lists
+        if self.per == "token":
+            keys = streams(self.key, queries.batch, lists)
+        else:
+            keys = streams(self.key, queries.batch)[lists.owners]
+
+        def tiles() -> Iterator[Tile]:
+            for some in _segments(lists, self.negatives):
+                yield Tile(some[:, None], some[:, None], self.picks(keys[some], len(rows)))
+
+        def compute(tile: Tile, some: Tensor, pool: Tensor) -> Tensor:
+            logits = picked_products(kernels, some[:, 0], pool, tile.keys, self.held)
+            masked = _equal(queries.targets, ids, tile)
+            return logits[:, None].masked_fill(masked, _MASKED).logsumexp(2, keepdim=True)
+
+        return Tiling(tiles, compute, 1)(queries.vectors, [], [_unit(rows)]).squeeze(1)
+
     def _tiles(self, queries: _Queries, pool: int, width: int) -> Iterator[Tile]:
         """Picks are made again for the backward pass, so nothing holds tokens x negatives."""
         lists, count, device = queries.lists, self.negatives, queries.vectors.device
-        everyone = torch.arange(lists.tokens, device=device)
         if self.per == "step":
-            for some in _segments(everyone, count):
+            for some in _segments(lists, count):
                 yield Tile(some[None], some[None], torch.arange(pool, device=device)[None])
         elif self.per == "sample":
             keys = streams(self.key, queries.batch)
@@ -112,12 +134,13 @@ class SampledSoftmax(nn.Module):
                 yield from bundle.tiles(self.picks(keys[bundle.lists], pool))
         else:
             keys = streams(self.key, queries.batch, lists)
-            for some in _segments(everyone, count * width):
+            for some in _segments(lists, count * width):
                 yield Tile(some[:, None], some[:, None], self.picks(keys[some], pool))
 
 
-def _segments(tokens: Tensor, floats_each: int) -> Iterable[Tensor]:
-    return tokens.split(max(1, FLOATS // floats_each)) if len(tokens) else ()
+def _segments(lists: Lists, floats_each: int) -> Iterable[Tensor]:
+    tokens = torch.arange(lists.tokens, device=lists.lengths.device)
+    return tokens.split(max(1, tile_size(lists).floats // floats_each)) if len(tokens) else ()
 
 
 def _against_run(queries: _Queries, targets: Tensor, group: int) -> Tensor:

@@ -14,9 +14,19 @@ from torch.nn import functional
 from nestc_runtime.dense.lists import Lists
 from nestc_runtime.dense.precision import in_float32
 
-FLOATS = 1 << 19  # in a tile's largest tensor: about what a core's cache holds
-_ROWS = 128  # of one list's queries in a tile; causal tiles waste half a square of these
-_WASTE = 1 << 15  # floats of padding that take as long as one more tile
+
+class TileSize(NamedTuple):
+    floats: int  # in a tile's largest tensor
+    rows: int  # of one list's queries; causal tiles waste half a square of these
+    waste: int  # floats of padding that take as long as one more tile
+
+
+ON_CPU = TileSize(floats=1 << 19, rows=128, waste=1 << 15)  # about what a core's cache holds
+ON_DEVICE = TileSize(floats=1 << 25, rows=1024, waste=1 << 24)  # where a tile costs its launches
+
+
+def tile_size(lists: Lists) -> TileSize:
+    return ON_CPU if lists.on_cpu else ON_DEVICE
 
 
 class Tile(NamedTuple):
@@ -33,11 +43,12 @@ class Bundle(NamedTuple):
     lists: Tensor
     tokens: Tensor  # as `Tile.queries`
     results: Tensor
+    rows: int  # of each list in a tile
 
     def tiles(self, keys: Tensor | None = None) -> Iterator[Tile]:
         """Without `keys`, a tile's are the lists' own tokens, up to its last query."""
-        for first in range(0, self.tokens.shape[1], _ROWS):
-            rows = slice(first, first + _ROWS)
+        for first in range(0, self.tokens.shape[1], self.rows):
+            rows = slice(first, first + self.rows)
             met = self.tokens[:, : rows.stop] if keys is None else keys
             yield Tile(self.tokens[:, rows], self.results[:, rows], met)
 
@@ -46,22 +57,26 @@ def bundles(lists: Lists, floats: Callable[[int, int], int]) -> Iterator[Bundle]
     """All the lists that have tokens. `floats(a, n)` is the size of a queries of a list of n."""
     lengths, order = lists.lengths.sort(descending=True, stable=True)
     known: list[int] = sorted(filter(None, lists.host_lengths.tolist()), reverse=True)
-    first = 0
+    first, size = 0, tile_size(lists)
     while first < len(known):
-        stop = _end_of_bundle(known, first, floats)
+        stop = _end_of_bundle(known, first, floats, size)
         members, own = order[first:stop], lengths[first:stop, None]
         positions = torch.arange(known[first], device=lengths.device)
         tokens = lists.starts[members, None] + positions.minimum(own - 1)
-        yield Bundle(members, tokens, tokens.masked_fill(positions >= own, lists.tokens))
+        yield Bundle(members, tokens, tokens.masked_fill(positions >= own, lists.tokens), size.rows)
         first = stop
 
 
-def _end_of_bundle(lengths: list[int], first: int, floats: Callable[[int, int], int]) -> int:
+def _end_of_bundle(
+    lengths: list[int], first: int, floats: Callable[[int, int], int], size: TileSize
+) -> int:
     longest, waste = lengths[first], 0
-    limit = min(len(lengths), first + max(1, FLOATS // floats(min(longest, _ROWS), longest)))
+    limit = min(
+        len(lengths), first + max(1, size.floats // floats(min(longest, size.rows), longest))
+    )
     for place in range(first + 1, limit):
         waste += floats(longest, longest) - floats(lengths[place], lengths[place])
-        if waste > _WASTE:
+        if waste > size.waste:
             return place
     return limit
 
@@ -92,7 +107,7 @@ class _Tiled(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tiling: Tiling, count: int, queries: Tensor, *others: Tensor) -> Tensor:
         keys = [each.to(tiling.key_dtype or each.dtype) for each in others[:count]]
-        ctx.tiling, ctx.count = tiling, count
+        ctx.tiling, ctx.count, ctx.on_cpu = tiling, count, queries.is_cpu
         ctx.save_for_backward(queries, *keys, *others[count:])
         results = queries.new_empty(len(queries) + 1, tiling.width)
         for tile in tiling.tiles():
@@ -113,12 +128,17 @@ class _Tiled(torch.autograd.Function):
             parts = torch.autograd.grad(found, leaves, rows_at(padded, tile.results))
             places = [tile.queries, *[tile.keys] * len(keys), *[None] * len(shared)]
             for total, rows, part in zip(totals, places, parts, strict=True):
-                add_rows(total, rows, part)
+                add_rows(total, rows, part, ctx.on_cpu)
         return None, None, *totals
 
 
 def rows_at(values: Tensor, index: Tensor) -> Tensor:
-    """`values[index]`, several times faster on a CPU."""
+    """`values[index]`, several times faster on a CPU.
+
+    On a GPU the gradient of `index_select` takes atomic additions, and that of indexing does not.
+    """
+    if not values.is_cpu:
+        return values[index]
     return values.index_select(0, index.flatten()).view(*index.shape, *values.shape[1:])
 
 
@@ -127,11 +147,11 @@ def _gathered(tile: Tile, queries: Tensor, keys: Sequence[Tensor]) -> list[Tenso
     return [rows_at(queries, tile.queries), *met]
 
 
-def add_rows(total: Tensor, rows: Tensor | None, part: Tensor) -> None:
+def add_rows(total: Tensor, rows: Tensor | None, part: Tensor, on_cpu: bool) -> None:
     """`total[rows] += part`, for `rows` of two axes, in a fixed order."""
     if rows is None:
         total.add_(part)
-    elif total.is_cpu:
+    elif on_cpu:
         total.index_add_(0, rows.flatten(), part.flatten(0, 1).contiguous())
     else:  # where `index_add_` uses atomics, whose order differs from run to run
         total.index_put_((rows,), part, accumulate=True)

@@ -204,6 +204,7 @@ class Pipeline:
             masks=model.dense.graph.masks,
             admissions=model.shard.admissions,
             rehearsal=rehearsal,
+            picks=package.picks,
         )
         resident = {group: model.shard.rows[group] for group in setup.resident}
         lasting = {

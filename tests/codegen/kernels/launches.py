@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from nestc_runtime.model.warm_up import warm_up_attention
+from nestc_runtime.model.warm_up import warm_up_attention, warm_up_picks
 from nestc_runtime.tables.rows import DTYPES
 from tests.codegen.kernels.samples import KERNELS, Arguments, PastCase, load
 
@@ -39,10 +39,17 @@ class Compiled(NamedTuple):
 
 
 def compile_all(
-    groups, folder, target, python=sys.executable, fused=None, attention=(), precision="fp32"
+    groups,
+    folder,
+    target,
+    python=sys.executable,
+    fused=None,
+    attention=(),
+    precision="fp32",
+    picked=(),
 ):
     device = Device("npu" if target.startswith("Ascend") else "cpu", 0)
-    launches = record(groups, folder, fused, attention, precision, device)
+    launches = record(groups, folder, fused, attention, precision, picked, device)
     (folder / "launches.json").write_text(json.dumps(launches))
     script = Path(__file__).with_name("compile_ahead.py")
     environment = {**os.environ, "TRITON_INTERPRET": "0"}
@@ -58,9 +65,9 @@ def compile_all(
     ]
 
 
-def record(groups, folder, fused, attention, precision, device):
+def record(groups, folder, fused, attention, precision, picked, device):
     """Each distinct launch, by name: its kernel and arguments, a tensor standing as its type."""
-    module, launches = load("triton", groups, folder, fused, attention, precision), {}
+    module, launches = load("triton", groups, folder, fused, attention, precision, picked), {}
 
     ascend = device.type == "npu"
 
@@ -74,6 +81,8 @@ def record(groups, folder, fused, attention, precision, device):
     for group, kernels in zip(groups, module.KERNELS, strict=True):
         for kernel in KERNELS:
             getattr(kernels, kernel)(*getattr(Arguments(group, [1], seed=0), kernel)())
+    if picked:
+        warm_up_picks(module.PICKS, torch.device("cpu"))
     if fused:
         for name, launcher in module.FUSED.items():
             module.FUSED[name] = partial(note, *launcher.args)

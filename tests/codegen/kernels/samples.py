@@ -110,11 +110,12 @@ class PastCase:
         return past.attend_pasts(self.attention, self.qkv, counts, now, pasts, 1, kernels)
 
 
-def load(backend, groups, folder, fused=None, attention=(), precision="fp32"):
+def load(backend, groups, folder, fused=None, attention=(), precision="fp32", picked_widths=()):
     """Writes and imports `kernels_host.py` or `kernels_triton.py`."""
     path = folder / f"kernels_{backend}.py"
     path.write_text(
-        render_kernels(groups, fused, attention, precision)[path.name], encoding="utf-8"
+        render_kernels(groups, fused, attention, precision, picked_widths)[path.name],
+        encoding="utf-8",
     )
     spec = importlib.util.spec_from_file_location(path.stem, path)
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)

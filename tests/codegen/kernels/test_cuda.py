@@ -43,7 +43,9 @@ def kernels(target, tmp_path_factory):
     groups = [group(optimizer, WIDTHS[target]) for optimizer in OPTIONS]
     groups = with_every_width(*groups, group("sgd", WIDTHS[target], HALVES[target]))
     fused = dict(share_of(target, FUSED.items()))
-    return compile_all(groups, tmp_path_factory.mktemp(target), target, fused=fused)
+    return compile_all(
+        groups, tmp_path_factory.mktemp(target), target, fused=fused, picked=[WIDTHS[target]]
+    )
 
 
 @pytest.fixture(scope="module")

@@ -35,7 +35,9 @@ def test_generated_code_passes_ruff(command, config, tmp_path):
             (tmp_path / f"{program}_{name}").write_text(text)
     chosen = {"fp32": ATTENTION[:1], "tf32": ATTENTION[4:5], "bf16": CACHED}
     for precision, shapes in chosen.items():
-        text = render_kernels([], attention=shapes, precision=precision)["kernels_triton.py"]
+        text = render_kernels(
+            [], attention=shapes, precision=precision, picked_widths=[3, 100_001]
+        )["kernels_triton.py"]
         (tmp_path / f"attention_{precision}.py").write_text(text)
     ruff = [sys.executable, "-m", "ruff", *command, "--no-cache", config, tmp_path]
     run = subprocess.run(ruff, cwd=PROJECT.parent, capture_output=True, text=True)

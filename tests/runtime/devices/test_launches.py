@@ -1,6 +1,7 @@
 """What the dense pass launches on a device. These are counts on `virtual`, made without a GPU."""
 
 import inspect
+from dataclasses import replace
 from importlib import import_module
 from itertools import islice
 from pathlib import Path
@@ -8,9 +9,15 @@ from pathlib import Path
 import pytest
 import torch
 
+from nestc_codegen.kernels.attention import Attention, Form
 from nestc_runtime.data.generated import GeneratedData
 from nestc_runtime.data.shares import Share
+from nestc_runtime.dense.lists import Lengths, Lists
 from nestc_runtime.devices import VirtualDevice
+from nestc_runtime.sequences.blocks import Transformer
+from nestc_runtime.sequences.softmax import SampledSoftmax
+from tests.codegen.kernels.samples import load
+from tests.support.micro_batches import placed
 from tests.support.ranks import build
 from tests.support.recording import Recorder
 
@@ -43,6 +50,36 @@ def test_multihot_s_fused_dense_pass_takes_few_launches(autocast, most, monkeypa
     launches = second_dense_pass(text, 64, monkeypatch, fuse="true", autocast=autocast)
     assert sum(name.startswith("fused_") for name in launches) == 12
     assert len(launches) <= most, " ".join(launches)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("per", [None, "step", "sample", "token"])
+def test_a_transformer_or_a_sampled_softmax_takes_as_few_for_100_000_tokens_as_for_100(
+    per, monkeypatch, tmp_path
+):
+    """Both passes, of one layer, or of a loss with 16 negatives."""
+    device, width = VirtualDevice(), 16
+    shape = Attention(Form("softmax", timed=False), heads=2, dim=width // 2)
+    kernels = load("triton", [], tmp_path, attention=[shape], picked_widths=[width])
+    recorder, counts = Recorder(monkeypatch, run_kernels=False), []
+    for samples in (1, 1000):
+        on_host = torch.tensor([100, 200, 1, 99] * samples)[:samples]
+        with device.blocking():
+            lists = Lists(Lengths(on_host.to(device.location), on_host))
+            x = torch.ones(lists.tokens, width, device=device.location, requires_grad=True)
+            batch = placed(torch.arange(samples, device=device.location))
+            batch = replace(batch, attention=kernels.ATTENTION, picks=kernels.PICKS)
+            block = Transformer(width, 0, "block", longest=200, layers=1, heads=2, dropout=0)
+            block, ids = block.to(device.location), lists.positions
+            recorder.launches.clear()
+            with recorder.recording():
+                if per is None:
+                    block(x, batch, lists).sum().backward()
+                else:
+                    loss = SampledSoftmax(0, "loss", negatives=16, temperature=0.1, per=per)
+                    loss(x, (x, ids), (x[:100], ids[:100]), batch, lists).backward()
+        counts.append(len(recorder.launches))
+    assert counts[0] == counts[1] < 200
 
 
 def specialization(module, launch):

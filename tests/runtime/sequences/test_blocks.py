@@ -5,7 +5,7 @@ from nestc_runtime.dense.lists import Lists
 from nestc_runtime.dense.seeds import seeded
 from nestc_runtime.sequences.attention import gap_buckets
 from nestc_runtime.sequences.blocks import HSTU, FuXi, Transformer
-from nestc_runtime.sequences.tiles import FLOATS, bundles
+from nestc_runtime.sequences.tiles import ON_CPU, bundles
 from nestc_runtime.spec import GAP_BUCKETS
 from tests.support import padded
 from tests.support.micro_batches import assert_same_with_gradients, placed
@@ -82,5 +82,5 @@ def test_tiles_are_bounded_and_cover_little_more_than_the_real_pairs():
     lengths = (128 * normal.exp()).long().clamp(max=1024)
     groups = bundles(Lists(lengths), lambda rows, length: 2 * rows * length)
     sizes = [2 * t.queries.numel() * t.keys.shape[1] for bundle in groups for t in bundle.tiles()]
-    assert max(sizes) <= FLOATS
+    assert max(sizes) <= ON_CPU.floats
     assert sum(sizes) < 1.5 * (lengths * (lengths + 1)).sum()

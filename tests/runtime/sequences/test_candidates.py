@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 from nestc_runtime.dense.lists import Lists
 from nestc_runtime.dense.seeds import seeded
-from nestc_runtime.sequences import candidates as tiling
+from nestc_runtime.sequences import tiles
 from nestc_runtime.sequences.blocks import HSTU, FuXi, Transformer
 from tests.support import padded, rankers
 from tests.support.marks import slow_after
@@ -51,8 +51,7 @@ class Case:
 @pytest.mark.parametrize("timed", [False, True])
 @pytest.mark.parametrize("kind", BLOCKS)
 def test_results_and_gradients_are_those_of_the_padded_model(kind, timed, monkeypatch):
-    monkeypatch.setattr(tiling, "_ROWS", 4)  # so that there are several tiles each way
-    monkeypatch.setattr(tiling, "FLOATS", 400)
+    monkeypatch.setattr(tiles, "ON_CPU", tiles.TileSize(400, 4, 0))  # several tiles each way
     case = Case(kind, [3, 0, LONGEST, 1, 9, 0, 9], [2, 3, 9, 1, 0, 0, 4], timed)
     weights = {f"state.{name}": value for name, value in case.block.named_parameters()}
     expected = [

@@ -7,7 +7,7 @@ from torch.utils._pytree import tree_leaves
 
 from nestc_runtime.dense.lists import Lists
 from nestc_runtime.dense.randomness import streams
-from nestc_runtime.sequences import softmax
+from nestc_runtime.sequences import tiles
 from nestc_runtime.sequences.softmax import SampledSoftmax
 from nestc_runtime.spec import Draw
 from nestc_runtime.training.negatives import drawn_ids
@@ -89,7 +89,7 @@ SHAPES = {
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("options", OPTIONS, ids=lambda o: "-".join(map(str, o.values())))
 def test_the_loss_and_its_gradients_are_those_of_a_plain_loop(options, shape, monkeypatch):
-    monkeypatch.setattr(softmax, "FLOATS", 40)  # several segments
+    monkeypatch.setattr(tiles, "ON_CPU", tiles.ON_CPU._replace(floats=40))  # several segments
     case = Case(**SHAPES[shape], **options)
     assert_same_with_gradients(case.found(), case.expected(), [case.state, case.table])
 
@@ -136,7 +136,7 @@ def test_neither_pass_makes_a_tensor_larger_than_a_segment(options):
     case = Case(lengths, negatives=negatives, dtype="fp16", **options)
     with LargestTensor() as largest:
         case.found().backward()
-    assert negatives < largest.size <= softmax.FLOATS < sum(lengths) * negatives
+    assert negatives < largest.size <= tiles.ON_CPU.floats < sum(lengths) * negatives
 
 
 def assert_uniform(ids, rows):

@@ -137,6 +137,7 @@ def _micro_batch(
         step=task.step,
         statistics=weights.statistics_in(own.sums) if task.setup.training else {},
         attention=task.setup.attention,
+        picks=task.setup.picks,
     )
 
 

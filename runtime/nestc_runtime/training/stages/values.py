@@ -11,6 +11,7 @@ from nestc_runtime.batches.columns import Columns
 from nestc_runtime.core.arrays import Ints
 from nestc_runtime.dense.attention_kernels import KernelsByShape
 from nestc_runtime.dense.graph import DenseGraph, MicroBatch, Output
+from nestc_runtime.dense.pick_kernels import KernelsByWidth
 from nestc_runtime.devices import Device
 from nestc_runtime.fused.fusion import FusedPass
 from nestc_runtime.model.dense import Sums, SumsShape
@@ -65,6 +66,7 @@ class Setup:
     masks: Callable[[MicroBatch], Sequence[Tensor]] = DenseGraph.masks
     admissions: Mapping[int, Admission] = field(default_factory=dict)  # by group
     rehearsal: Culprits | None = None  # if given, updates are only tried, and noted here
+    picks: KernelsByWidth = field(default_factory=dict)
 
     @property
     def training(self) -> bool:
