@@ -145,7 +145,9 @@ class _Kernel:
         role = self._role(node)
         given = node.args[0] if role == "lists" else node
         fresh = Operand(ascii_lowercase[len(self._operands)], role, width(node) != self._width)
-        return self._operands.setdefault(self._flow.identity(given), (given, fresh))[1].name
+        # A lookup's sum and its mean are supplied as one, but are two values.
+        value = self._flow.identity(given), given.op
+        return self._operands.setdefault(value, (given, fresh))[1].name
 
     def _role(self, node: Node) -> Role:
         if node.op == "broadcast" and width(node) == self._width:

@@ -93,7 +93,7 @@ LOWERINGS = {
     **dict.fromkeys(("bce", "mse", "average"), unfused(_loss)),
     "in_batch_softmax": Lowering(_in_batch_softmax, _in_batch_size, None),
     "cross_entropy": unfused(_cross_entropy),
-    "sampled_softmax": Lowering(_call_softmax, _softmax_size, None, _build_softmax),
+    "sampled_softmax": Lowering(_call_softmax, _softmax_size, "picks", _build_softmax),
     **dict.fromkeys(("auc", "logloss", "ne", "calibration"), unfused(_scored)),
     **dict.fromkeys(("mse_metric", "average_metric"), unfused(_scored)),
     **dict.fromkeys(("hit_rate", "ndcg"), unfused(_queries)),

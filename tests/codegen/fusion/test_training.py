@@ -5,6 +5,8 @@ from functools import cache
 import pytest
 import torch
 
+import nestc_dsl
+from nestc_codegen.fusion.regions import fuse
 from nestc_runtime.devices import VirtualDevice
 from nestc_runtime.fused import matmul, tiles
 from tests.codegen.fusion.samples import PROGRAM
@@ -76,6 +78,19 @@ def test_with_lists_cut_by_tiles_and_every_product_that_can_be_in_onednn(rows, m
 
 
 @pytest.mark.slow
+def test_a_kernel_tells_a_lookup_s_sum_from_its_mean():
+    text = """
+        pipeline both
+        input tags : ids(max = 5)
+        table topics (rows = 7, dim = 4)
+        graph { spread = -(sum(topics[tags]) - mean(topics[tags])) }
+        loss mse(spread, 1)
+        schedule { fuse = true }
+    """
+    (formula,) = fuse(nestc_dsl.parse(text)).kernels
+    assert formula.forward[0] == "v1 = a - b"
+
+
 def test_the_same_bits_on_every_run():
     torch.testing.assert_close(train(2), train(2), rtol=0, atol=0)
 
