@@ -69,12 +69,14 @@ def is_allowed(launch):
 @pytest.fixture
 def backward_on_the_device(monkeypatch):
     """The virtual device cannot see into a backward pass, where code may ask where a tensor is."""
+    grad = torch.autograd.grad
 
-    def is_cpu(tensor):
-        in_backward = torch._C._current_graph_task_id() >= 0
-        return not in_backward and torch._C.TensorBase.is_cpu.__get__(tensor)
+    def on_the_device(*arguments, **options):
+        with monkeypatch.context() as patch:
+            patch.setattr(torch.Tensor, "is_cpu", False)
+            return grad(*arguments, **options)
 
-    monkeypatch.setattr(torch.Tensor, "is_cpu", property(is_cpu), raising=False)
+    monkeypatch.setattr(torch.autograd, "grad", on_the_device)
 
 
 def test_the_gradients_that_take_atomic_additions_are_refused(monkeypatch):
