@@ -2,6 +2,9 @@
 
 Summing and spreading are each other's gradient. Neither uses atomic additions, so both give the
 same bits on every run.
+
+Dynamo breaks its graph at a cached property, and warns if a tensor's method is waiting for that
+property as an argument. So torch's functions are called there instead.
 """
 
 import math
@@ -94,7 +97,7 @@ class Lists:
         lowest = values.new_full((self.lengths.shape[0], values.shape[1]), -math.inf)
         owners = self.owners.unsqueeze(1).expand_as(values)
         largest = lowest.scatter_reduce(0, owners, values, "amax")
-        return largest.masked_fill(self.empty.unsqueeze(1), 0)
+        return torch.masked_fill(largest, self.empty.unsqueeze(1), 0)
 
     @in_float32
     def softmax(self, values: Tensor) -> Tensor:
@@ -105,14 +108,14 @@ class Lists:
     def last(self, values: Tensor) -> Tensor:
         if not len(values):
             return self.sum(values)
-        lasts = values.index_select(0, (self.starts + self.lengths - 1).clamp_(min=0))
-        return lasts.masked_fill(self.empty.unsqueeze(1), 0)
+        lasts = torch.index_select(values, 0, (self.starts + self.lengths - 1).clamp_(min=0))
+        return torch.masked_fill(lasts, self.empty.unsqueeze(1), 0)
 
     def drop_first(self, values: Tensor, shorter: "Lists") -> Tensor:
-        return values.index_select(0, self._heads(shorter) + 1)
+        return torch.index_select(values, 0, self._heads(shorter) + 1)
 
     def drop_last(self, values: Tensor, shorter: "Lists") -> Tensor:
-        return values.index_select(0, self._heads(shorter))
+        return torch.index_select(values, 0, self._heads(shorter))
 
     @cached_property
     def _numbers(self) -> Tensor:
@@ -129,7 +132,7 @@ class _Sum(torch.autograd.Function):
         ctx.lists = lists
         if not (lists.on_cpu or lists._on_cuda):  # Ascend has no `embedding_bag`
             sums = values.new_zeros(len(lists.lengths), values.shape[1])
-            return sums.index_put_((lists.owners,), values, accumulate=True)
+            return torch.index_put_(sums, (lists.owners,), values, accumulate=True)
         # Detached and contiguous, or embedding_bag leaves its fast path.
         rows = values.detach().contiguous()
         return functional.embedding_bag(lists._numbers, rows, lists.starts, mode="sum")
@@ -143,7 +146,7 @@ class _Spread(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, vectors: Tensor, lists: Lists) -> Tensor:
         ctx.lists = lists
-        return vectors.contiguous().index_select(0, lists.owners)
+        return torch.index_select(vectors.contiguous(), 0, lists.owners)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:

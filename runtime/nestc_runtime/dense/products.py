@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from nestc_runtime.dense.compiling import uncompiled
 from nestc_runtime.dense.precision import in_float32
 
 
@@ -36,6 +37,7 @@ def fm(vectors: Sequence[Tensor]) -> Tensor:
     return products.sum(1, keepdim=True)
 
 
+@uncompiled
 @cache
 def _triangle(n: int, device: torch.device) -> tuple[Tensor, Tensor]:
     """Each pair's cell in a flat n by n matrix, and each cell's pair (any, on the diagonal)."""

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from nestc_runtime.dense.attention_kernels import KernelsByShape
+from nestc_runtime.dense.compiling import uncompiled
 from nestc_runtime.dense.lists import Lists
 from nestc_runtime.sequences.kernels import Launch, tiles_of
 from nestc_runtime.sequences.tiles import Tile, Tiling, bundles, rows_at
@@ -56,6 +57,7 @@ class Timeline:
         return cache(partial(tiles_of, self.lists))
 
 
+@uncompiled
 def attend(
     kind: Kind,
     q: Tensor,

@@ -6,11 +6,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from nestc_runtime.dense.compiling import uncompiled
 from nestc_runtime.dense.lists import Lists
 from nestc_runtime.sequences.attention import HIDDEN, Attention, gap_biases, silu
 from nestc_runtime.sequences.tiles import Tile, Tiling, rows_at, tile_size
 
 
+@uncompiled
 def attend_candidates(
     attention: Attention,
     qkv: Sequence[Tensor],

@@ -83,7 +83,9 @@ class HSTULayer(Layer):
     def finish(
         self, x: Tensor, gate: Tensor, mixed: Tensor, batch: MicroBatch, lists: Lists | None
     ) -> Tensor:
-        return x.add(self.out(self.dropout(_layer_norm(mixed) * gate.flatten(1), batch, lists)))
+        return torch.add(
+            x, self.out(self.dropout(_layer_norm(mixed) * gate.flatten(1), batch, lists))
+        )
 
 
 class FuXiLayer(Layer):
@@ -109,10 +111,10 @@ class FuXiLayer(Layer):
     def finish(
         self, x: Tensor, gate: Tensor, mixed: Tensor, batch: MicroBatch, lists: Lists | None
     ) -> Tensor:
-        x = x.add(self.out(self.dropout(_rms_norm(mixed) * gate, batch, lists)))
+        x = torch.add(x, self.out(self.dropout(_rms_norm(mixed) * gate, batch, lists)))
         normed = _rms_norm(x)
         fed = functional.silu(self.gate(normed)) * self.up(normed)
-        return x.add(self.down(self.feed_dropout(fed, batch, lists)))
+        return torch.add(x, self.down(self.feed_dropout(fed, batch, lists)))
 
 
 class TransformerLayer(Layer):
@@ -134,9 +136,9 @@ class TransformerLayer(Layer):
     def finish(
         self, x: Tensor, gate: Tensor, mixed: Tensor, batch: MicroBatch, lists: Lists | None
     ) -> Tensor:
-        x = x.add(self.dropout(self.out(mixed), batch, lists))
+        x = torch.add(x, self.dropout(self.out(mixed), batch, lists))
         fed = self.down(self.up(self.feed_norm(x)).relu_())
-        return x.add(self.feed_dropout(fed, batch, lists))
+        return torch.add(x, self.feed_dropout(fed, batch, lists))
 
 
 def normal(*shape: int, std: float) -> nn.Parameter:

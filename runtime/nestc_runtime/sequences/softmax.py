@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from nestc_runtime.dense.compiling import uncompiled
 from nestc_runtime.dense.graph import MicroBatch
 from nestc_runtime.dense.lists import Lengths, Lists
 from nestc_runtime.dense.losses import Weighting, total
@@ -58,6 +59,7 @@ class SampledSoftmax(nn.Module):
         self.held = torch.float16 if dtype == "fp16" else None
         self.group, self.share = group, share
 
+    @uncompiled
     def forward(
         self,
         state: Tensor,

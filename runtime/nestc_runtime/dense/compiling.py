@@ -1,0 +1,22 @@
+"""Keeps `torch.compile` out of what launches a package's kernels, or loops over tiles."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+import torch
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+
+
+def uncompiled(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    """As `torch.compiler.disable`, which would spend a second on importing the compiler."""
+    disabled: Callable[Parameters, Result] = torch._disable_dynamo(function)
+
+    @functools.wraps(function)
+    def run(*arguments: Parameters.args, **keywords: Parameters.kwargs) -> Result:
+        return (disabled if "torch._dynamo" in sys.modules else function)(*arguments, **keywords)
+
+    return run
