@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
-import torch
+from torch._compile import _disable_dynamo
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -13,7 +13,7 @@ Result = TypeVar("Result")
 
 def uncompiled(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
     """As `torch.compiler.disable`, which would spend a second on importing the compiler."""
-    disabled: Callable[Parameters, Result] = torch._disable_dynamo(function)
+    disabled: Callable[Parameters, Result] = _disable_dynamo(function)
 
     @functools.wraps(function)
     def run(*arguments: Parameters.args, **keywords: Parameters.kwargs) -> Result:

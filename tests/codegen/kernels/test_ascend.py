@@ -29,7 +29,7 @@ def exact(tmp_path_factory):
 @pytest.fixture(scope="module")
 def kernels(exact, tmp_path_factory):
     python, folder = os.environ["NESTC_TEST_ASCEND_PYTHON"], tmp_path_factory.mktemp("bf16")
-    return exact + compile_all([], folder, "Ascend910B3", python, None, ATTENTION, "bf16")
+    return exact + compile_all([], folder, "Ascend910B3", python, None, ATTENTION, "bf16", [12])
 
 
 def lines(kernel, stage):
