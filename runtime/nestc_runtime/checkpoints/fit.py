@@ -16,13 +16,13 @@ _WEIGHTS_ONLY = "; `load(folder, weights_only=True)` takes the weights alone"
 
 
 def describe(model: ShardedModel) -> Model:
-    spec, derived = model.spec, _derived_ids(model.spec)
+    spec, made_by = model.spec, _derived_ids(model.spec)
     tables = {
         table.name: SavedTable(
             "dynamic" if table.rows is None else table.rows,
             _optimizer(group.optimizer),
             {name: _array(column, 1) for name, column in model.shard.columns(table).items()},
-            sorted(derived[table.name]),
+            sorted(made_by[table.name]),
         )
         for group in spec.groups
         for table in group.tables
