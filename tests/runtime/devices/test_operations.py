@@ -40,6 +40,7 @@ ALLOWED = {
     ),
     *("addmm", "bmm", "mm", "native_layer_norm", "_softmax", "_log_softmax", "softplus"),
     *("binary_cross_entropy_with_logits", "mse_loss", "nll_loss", "diagonal", "select", "slice"),
+    *("amax", "rand", "randn", "repeat"),  # to check a user's module, at its first call
     *("_foreach_add", "_foreach_copy"),
 }
 
