@@ -14,7 +14,7 @@ DRAFT = "checkpoint.json.draft"
 EVALUATION = "evaluation.json"
 LOCK = ".lock"
 _GENERATION = re.compile(r"parts-([0-9]+)")
-_PART = re.compile(r"(dense|rank-[0-9]+)-[0-9]+\.safetensors")
+_PART = re.compile(r"(dense|(rank|counters)-[0-9]+)-[0-9]+\.safetensors")
 
 
 def write_durably(path: Path, content: bytes) -> None:

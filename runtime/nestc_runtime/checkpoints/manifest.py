@@ -51,13 +51,17 @@ class Part:
     file: str  # relative to the checkpoint's folder
     bytes: int
     sha256: str
-    rows: Mapping[str, int]  # by table; the dense parts have none
+    rows: Mapping[str, int]  # by table; only parts of the kind `rank` have any
+
+    @property
+    def kind(self) -> str:
+        """`dense`; `rank`, for rows; or `counters`, for the ids that wait for a row."""
+        return PurePosixPath(self.file).stem.partition("-")[0]
 
     @property
     def writer(self) -> int:
         """The rank that wrote it."""
-        kind, number, *_ = PurePosixPath(self.file).stem.split("-")
-        return int(number) if kind == "rank" else 0
+        return 0 if self.kind == "dense" else int(PurePosixPath(self.file).stem.split("-")[1])
 
     def check_size(self, folder: Path) -> None:
         path = folder / self.file

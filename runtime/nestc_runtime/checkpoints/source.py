@@ -76,13 +76,14 @@ class Source:
 
     def dense(self, kind: str) -> parts.Sections:
         folder, saved = self._checkpoint.folder, self._checkpoint.manifest.parts
-        read = (parts.read_part(folder, part, kind) for part in saved if not part.rows)
+        read = (parts.read_part(folder, part, kind) for part in saved if part.kind == "dense")
         return {owner: tensors for sections in read for owner, tensors in sections.items()}
 
     def counters(self) -> Iterator[tuple[str, dict[str, Tensor]]]:
-        """Every rank's counts of the ids that wait for a row, by table."""
+        """By table, counts of the ids that wait for a row, among which are all of this rank's."""
+        writers = set(map(self._model.shard.first_holder, self._tables.values()))
         for part in self._checkpoint.manifest.parts:
-            if not part.rows:
+            if part.kind == "counters" and (self._moved[-1] or part.writer in writers):
                 yield from parts.read_part(self._checkpoint.folder, part, parts.COUNTERS).items()
 
     def rows(self) -> Iterator[tuple[Table, Tensor, dict[str, Tensor]]]:
@@ -114,11 +115,11 @@ class Source:
                 parts.check_content(link.folder, part)
         if manifest.ranks != network.size:
             return list(self._tables)
-        return [name for part in share if part.rows for name in self._moved_from(link, part)]
+        return [name for part in share for name in self._moved_from(link, part)]
 
     def _moved_from(self, link: Checkpoint, part: Part) -> Iterator[str]:
-        shard = self._model.shard
-        for name, columns in parts.read_part(link.folder, part, parts.TABLES).items():
+        shard, kind = self._model.shard, parts.TABLES if part.rows else parts.COUNTERS
+        for name, columns in parts.read_part(link.folder, part, kind).items():
             if (table := self._tables.get(name)) and not (
                 shard.first_holder(table) == shard.rank and shard.holds(table, columns[parts.IDS])
             ):

@@ -17,10 +17,13 @@ from nestc_runtime.errors import NestWarning, StateError
 from tests.support.ranks import build, on_ranks
 from tests.support.resumable import PROGRAM, assert_same, everything, train
 
+ADMITTING = PROGRAM.replace("rows = ROWS,", "rows = dynamic, admit_after = 2,")
+"""Its checkpoints have parts of every kind."""
+
 
 @pytest.fixture(scope="module")
 def package():
-    return build(PROGRAM)
+    return build(ADMITTING)
 
 
 @pytest.fixture
@@ -128,7 +131,7 @@ def test_under_an_unchanged_placement_a_rank_opens_only_its_own_parts(
 
     def noting(opens):
         def noted(folder, part, *others):
-            local.writers |= {part.writer} if part.rows else set()
+            local.writers |= {part.writer} if part.kind != "dense" else set()
             return opens(folder, part, *others)
 
         return noted
@@ -145,10 +148,10 @@ def test_under_an_unchanged_placement_a_rank_opens_only_its_own_parts(
 
     for name in ("read_part", "check_content"):
         monkeypatch.setattr(parts, name, noting(getattr(parts, name)))
-    opened, states = zip(*on_ranks(build(PROGRAM, **settings), 4, body), strict=True)
+    opened, states = zip(*on_ranks(build(ADMITTING, **settings), 4, body), strict=True)
     assert list(opened) == writers
     monkeypatch.undo()
-    other = build(PROGRAM, shard="table" if "groups" in settings else "rows", groups=1)
+    other = build(ADMITTING, shard="table" if "groups" in settings else "rows", groups=1)
     for state in on_ranks(other, 4, lambda trainer: (trainer.load(tmp_path), everything(trainer))):
         assert_same(state[1], states[0])
 
