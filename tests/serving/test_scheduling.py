@@ -11,7 +11,7 @@ from nestc_runtime.serving.history import History
 from tests.support.rankers import LONGEST, sample
 from tests.support.servers import Gate, as_json, eventually, served
 
-ENTRY = 4096 + 100 * (2 * 2 * 8 * 4 + 2 * 8)  # bytes for 100 events: keys, values and ids
+ENTRY = 4096 + 128 * 2 * 2 * 8 * 4 + 100 * 2 * 8  # for 100 events: room for 128, and the ids
 
 
 def queued(client, count):
@@ -55,6 +55,22 @@ def test_a_ranking_that_comes_early_finishes_its_signals_work(ranker):
         assert ranker.check(answer.result(), sample(200)).cache == ("hit", 200)
         assert answer.result().parameters["late_tokens"] == 200
         assert client.metric("nestc_prefix_tokens_total") == 200
+
+
+def test_a_history_extended_in_place_leaves_a_shorter_ones_ranking_alone(ranker):
+    requests = [sample(40), sample(43), sample(40) | {"candidates": np.array([1])}, sample(41)]
+    with served(ranker, admit_all=True) as client, ThreadPoolExecutor() as pool:
+        client.infer(sample(40), "ann")
+        gate, answers = Gate(client.scheduler), [pool.submit(client.infer, sample(1))]
+        queued(client, 1)
+        for inputs in requests:
+            answers.append(pool.submit(client.infer, inputs, "ann"))
+            queued(client, len(answers))
+        gate.open()
+        found = [
+            ranker.check(x.result(), y).cache for x, y in zip(answers[1:], requests, strict=True)
+        ]
+    assert found == [("hit", 40), ("hit", 40), ("miss", 0), ("hit", 40)]
 
 
 @pytest.mark.parametrize("users", [1, 8])

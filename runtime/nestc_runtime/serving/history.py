@@ -11,6 +11,12 @@ from nestc_runtime.serving.samples import contents, lengths_of, only
 from nestc_runtime.spec import Pass, Spec
 
 _BOOKKEEPING_BYTES = 4096  # of the key and the Python objects around one user's tensors
+_PAGE = 32  # tokens
+
+
+def room_for(tokens: int) -> int:
+    """A prefix has some room to spare, so that a few new events need no copy of it."""
+    return (tokens // _PAGE + 1) * _PAGE
 
 
 @dataclass(frozen=True)
@@ -58,6 +64,6 @@ class Histories:
     def of(self, sample: Columns) -> History:
         values = contents(sample, self.needs.inputs)
         tokens = {x.block: int(lengths_of(sample, x.tokens)[0]) for x in self._prefixes}
-        size = sum(tokens[x.block] * x.token_bytes for x in self._prefixes)
+        size = sum(room_for(tokens[x.block]) * x.token_bytes for x in self._prefixes)
         size += sum(each.nbytes for each in values.values()) + _BOOKKEEPING_BYTES
         return History(only(sample, values), values, self._growing, tokens, size)

@@ -1,6 +1,7 @@
 """All the work that a server gives its model. One thread does it, a piece at a time."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +18,7 @@ from nestc_runtime.model.package import LoadedPackage
 from nestc_runtime.model.sharded import ShardedModel
 from nestc_runtime.sequences.past import Past
 from nestc_runtime.serving.cache import Pasts
-from nestc_runtime.serving.history import History
+from nestc_runtime.serving.history import History, room_for
 from nestc_runtime.serving.protocol import Array
 from nestc_runtime.serving.samples import joined, trimmed
 from nestc_runtime.serving.signature import LENGTHS
@@ -66,11 +67,14 @@ class Runner:
         for prefix in self.spec.prefixes:
             block, past = prefix.block, pasts.get(prefix.block)
             tokens, stop = history.tokens[block], stops[block]
+            room = room_for(tokens)
             with device.blocking():
                 if past is None:
-                    past = Past.empty(prefix, tokens, device.location)
-                elif past.capacity != tokens or past.location != device.location:
-                    past = past.copied(tokens, device.location)
+                    past = Past.empty(prefix, room, device.location)
+                elif past.capacity != room or past.location != device.location:
+                    past = past.copied(room, device.location)
+                else:  # rankings of the shorter history may share the memory, but not the length
+                    past = replace(past)
             if past.length < stop:
                 new = trimmed(history.sample, prefix.lists, past.length, tokens - stop)
                 new = with_derived(new, self.spec.passes[prefix.extend].derived)

@@ -36,17 +36,19 @@ class Timings:
         """Runs each pass on made-up samples, which also warms up its kernels."""
         self._spec = spec = runner.spec
         points: dict[str, list[tuple[float, float]]] = {"predict": [], RANK: [], "extend": []}
+        # A CPU is timed by its own work, so that a busy moment does not distort every estimate.
+        timed = partial(_time, time.perf_counter if runner.spills else time.thread_time)
         histories = Histories(spec)
         for sample in _probes(spec):
-            seconds = _time(partial(runner.predict, [sample]))
+            seconds = timed(partial(runner.predict, [sample]))
             points["predict"].append((_work(spec.predict.costs, sample), seconds))
             if cached and sample.samples == 1:
                 history = histories.of(sample)
                 extend = partial(runner.extend, history, {}, history.tokens)
-                points["extend"].append((self._work_left(history, {}), _time(extend)))
+                points["extend"].append((self._work_left(history, {}), timed(extend)))
                 rank = partial(runner.rank, [sample], [extend()])
-                points[RANK].append((_work(spec.passes[RANK].costs, sample), _time(rank)))
-            if seconds > _LONG_ENOUGH and len(points["predict"]) > 1:
+                points[RANK].append((_work(spec.passes[RANK].costs, sample), timed(rank)))
+            if seconds > max(_LONG_ENOUGH, 2 * points["predict"][0][1]):
                 break
         self._lines = {name: _fit(found) for name, found in points.items() if found}
 
@@ -113,13 +115,13 @@ def _fit(points: Sequence[tuple[float, float]]) -> _Line:
     return _Line(quick / 2, quick / 2 / max(large, 1.0))
 
 
-def _time(work: Callable[[], object]) -> float:
+def _time(clock: Callable[[], float], work: Callable[[], object]) -> float:
     """The least of a few runs, since the first compiles and any may be interrupted."""
     least = math.inf
     for _ in range(3):
-        start = time.perf_counter()
+        start = clock()
         work()
-        least = min(least, time.perf_counter() - start)
+        least = min(least, clock() - start)
     return least
 
 

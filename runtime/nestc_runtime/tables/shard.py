@@ -82,7 +82,9 @@ class Shard:
 
     def weights_of(self, group: int, rows: Ints) -> Tensor:
         """Copies of some of this rank's rows, on the host."""
-        return self._copies(group, rows)[0].weights
+        copies = empty_rows(self._groups[group], len(rows))
+        self.read(group, rows, copies, np.arange(len(rows)), self.steps)
+        return copies.weights
 
     def columns(self, table: Table) -> dict[str, Tensor]:
         """What `dump` gives for each row, as tensors of no rows."""
