@@ -38,7 +38,7 @@ def test_a_miss_a_hit_and_an_extension_in_json_and_binary(ranker_of, kind, timed
 def test_a_used_prefix_spills_and_is_reloaded_once(ranker_of, kind, timed):
     ranker = ranker_of(kind, timed, longest=24)
     short, longer = sample(18, timed=timed), sample(21, timed=timed)
-    with served(ranker, device="virtual", admit_all=True) as client:
+    with served(ranker, device="virtual", admit_all=True, queue=600, lifetime=600) as client:
 
         def ask(inputs, spills, binary=True):
             answer = ranker.check(client.infer(inputs, "ann", binary), inputs)
