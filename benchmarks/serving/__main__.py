@@ -194,6 +194,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         benchmark = Benchmark(Path(folder), options.events, options.scale)
         asyncio.run(benchmark.run())
+    gc.unfreeze()
     benchmark.write(options.out)
     print(json.dumps(benchmark.figures, indent=1))
 

@@ -45,6 +45,7 @@ def main(settings: Settings, package: Path, module_folders: Sequence[str]) -> in
         _log.error("error: %s", error)
         return 1
     finally:
+        gc.unfreeze()  # or libraries report their frozen objects as leaks
         shutil.rmtree(package.parent, ignore_errors=True)
     return 0
 
