@@ -116,6 +116,14 @@ def test_json_holds_no_nan(capsys):
     assert capsys.readouterr().out == wanted
 
 
+def test_compile_suggests_stochastic_rounding_for_bf16(nestc, tmp_path):
+    text = "pipeline p; input k : id; table t (9, 2, dtype = bf16, rounding = R); loss mse(t[k], 0)"
+    for rounding in ("nearest", "stochastic"):
+        (tmp_path / "p.nest").write_text(text.replace("R", rounding))
+        suggested = "consider `rounding = stochastic`" in nestc("compile p.nest -o out").out
+        assert suggested == (rounding == "nearest")
+
+
 def test_compile_says_what_a_prefix_depends_on_or_which_line_prevents_it(nestc, tmp_path):
     (tmp_path / "r.nest").write_text(rankers.program())
     assert "state: its prefix depends on history, actions," in nestc("compile r.nest -o out").out

@@ -4,8 +4,6 @@ import math
 
 import torch
 
-from nestc_runtime.dense.randomness import random_words
-
 
 def sgd(weights, state, gradient, lr, step):
     weights -= lr * gradient
@@ -40,7 +38,8 @@ def stochastically_rounded(values, dtype, keys):
     """Away from zero where the part that is lost and a draw from 0 to 1 add up to a whole step."""
     kept, least = {torch.bfloat16: (7, -126), torch.float16: (10, -14)}[dtype]
     step = 2.0 ** ((values.frexp().exponent - 1).clamp(min=least) - kept).double()
-    draws = (random_words(keys, values.shape[1]).long() % 2**32 >> 9 + kept) / 2 ** (23 - kept)
+    words = ((keys[:, None] >> 32) + keys[:, None] * torch.arange(values.shape[1])) % 2**32
+    draws = (words >> 9 + kept) / 2 ** (23 - kept)
     rounded = (values.sign() * step * (values.abs() / step + draws).floor()).float()
     return values.where(values.abs() > torch.finfo(dtype).max, rounded)
 

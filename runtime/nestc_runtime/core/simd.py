@@ -173,19 +173,15 @@ def dither(
 def _random_words(
     builder: ir.IRBuilder, key: ir.Value, column: ir.Value, ints: ir.VectorType
 ) -> ir.Value:
-    """As `dense.randomness.random_words`, from that column on."""
+    """The key's upper half plus its lower half times each column, from that one on."""
 
     def lanes(word: ir.Value) -> ir.Value:
         one = builder.insert_element(ints(None), word, _INT(0))
         return builder.shuffle_vector(one, one, ints(None))
 
     start = builder.trunc(builder.lshr(key, key.type(32)), _INT)
-    stride = builder.or_(builder.trunc(key, _INT), _INT(1))
     columns = builder.add(lanes(column), ints(list(range(ints.count))))
-    words = builder.add(builder.mul(lanes(stride), columns), lanes(start))
-    for shift, multiplier in ((16, 0x85EBCA6B - 2**32), (13, 0xC2B2AE35 - 2**32)):
-        words = builder.mul(builder.xor(words, builder.lshr(words, ints(shift))), ints(multiplier))
-    return words
+    return builder.add(builder.mul(lanes(builder.trunc(key, _INT)), columns), lanes(start))
 
 
 def _holds_floats(array: types.Type) -> bool:

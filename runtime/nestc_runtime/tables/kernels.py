@@ -62,7 +62,8 @@ class GroupKernels(Protocol):
         """Applies the optimizer to `rows[index[i]]`, whose gradient is `scale[0]` times sum i.
 
         An entry whose `index[i]` is negative is skipped, and its list may hold anything.
-        `step` counts from 1. With stochastic rounding, each entry has a key: a weight's column
-        picks a word of that key's `random_words`, whose top bits are added below the last bit
-        that the table keeps, and the sum is cut off there.
+        `step` counts from 1. With stochastic rounding, each entry has a random key. A weight's
+        draw is the top bits of the key's upper half plus its lower half times the column, in 32
+        bits, so draws are uniform and pairwise independent. It is added below the last bit that
+        the table keeps, and the sum is cut off there.
         """

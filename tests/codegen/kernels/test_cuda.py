@@ -41,6 +41,7 @@ def target(request):
 @pytest.fixture(scope="module")
 def kernels(target, tmp_path_factory):
     groups = [group(optimizer, WIDTHS[target]) for optimizer in OPTIONS]
+    groups.append(group("adagrad", WIDTHS[target], HALVES[target], "stochastic", l2=0.5))
     groups = with_every_width(*groups, group("sgd", WIDTHS[target], HALVES[target]))
     fused = dict(share_of(target, FUSED.items()))
     return compile_all(
