@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from nestc.prover import Counterexample
+from nestc.prover import Counterexample, Obligation
 from nestc.prover.order import IssueOrder
 from nestc_runtime.plan import Kind, format_plan
 from tests.prover.mutation.mutator import Mutant, mutants
@@ -43,7 +43,17 @@ def _is_dense_again_after_the_window(plan, counterexample):
     )
 
 
+def _updates_only_a_cache(plan, counterexample):
+    is_early = counterexample.obligation is Obligation.YIELD
+    return (
+        is_early
+        and counterexample.events[0].operation.kind is Kind.UPDATE
+        and not plan.tables.resident
+    )
+
+
 EXCUSES = {
+    "an update before the last yield that changes only a cache": _updates_only_a_cache,
     "a doubled dense pass whose gradients nothing reads": _is_dense_again_after_the_window,
     "a doubled operation that writes the same values again": _is_harmlessly_doubled,
     "`rows.0` is taken to read a key that `early` has sent": _key_goes_early,
