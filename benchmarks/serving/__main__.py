@@ -67,6 +67,32 @@ class Benchmark:
         async with self._server(*budget, "--cache", str(OVERLOAD_CACHE)) as (client, process):
             self.figures["overload"] = await self._overload(client, process, rates[FEW] or 1)
 
+    async def count_work(self) -> None:
+        """The server's CPU time for each visit, with one at a time. It needs no idle machine."""
+        self._time_predict()
+        async with self._server("--no-cache") as (client, server):
+            work = {FULL: await self._cpu_ms(client, server, 0.0, signals=False)}
+        async with self._server("--admit", "all", "--budget", f"{BUDGET * work[FULL]:f}ms") as pair:
+            for case, (returning, signals, *_) in list(CASES.items())[1:]:
+                work[case] = await self._cpu_ms(*pair, returning, signals)
+            work["a miss"] = await self._cpu_ms(*pair, 0.0, signals=False)
+            work["a returning user"] = await self._cpu_ms(*pair, 1.0, signals=False)
+        self.figures["cpu_ms"] = work
+
+    async def _cpu_ms(
+        self, client: Client, server: psutil.Process, returning: float, signals: bool
+    ) -> float:
+        users, visits = Users(self._length, returning, 0), self._count(200)
+        await users.warm_up(client)
+        start = sum(server.cpu_times()[:2])
+        for _ in range(visits):
+            visit = users.next()
+            if signals:
+                await client.signal(visit)
+            await client.rank(visit)
+            users.recent.append(visit)
+        return 1000 * (sum(server.cpu_times()[:2]) - start) / visits
+
     def _time_predict(self) -> float:
         """Saves the weights too. Times do not depend on them, so they are not trained."""
         import torch
@@ -188,14 +214,16 @@ def main() -> None:
     parser.add_argument("out", type=Path, help="the folder for the figures and the plot")
     parser.add_argument("--events", type=int, default=1024)
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies each trial's length")
+    parser.add_argument("--work", action="store_true", help="only measure CPU time for each visit")
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)
     os.sched_setaffinity(0, {LOAD_CORE})
     with tempfile.TemporaryDirectory() as folder:
         benchmark = Benchmark(Path(folder), options.events, options.scale)
-        asyncio.run(benchmark.run())
+        asyncio.run(benchmark.count_work() if options.work else benchmark.run())
     gc.unfreeze()
-    benchmark.write(options.out)
+    if not options.work:
+        benchmark.write(options.out)
     print(json.dumps(benchmark.figures, indent=1))
 
 

@@ -50,6 +50,12 @@ class Users:
             key, events = next(_keys), self._events(self._length)
         return Visit(key, events, random.integers(ITEMS, size=CANDIDATES))
 
+    async def warm_up(self, client: "Client") -> None:
+        """So that there are users to return from the start."""
+        for _ in range(round(RECENT_USERS * self._returning)):
+            await client.rank(visit := self.next(may_return=False))
+            self.recent.append(visit)
+
     def _events(self, count: int) -> np.ndarray:
         return self._random.integers([[ITEMS], [2]], size=(2, count))
 
@@ -101,9 +107,7 @@ async def run_trial(
     """A request that fails is held until it is late."""
     loop, trial = asyncio.get_running_loop(), Trial(traffic.length, rate)
     users, lead = Users(traffic.length, traffic.returning, seed), traffic.lead or 0.0
-    for _ in range(round(RECENT_USERS * traffic.returning)):
-        await client.rank(visit := users.next(may_return=False))
-        users.recent.append(visit)
+    await users.warm_up(client)
 
     async def serve_visit(query: int, due: float) -> None:
         visit = users.next()
