@@ -46,8 +46,8 @@ class Input:
 
     def kept(self, lengths: _Lengths) -> _Lengths:
         """How many values are kept of lists of these lengths, in an array or a tensor."""
-        stride = self.stride or 1
-        return cast(_Lengths, lengths + (self.size - lengths).clip(max=0) // stride * stride)
+        stride, excess = self.stride or 1, cast(Any, lengths - self.size).clip(min=0)
+        return cast(_Lengths, lengths + -excess // stride * stride)
 
 
 @dataclass(frozen=True)

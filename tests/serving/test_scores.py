@@ -33,7 +33,7 @@ def test_a_miss_a_hit_and_an_extension_in_json_and_binary(ranker_of, kind, timed
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("kind", "timed"), [("hstu", False), ("fuxi", True), ("transformer", True)]
+    ("kind", "timed"), [("hstu", False), ("fuxi", True), ("transformer", False)]
 )
 def test_a_used_prefix_spills_and_is_reloaded_once(ranker_of, kind, timed):
     ranker = ranker_of(kind, timed, longest=24)

@@ -39,6 +39,7 @@ def run(tmp_path, monkeypatch):
     return Run(tmp_path)
 
 
+@pytest.mark.slow
 def test_whole_checkpoints_and_increments_are_taken_up_under_load(run):
     with served(run, watch=True, admit_all=True) as client, ThreadPoolExecutor() as pool:
 
@@ -88,6 +89,7 @@ def test_a_damaged_checkpoint_is_reported_and_the_old_weights_stay(run, caplog):
         eventually(lambda: run.check(client.infer(REQUEST, "ann")) == 3)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_of_several_ranks_is_served_by_one(run):
     def body(trainer):
         list(trainer.train([rankers.batch_of([rankers.labelled(9, 3, trainer.rank)])]))

@@ -132,7 +132,8 @@ class _Launcher:
         tiles = torch.stack([torch.zeros_like(firsts), torch.full_like(firsts, count), firsts], 1)
         scale = dim**-0.5 if attention.kind == "softmax" else 1 / attention.longest
         own_times, past_times = ([] if x is None else [x] for x in (times, past.times))
-        of_past = past.keys_values[layer], *past_times, past.length, past.capacity, int(causal)
+        of_past: list[Tensor | float] = [past.keys_values[layer], *past_times]
+        of_past += [past.length, past.capacity, int(causal)]
         out = qkv.new_empty(count, attention.channels * heads * dim)
         self.kernels.after_past([tiles, qkv, *attention.biases, *own_times, scale, *of_past], out)
         return out
