@@ -62,7 +62,8 @@ def call_module(
 
     result = run(module, arguments)
     if module.training and module not in _tested and samples_in(arguments[0]):
-        if fault := find_fault(module, statement, arguments, run):
+        uncompiled = torch.compiler.disable(find_fault)  # a decorator would slow the import
+        if fault := uncompiled(module, statement, arguments, run):
             raise _error(statement, *fault) from fault.cause
         _tested.add(module)
     return result

@@ -111,6 +111,20 @@ def test_a_sound_module_may_start_at_zero_and_is_left_so_though_it_cannot_be_cop
     torch.testing.assert_close(module.state_dict(), before, rtol=0, atol=0)
 
 
+@pytest.mark.slow
+def test_a_compiled_graph_leaves_the_test_of_its_module_uncompiled():
+    module, graphs = load_module(0, "top", f"{OURS}:Hidden", {"habit": "standardizes"}), []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    compiled = torch.compile(lambda x: call_module(module, "top", [x], out=4), backend=backend)
+    with pytest.raises(ModuleError, match="mixes samples"):
+        compiled(torch.eye(4))
+    assert 0 < len(graphs) < 5
+
+
 def test_a_deep_module_with_many_relus_is_not_refused_for_its_rounding():
     keywords = {"d_model": 64, "nhead": 4, "dim_feedforward": 512, "dropout": 0.0}
     module = load_module(0, "top", f"{OURS}:OverFields", keywords)
