@@ -8,7 +8,7 @@ from nestc.prover.order import IssueOrder
 from nestc_runtime.plan import Kind, format_plan
 from tests.prover.mutation.mutator import Mutant, mutants
 from tests.prover.mutation.trials import Bench, Outcome
-from tests.support.plans import evicts, refutation
+from tests.support.plans import STUDIED, evicts, refutation
 
 _ADDS_OR_CONSUMES = (Kind.DENSE, Kind.NORM, Kind.UPDATE, Kind.STEP, Kind.YIELD)
 
@@ -52,6 +52,16 @@ def _updates_only_a_cache(plan, counterexample):
     )
 
 
+def _has_no_cached_table(form):
+    """Its plan must still serve tables for which the device turns out to have no room."""
+    return all(STUDIED[form].get(f"{table}.store") == "auto" for table in "ab")
+
+
+def _concerns_the_cache(counterexample):
+    copies = any(event.operation.kind.copies_rows for event in counterexample.events)
+    return copies or counterexample.obligation is Obligation.FRESHNESS
+
+
 EXCUSES = {
     "an update before the last yield that changes only a cache": _updates_only_a_cache,
     "a doubled dense pass whose gradients nothing reads": _is_dense_again_after_the_window,
@@ -78,6 +88,8 @@ class Trial:
     @property
     def excuse(self) -> str | None:
         """Why the prover may refuse this plan, although its counterexample did no harm."""
+        if _has_no_cached_table(self.mutant.form) and _concerns_the_cache(self.counterexample):
+            return "a fault in the cache, which a program of resident tables does not use"
         fits = (
             e for e, applies in EXCUSES.items() if applies(self.mutant.plan, self.counterexample)
         )
