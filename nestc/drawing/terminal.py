@@ -21,6 +21,7 @@ _EXPOSED = {
     Category.LOOKUP: ("L", "yellow"),
     Category.UPDATE: ("U", "cyan"),
     Category.WAITING: ("W", "magenta"),
+    Category.LOADER: ("D", "green"),
 }
 _EVENT = "bold color(231) on color(160)"
 _GUTTER = 11

@@ -111,3 +111,18 @@ def test_another_file_is_not_taken_for_a_trace(tmp_path, text):
     (tmp_path / "other.json").write_text(text)
     with pytest.raises(NestError, match="not a trace that nestc wrote"):
         read_trace(tmp_path / "other.json")
+
+
+def test_time_spent_on_the_next_batch_is_the_loaders():
+    plan = parse_plan("read[t] on host\ndense.0[t] on compute")
+    read, dense = plan.of_kind(Kind.READ, Kind.DENSE)
+    spans = [
+        span
+        for batch, start in enumerate((0, 10))
+        for span in (
+            Span(0, read, batch, start, start + 10),
+            Span(0, dense, batch, start + 10, start + 13),
+        )
+    ]
+    found = breakdown(Timeline(plan, tuple(spans))).to_json()
+    assert (found["loader_ms"], found["dense_ms"], found["other_ms"]) == (7, 3, 0)

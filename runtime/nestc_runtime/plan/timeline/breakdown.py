@@ -6,7 +6,7 @@ from enum import StrEnum
 from itertools import pairwise
 from typing import Self
 
-from nestc_runtime.plan import Operation, Work
+from nestc_runtime.plan import Kind, Operation, Work
 from nestc_runtime.plan.timeline.model import Span, Timeline
 
 
@@ -18,7 +18,8 @@ class Category(StrEnum):
     EXCHANGE = "exposed_exchange"
     WAITING = "waiting_for_ranks"
     UPDATE = "exposed_update"
-    OTHER = "other"  # the user's iterator and loop, and handing work from stream to stream
+    LOADER = "loader"
+    OTHER = "other"  # the user's loop, and handing work from stream to stream
 
 
 _WARM_UP_STEPS = 5
@@ -86,6 +87,8 @@ def exposures(timeline: Timeline) -> Iterator[Exposure]:
 
 
 def category_of(operation: Operation) -> Category:
+    if operation.kind is Kind.READ:
+        return Category.LOADER
     return _CATEGORIES[operation.kind.record.work]
 
 
