@@ -5,6 +5,7 @@ export needs no numba, and code that only reads data does not wait for torch.
 """
 
 import pkgutil
+import sys
 from typing import Any
 
 NAMES = {
@@ -13,6 +14,7 @@ NAMES = {
     "DropoutBase": "torch.nn.modules.dropout:_DropoutNd",
     "abort_process_group": "torch.distributed.distributed_c10d:_abort_process_group",
     "default_store": "torch.distributed.distributed_c10d:_get_default_store",
+    "disable_dynamo": "torch._compile:_disable_dynamo",
     "foreach_add_": "torch:_foreach_add_",
     "foreach_copy_": "torch:_foreach_copy_",
     "function_modes": "torch.overrides:_get_current_function_mode_stack",
@@ -42,6 +44,15 @@ def __getattr__(name: str) -> Any:
 def all_gather_into(group: Any, whole: object, own: object, options: object) -> Any:
     """What `dist.all_gather_into_tensor` launches, but also on a group that torch did not make."""
     return group._allgather_base(whole, own, options)
+
+
+def is_dynamo_imported() -> bool:
+    return "torch._dynamo" in sys.modules
+
+
+def is_profiling() -> bool:
+    """Whether torch's profiler is recording. Torch must have been imported."""
+    return bool(sys.modules["torch.autograd.profiler"]._is_profiler_enabled)
 
 
 def wrap_tensor_patching(interpreter: Any, wrap: Any) -> None:

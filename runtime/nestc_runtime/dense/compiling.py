@@ -1,11 +1,10 @@
 """Keeps `torch.compile` out of what launches a package's kernels, or loops over tiles."""
 
 import functools
-import sys
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
-from torch._compile import _disable_dynamo
+from nestc_runtime.core.internals import disable_dynamo, is_dynamo_imported
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -13,10 +12,10 @@ Result = TypeVar("Result")
 
 def uncompiled(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
     """As `torch.compiler.disable`, which would spend a second on importing the compiler."""
-    disabled: Callable[Parameters, Result] = _disable_dynamo(function)
+    disabled: Callable[Parameters, Result] = disable_dynamo(function)
 
     @functools.wraps(function)
     def run(*arguments: Parameters.args, **keywords: Parameters.kwargs) -> Result:
-        return (disabled if "torch._dynamo" in sys.modules else function)(*arguments, **keywords)
+        return (disabled if is_dynamo_imported() else function)(*arguments, **keywords)
 
     return run

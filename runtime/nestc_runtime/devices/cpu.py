@@ -3,6 +3,7 @@
 import threading
 from queue import SimpleQueue
 
+from nestc_runtime.core.internals import is_profiling
 from nestc_runtime.devices.base import Device, Event, Work
 
 
@@ -22,11 +23,15 @@ class ThreadStream:
         self.run(event.synchronize)
 
     def run(self, work: Work) -> None:
-        self._queue.put(work)
+        if is_profiling():  # torch's profiler sees only the thread that started it
+            self.record().synchronize()
+            work()
+        else:
+            self._queue.put(work)
 
     def record(self) -> ThreadEvent:
         event = ThreadEvent()
-        self.run(event.set)
+        self._queue.put(event.set)
         return event
 
     def close(self) -> None:

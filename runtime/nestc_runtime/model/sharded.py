@@ -16,6 +16,7 @@ from nestc_runtime.batches.snapshots import snapshot
 from nestc_runtime.core.indexing.host import HOST
 from nestc_runtime.core.tensors import map_tensors
 from nestc_runtime.dense.graph import run_pass
+from nestc_runtime.dense.profiling import naming_statements
 from nestc_runtime.dense.whole_batch import looked_up
 from nestc_runtime.devices import Device
 from nestc_runtime.distributed.groups import finishes_in_grace, is_unwinding, never_free
@@ -95,7 +96,8 @@ class ShardedModel:
         with self.device.blocking(), torch.no_grad():
             location, attention = self.device.location, self.package.attention
             inputs = looked_up(columns, needs, self.lookup, location, attention)
-            results: Mapping[str, Any] = run_pass(self.dense.graph, name, inputs, *more)
+            with naming_statements(self.dense.graph):
+                results: Mapping[str, Any] = run_pass(self.dense.graph, name, inputs, *more)
             results = map_tensors(Tensor.cpu, results)
         outputs = () if name in ("train", "evaluate") else self.spec.outputs
         return with_top_k(results, outputs, self.shard, self.network) if outputs else results

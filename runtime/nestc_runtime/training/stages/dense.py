@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from nestc_runtime.core.tensors import map_tensors
 from nestc_runtime.dense.graph import MicroBatch, run_pass
 from nestc_runtime.dense.modules import retest_if_due
 from nestc_runtime.dense.precision import allowing_tf32
+from nestc_runtime.dense.profiling import naming_statements
 from nestc_runtime.fused.fusion import Fusion
 from nestc_runtime.fused.lookups import Lookups
 from nestc_runtime.model.dense import DenseModel
@@ -80,8 +82,10 @@ def _run_pass(
 ) -> None:
     setup = task.setup
     tf32 = setup.training and setup.spec.tf32
+    is_compiled = setup.training and setup.spec.compile  # then no statement runs by itself
+    naming = nullcontext() if is_compiled else naming_statements(weights.graph)
     try:
-        with torch.set_grad_enabled(setup.training), allowing_tf32(tf32):
+        with torch.set_grad_enabled(setup.training), allowing_tf32(tf32), naming:
             if not setup.training:
                 inputs = _micro_batch(task, part, lookups.everything(), weights, own)
                 values = map_tensors(Tensor.cpu, run_pass(weights.graph, setup.pass_name, inputs))
