@@ -86,7 +86,8 @@ _WIDTH = whole(1, limits.WIDTH)
 _COLUMN, _BOUND = whole(0, limits.WIDTH), or_unset(NUMBER, "none")
 _EXACT_NUMBER = Kind(NUMBER.description, NUMBER.accepts)  # a whole one stays whole
 _EPS = Option("eps", POSITIVE, 1e-5)
-_WEIGHT = Option("weight", NON_NEGATIVE, 1.0)
+_PER_SAMPLE = "`weight` scales the whole loss; `sample_weight` gives each sample its own"
+_WEIGHT = Option("weight", NON_NEGATIVE, 1.0, instead=_PER_SAMPLE)
 MIXES = (
     "it mixes samples, so its result would depend on how a batch is split over ranks and "
     "micro-batches; `group = n` makes it work on runs of n consecutive samples, never split"

@@ -33,6 +33,7 @@ class Option:
     help: str | None = None  # why it is required, or fixed
     fixed: bool = False  # only the default is supported, so the checked program leaves it out
     quiet: bool = False  # left out at its default, as it is in checkpoints from before it existed
+    instead: str | None = None  # what to write for a value that is not a constant
 
 
 def as_number(value: Constant) -> int | float | None:

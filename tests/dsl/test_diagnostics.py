@@ -108,6 +108,7 @@ CASES = {
         *graph("module('a:C', counts, out = 1, per = tokn)"),
         *graph("module('a:C', counts, out = 1, mask = label)"),
         "loss bce(label, label, weight = -1)",
+        "loss bce(label, label, weight = 1 + label)",
     ],
     "shapes": [
         *graph("counts + items[user]", "dot(counts, items[user])", "fm(counts, counts, label)"),

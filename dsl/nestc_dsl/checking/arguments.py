@@ -119,7 +119,10 @@ def _read(option: Option, written: Expression, constants: Constants) -> Constant
     if isinstance(written, Name) and not written.bounds and _is_word(written, option, constants):
         value = written.text
     else:
-        value = constants.fold(written)
+        try:
+            value = constants.fold(written)
+        except ProgramError as error:
+            raise ProgramError(error.cause, error.span, error.help or option.instead) from None
     if not kind.accepts(value):
         help = did_you_mean(value, kind.words) if isinstance(value, str) else None
         cause = (
