@@ -70,6 +70,7 @@ class Operation:
     is_random: bool = False
     mixes_tokens: bool = False  # a token's result may depend on others, unless `over = width`
     mixes_samples: bool = False  # then it has the option `group`
+    best: Literal["max", "min", "one"] | None = None  # of a metric's values; if None, users say
 
     @property
     def spelling(self) -> str:
@@ -283,17 +284,21 @@ _ALL = (
             optional=("exclude",),
             broadcasts=False,
             scores_table=True,
+            best="max",
         )
         for op in ("hit_rate", "ndcg")
     ),
-    _binary_metric("auc", target="binary", keywords=(Keyword("by", "id"), *_PER_TERM)),
-    *map(_binary_metric, ("logloss", "ne", "calibration")),
+    _binary_metric("auc", target="binary", keywords=(Keyword("by", "id"), *_PER_TERM), best="max"),
+    _binary_metric("logloss", best="min"),
+    _binary_metric("ne", best="min"),
+    _binary_metric("calibration", best="one"),
     _metric(
         "mse_metric",
         ("prediction", "target"),
         shapes.against_target,
         written="mse",
         fills_target=True,
+        best="min",
     ),
     _metric("average_metric", _X, shapes.average, written="average"),
     # Its node has options["table"], and that table's "dim" and "rows".

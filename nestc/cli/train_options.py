@@ -24,7 +24,6 @@ _NEEDS = {
     "data": ("new_only",),
     "keep_best": ("patience",),
 }
-_BEST_OF: Mapping[str, Best] = {"logloss": "min", "ne": "min", "mse": "min", "calibration": "one"}
 
 
 def _in(panel: str, help: str, *names: str, **settings: Any) -> Any:
@@ -125,6 +124,7 @@ def period(name: str, text: str | None) -> tuple[int | None, float | None]:
 def best_metric(text: str, program: "Program") -> tuple[str, Best]:
     """The metric that `--keep-best` names, and which of its values are the best."""
     from nestc_dsl.errors import nearest
+    from nestc_dsl.operations import OPERATIONS
 
     kinds = {metric.name: metric.node.op for metric in program.metrics}
     direction, _, name = text.rpartition(":")
@@ -133,10 +133,10 @@ def best_metric(text: str, program: "Program") -> tuple[str, Best]:
     if name not in kinds:
         hint = nearest(name, kinds) or "add a line `metric NAME = auc(...)`"
         raise _wrong("keep_best", f"the program has no metric `{name}`; {hint}")
-    if not direction and kinds[name] == "average":
+    best = cast(Best, direction) or OPERATIONS[kinds[name]].best
+    if best is None:
         show_note(f"the lowest `{name}` is taken to be the best; if not, say max:{name}")
-        direction = "min"
-    return name, cast(Best, direction) or _BEST_OF.get(kinds[name], "max")
+    return name, best or "min"
 
 
 def _flag(name: str) -> str:
