@@ -3,6 +3,7 @@
 import difflib
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 from nestc_runtime.batches.columns import Columns
 from nestc_runtime.batches.derived import with_derived
 from nestc_runtime.batches.snapshots import Array, Snapshot
-from nestc_runtime.core.arrays import Floats, starts_of
+from nestc_runtime.core.arrays import Floats, Ints, starts_of
 from nestc_runtime.core.hashing import bucket
 from nestc_runtime.core.indexing.backend import TORCH, IndexBackend, index_kernel
 from nestc_runtime.core.jagged import Jagged, cumulative
@@ -129,16 +130,17 @@ def _lists(declared: Input, value: _Value) -> tuple[Jagged, int]:
     """The lists, and the length of the longest."""
     name = declared.name
     if declared.kind == "id":
-        values = _integers(name, _single_ids(name, value))
-        return Jagged(values, torch.arange(len(values) + 1)), 1
+        values = _ids(name, _single_ids(name, value))
+        return Jagged(values, torch.arange(values.numel() + 1)), 1
     if declared.padding is not None and not isinstance(value, tuple) and value.ndim == 2:
         value = value.reshape(-1), np.full(len(value), value.shape[1])
     if not (isinstance(value, tuple) and len(value) == 2):
         items = "ids" if declared.kind == "ids" else "floats"
         raise BatchError(f"input `{name}` is a list of {items}, so it must be (values, lengths)")
     given = value[0] if declared.kind == "ids" else _floats(declared, value[0]).view(np.int32)
-    values, lengths = _integers(name, given), _integers(name, value[1]).numpy()
-    count, starts, longest = len(values), starts_of(lengths), lengths.view(np.uint64).max(initial=0)
+    values, lengths = _ids(name, given), _integers(name, value[1])
+    count, starts = values.numel(), starts_of(lengths)
+    longest = lengths.view(np.uint64).max(initial=0)
     if longest > count:
         raise BatchError(f"input `{name}` has lengths outside 0 to its {count} values")
     if starts[-1] != count:
@@ -163,13 +165,19 @@ def _single_ids(name: str, value: _Value) -> _Value:
     return values
 
 
-def _integers(name: str, value: _Value) -> Tensor:
-    array = _shaped(name, value, 1)
-    if isinstance(array, Tensor):
-        return array.flatten().long()
+def _ids(name: str, value: _Value) -> Tensor:
+    if not isinstance(value, Tensor):
+        return torch.from_numpy(_integers(name, value))
+    if value.ndim == 1 and value.dtype is torch.int64:
+        return value
+    return cast(Tensor, _shaped(name, value, 1)).flatten().long()
+
+
+def _integers(name: str, value: _Value) -> Ints:
+    array = np.asarray(_shaped(name, value, 1))
     if array.dtype.kind == "f" and array.size:
         raise BatchError(f"input `{name}` must be integers, not {array.dtype}")
-    return torch.from_numpy(array.ravel().astype(np.int64, copy=False))
+    return array.ravel().astype(np.int64, copy=False)
 
 
 def _shaped(name: str, value: _Value, width: int) -> Array:

@@ -1,9 +1,10 @@
 """One rank's samples, as the program's inputs."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -28,6 +29,8 @@ class Columns:
 
     def to(self, backend: IndexBackend) -> Self:
         """The ids that are on the host travel in one copy."""
+        if backend is self.backend and not self.drawn:
+            return self
         ids = [*(lists.values for lists in self.lists.values()), *self.drawn.values()]
         moved = iter(backend.upload(ids))
         lists = {name: Jagged(next(moved), each.starts) for name, each in self.lists.items()}
@@ -45,6 +48,14 @@ class Columns:
         """Those of an input's `view`, with no work on its ids."""
         lengths = self.lists[ids.input].lengths - (ids.drop_first + ids.drop_last)
         return lengths.clamp_(0, 1 if ids.last else None)
+
+    def all_lengths(self, inputs: Sequence[str]) -> Tensor:
+        """`[inputs, samples]`."""
+        lengths = np.empty((len(inputs), self.samples), np.int64)
+        for name, own in zip(inputs, lengths, strict=True):
+            starts = self.lists[name].starts.numpy()
+            np.subtract(starts[1:], starts[:-1], out=own)
+        return torch.from_numpy(lengths)
 
     def classes(self, ids: Ids) -> Tensor:
         """Ids that the dense graph reads as numbers. The last of an empty list reads as 0."""

@@ -12,7 +12,7 @@ Floats = NDArray[np.float32]
 def starts_of(lengths: Ints) -> Ints:
     """Where each of these lengths begins when they are laid end to end, and then where all end."""
     starts = np.zeros(len(lengths) + 1, np.int64)
-    np.cumsum(lengths, out=starts[1:])
+    np.add.accumulate(lengths, out=starts[1:], dtype=np.int64)
     return starts
 
 

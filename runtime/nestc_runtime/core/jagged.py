@@ -34,7 +34,7 @@ class Jagged(NamedTuple):
     @property
     def size(self) -> int:
         """The number of lists."""
-        return len(self.starts) - 1
+        return self.starts.numel() - 1
 
     @property
     def lengths(self) -> Tensor:

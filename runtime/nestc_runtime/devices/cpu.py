@@ -7,9 +7,17 @@ from nestc_runtime.core.internals import is_profiling
 from nestc_runtime.devices.base import Device, Event, Work
 
 
-class ThreadEvent(threading.Event):
+class ThreadEvent:
+    """A lock that is held until the event passes. It costs a fraction of a `threading.Event`."""
+
+    def __init__(self) -> None:
+        self._pending = threading.Lock()
+        self._pending.acquire()
+        self.set = self._pending.release
+
     def synchronize(self) -> None:
-        self.wait()
+        with self._pending:
+            pass
 
 
 class ThreadStream:

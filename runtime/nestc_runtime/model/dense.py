@@ -57,7 +57,7 @@ class SumsShape:
         return sum(self._sizes)
 
     def view(self, vector: Tensor) -> Sums:
-        return Sums(vector, *vector.split(self._sizes))
+        return Sums(vector, *vector.split_with_sizes(self._sizes))
 
     @property
     def _sizes(self) -> list[int]:
@@ -205,4 +205,4 @@ class _Backup:
 
 
 def _cut(vector: Tensor, sizes: list[int]) -> Sequence[Tensor]:
-    return vector.split(sizes) if sizes else ()
+    return vector.split_with_sizes(sizes) if sizes else ()

@@ -44,7 +44,7 @@ def bags_of(
     runs = [(x, columns.view(x.ids)) for columns in micro_batches for x in lookups]
     pooled = [lists.starts for lookup, lists in runs if lookup.pooled]
     described = [
-        (len(lists.values), lists.size, lookup.pooled, *placement.keying(lookup.table))
+        (lists.values.numel(), lists.size, lookup.pooled, *placement.keying(lookup.table))
         for lookup, lists in runs
     ]
     counts, samples, is_pooled, strides, bases = np.array(described, np.int64).T
@@ -65,7 +65,7 @@ def bags_of(
     )
     asked: Counter[str] = Counter()
     for lookup, lists in runs:
-        asked[lookup.table] += len(lists.values)
+        asked[lookup.table] += lists.values.numel()
     key_cuts, most_ids = key_edges[:: len(lookups)], max(asked.values())
     return Bags(Jagged(keys, starts), sizes.reshape(-1, len(lookups)), key_cuts, most_ids)
 

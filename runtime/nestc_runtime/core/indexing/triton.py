@@ -53,4 +53,4 @@ def in_triton(kernel: IndexKernel) -> Any:
 
 
 def launch(kernel: IndexKernel, count: int, *arguments: Tensor | int) -> None:
-    in_triton(kernel)[(max(triton.cdiv(count, BLOCK), 1),)](count, *arguments)
+    in_triton(kernel)[(max(-(-count // BLOCK), 1),)](count, *arguments)

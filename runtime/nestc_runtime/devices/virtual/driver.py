@@ -7,9 +7,10 @@ host's clock has passed a copy, a pinned result holds rubbish and a pinned sourc
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -73,6 +74,8 @@ class _Thread(threading.local):
 
 
 class VirtualDriver:
+    memory: Callable[[Any], SeparateMemory] = SeparateMemory
+
     def __init__(self) -> None:
         self._default = ClockedStream(self)
         self._thread, self._lock = _Thread(), threading.Lock()
@@ -91,7 +94,7 @@ class VirtualDriver:
         assert isinstance(stream, ClockedStream)
         outer, self._thread.stream = self._thread.stream, stream
         try:
-            with SeparateMemory(self) if outer is None else nullcontext():
+            with self.memory(self) if outer is None else nullcontext():
                 yield
         finally:
             self._thread.stream = outer

@@ -40,8 +40,12 @@ def report(fault: str) -> None:
 
 
 def require_on_device(kernel: str, arguments: Iterable[object]) -> None:
-    if any(tensor.numel() and not _has(tensor, _ON_DEVICE) for tensor in tensors_of(arguments)):
+    if any(tensor.numel() and not is_on_device(tensor) for tensor in tensors_of(arguments)):
         report(f"the kernel `{kernel}` is given a tensor in host memory")
+
+
+def is_on_device(tensor: Tensor) -> bool:
+    return _has(tensor, _ON_DEVICE)
 
 
 def is_active() -> bool:
@@ -92,7 +96,7 @@ class SeparateMemory(TorchFunctionMode):
         if keywords.pop("pin_memory", False):
             return _marked(function(*arguments, **keywords), _PINNED)
         given = list(tensors_of([*arguments, *keywords.values()]))
-        on_device = any(_has(tensor, _ON_DEVICE) for tensor in given)
+        on_device = any(is_on_device(tensor) for tensor in given)
         if on_device:
             self._check(name, given, keywords)
         if keywords.get("device") is not None:
@@ -107,10 +111,10 @@ class SeparateMemory(TorchFunctionMode):
 
     def _check(self, name: str, given: Sequence[Tensor], keywords: Mapping[str, object]) -> None:
         """A function is called on at least one device tensor."""
-        mixed = any(tensor.dim() and not _has(tensor, _ON_DEVICE) for tensor in given)
+        mixed = any(tensor.dim() and not is_on_device(tensor) for tensor in given)
         if name in ("numpy", "__array__"):
             report("numpy is given a tensor in device memory")
-        elif name in _INDEXES and _has(given[0], _ON_DEVICE):
+        elif name in _INDEXES and is_on_device(given[0]):
             if mixed or any(index.dtype == torch.bool for index in given[1:]):
                 self._driver.wait(name)
         elif mixed:
@@ -120,8 +124,8 @@ class SeparateMemory(TorchFunctionMode):
 
     def _copy(self, target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
         target.copy_(source)
-        to_device = _has(target, _ON_DEVICE)
-        if to_device == _has(source, _ON_DEVICE) or not target.numel():
+        to_device = is_on_device(target)
+        if to_device == is_on_device(source) or not target.numel():
             return target
         if not (non_blocking and _has(source if to_device else target, _PINNED)):
             self._driver.wait("a copy")
@@ -134,12 +138,12 @@ class SeparateMemory(TorchFunctionMode):
 
     def _move(self, function: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> object:
         tensor, *rest = arguments
-        to_device = was_on_device = _has(tensor, _ON_DEVICE)
+        to_device = was_on_device = is_on_device(tensor)
         for place in (*rest, keywords.get("device"), "cpu" if function.__name__ == "cpu" else None):
             if isinstance(place, str | torch.device):
                 to_device = torch.device(place) == LOCATION
             elif isinstance(place, Tensor):
-                to_device = _has(place, _ON_DEVICE)
+                to_device = is_on_device(place)
         result = function(*arguments, **keywords)
         if to_device and result.dtype == torch.float64:
             report(f"`{function.__name__}` gives {_NO_FLOAT64}")
@@ -159,7 +163,7 @@ def tensors_of(values: Iterable[object]) -> Iterator[Tensor]:
 
 def _attribute(getter: Any, tensor: Tensor) -> object:
     name = getattr(getter.__self__, "__name__", "")
-    if name in ("device", "is_cpu") and _has(tensor, _ON_DEVICE):
+    if name in ("device", "is_cpu") and is_on_device(tensor):
         return LOCATION if name == "device" else False
     return getter(tensor)
 

@@ -1,13 +1,12 @@
 """The plan's buffers, and the leases through which an operation reaches those that it declares."""
 
 import threading
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from typing import Generic, TypeVar, cast
+from typing import Generic, NamedTuple, TypeVar, cast
 
 from nestc_runtime.devices import Device
 from nestc_runtime.errors import PlanError
-from nestc_runtime.plan import Access, Buffer, Operation, Plan, accesses, batch_name
+from nestc_runtime.plan import Buffer, Operation, Plan, accesses, batch_name
 from nestc_runtime.training.engine.memory import Memory
 
 Value = TypeVar("Value")
@@ -25,10 +24,30 @@ class _Slot:
         self.value: object = None
 
 
+class _Declared(NamedTuple):
+    """What one operation may do with one buffer."""
+
+    buffer: Buffer
+    batches: frozenset[int]
+    is_written: bool  # in the operation's own batch
+
+
+def _declared_by(operation: Operation, plan: Plan) -> list[_Declared]:
+    found = list(accesses(operation, plan))
+    return [
+        _Declared(
+            buffer,
+            frozenset(x.batch for x in found if x.buffer is buffer),
+            any(x.buffer is buffer and x.batch == 0 and x.changes for x in found),
+        )
+        for buffer in dict.fromkeys(x.buffer for x in found)
+    ]
+
+
 class Lease(Generic[Value]):
     """One operation's hold on one ring. Batches are counted from the operation's own."""
 
-    def __init__(self, ring: Sequence[_Slot], declared: Sequence[Access], batch: int) -> None:
+    def __init__(self, ring: Sequence[_Slot], declared: _Declared, batch: int) -> None:
         self._ring, self._declared, self._batch = ring, declared, batch
 
     def exists(self, batch: int) -> bool:
@@ -37,7 +56,7 @@ class Lease(Generic[Value]):
         return self._slot(batch).batch >= wanted if batch > 0 else wanted >= 0
 
     def get(self, batch: int = 0) -> Value:
-        if not any(access.batch == batch for access in self._declared):
+        if batch not in self._declared.batches:
             raise SlotError(f"{self._name(batch)} is not declared")
         slot = self._slot(batch)
         if slot.batch != self._batch + batch or not self.exists(batch):
@@ -56,7 +75,7 @@ class Lease(Generic[Value]):
     @property
     def memory(self) -> Memory:
         """That of this batch's slot, for its writers."""
-        if not any(access.batch == 0 and access.changes for access in self._declared):
+        if not self._declared.is_written:
             raise SlotError(f"{self._name(0)} is not declared as written")
         return self._slot(0).memory
 
@@ -67,7 +86,7 @@ class Lease(Generic[Value]):
         return self._ring[(self._batch + batch) % len(self._ring)]
 
     def _name(self, batch: int) -> str:
-        return f"{self._declared[0].buffer}[{batch_name(batch)}]"
+        return f"{self._declared.buffer}[{batch_name(batch)}]"
 
 
 class Buffers:
@@ -77,11 +96,7 @@ class Buffers:
             for buffer in Buffer
             if buffer.is_ring
         }
-        self._declared: dict[Operation, dict[Buffer, list[Access]]] = {}
-        for operation in plan.operations:
-            declared = self._declared[operation] = defaultdict(list)
-            for access in accesses(operation, plan):
-                declared[access.buffer].append(access)
+        self._declared = {operation: _declared_by(operation, plan) for operation in plan.operations}
 
     def vacate(self) -> None:
         """Readies the rings for a run that counts its batches from 0 again."""
@@ -94,8 +109,8 @@ class Buffers:
     ) -> dict[str, object]:
         """The buffers that the operation declares, by name, and no others."""
         return {
-            buffer: Lease(self._rings[buffer], declared, batch)
-            if buffer in self._rings
-            else lasting[buffer]
-            for buffer, declared in self._declared[operation].items()
+            each.buffer: Lease(self._rings[each.buffer], each, batch)
+            if each.buffer in self._rings
+            else lasting[each.buffer]
+            for each in self._declared[operation]
         }

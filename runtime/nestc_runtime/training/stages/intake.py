@@ -93,17 +93,17 @@ def h2d(task: Task, staged: Lease[Prefetched], batch: Lease[Sequence[Uploaded]])
     """The ids are on the device already. Floats and lengths follow, in a copy each."""
     parts, upload = staged.get().staged.parts, task.setup.device.indexing.upload
     listed = [x.name for x in task.setup.spec.inputs_of(task.setup.needs) if x.is_list]
-    lengths = [[part.columns.lists[name].lengths for name in listed] for part in parts]
+    lengths = [part.columns.all_lengths(listed) for part in parts]
     floats = iter(upload([torch.from_numpy(x) for p in parts for x in p.columns.floats.values()]))
     integers = iter(
-        upload([x for p, own in zip(parts, lengths, strict=True) for x in (p.samples, *own)])
+        upload([x for p, own in zip(parts, lengths, strict=True) for x in (p.samples, own)])
     )
     uploaded = [
         Uploaded(
             part,
             next(integers),
             {name: next(floats) for name in part.columns.floats},
-            {name: Lengths(next(integers), x) for name, x in zip(listed, own, strict=True)},
+            dict(zip(listed, map(Lengths, next(integers), own), strict=True)),
         )
         for part, own in zip(parts, lengths, strict=True)
     ]
