@@ -54,18 +54,21 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--torchrec-python", required=True, help="a Python that has TorchRec")
     parser.add_argument("--workloads", nargs="+", choices=TORCHREC_FORMS, default=TORCHREC_FORMS)
-    parser.add_argument("--links", nargs="+", default=["1gbit", "100gbit"])
+    parser.add_argument(
+        "--links", nargs="+", default=["1gbit", "100gbit"], help="each has a file in clusters/"
+    )
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     peer = [options.torchrec_python, "-m", "benchmarks.torchrec_rank"]
     with tempfile.TemporaryDirectory() as packages:
         for workload in options.workloads:
             program = HERE / "programs" / f"{workload}.nest"
-            output_of([sys.executable, "-m", "nestc", "compile", program, "-o", packages])
+            compiling = [sys.executable, "-m", "nestc", "compile", program, "-o", packages]
             systems = {"nestc": [sys.executable, "-m", "benchmarks.nestc_rank", workload, packages]}
             systems |= {f"TorchRec {f}": [*peer, workload, f] for f in TORCHREC_FORMS[workload]}
             for link in options.links:
                 print(f"{workload} at {link}", flush=True)
+                output_of([*compiling, "--cluster", HERE / "clusters" / f"{link}.toml"])
                 compare(link, systems, options.rounds)
 
 

@@ -17,6 +17,7 @@ from unittest import mock
 from torch import Tensor
 
 from benchmarks import shaped, workloads
+from nestc.cluster import read_cluster
 from nestc.drawing.curves import Spot, curves_svg
 from nestc_runtime.core.whole_files import write_text
 from nestc_runtime.distributed import network
@@ -24,6 +25,7 @@ from nestc_runtime.training.trainer import Batch, Trainer
 from tests.support.ranks import build
 
 TABLE_MBIT, PLOT_MBIT = (1000, 500), (250, 500, 1000, 2000, 4000, 16_000)
+MACHINES = read_cluster(Path(__file__).parent / "clusters" / "1gbit.toml")
 
 
 def by_all_to_all(
@@ -66,7 +68,8 @@ VARIANTS = {
 
 @contextmanager
 def trainer_of(text: str, variant: Variant) -> Iterator[Trainer]:
-    with variant.patch, build(text, **variant.settings).Trainer(device="cpu") as trainer:
+    package = build(text, machines=MACHINES, **variant.settings)
+    with variant.patch, package.Trainer(device="cpu") as trainer:
         yield trainer
 
 

@@ -20,11 +20,11 @@ class Cluster:
     compute_tflops: float = 50.0  # a worker's, on the dense model
     device_memory_gb: float = 80.0
     device_memory_gb_s: float = 1000.0
-    launch_us: float = 20.0  # to start one dense operation or table kernel
+    launch_us: float = 20.0  # the host's time to launch one kernel or copy
 
     host_memory_gb: float = 1024.0  # shared by a host's workers, as is the next
     host_memory_gb_s: float = 40.0  # for rows at random places
-    key_ns: float = 10.0  # CPU time to de-duplicate or find one key
+    key_ns: float = 10.0  # for the host to find a row of its own, or to deal or cluster an id
     bus_gb_s: float = 20.0  # between a worker and its host
 
     intra_host_gb_s: float = 100.0  # what one worker can send to those on its own host

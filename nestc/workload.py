@@ -228,6 +228,11 @@ class DenseSize:
     parameters: float = 0
     launches: float = 1
 
+    @property
+    def training_launches(self) -> float:
+        """The backward pass takes twice what the forward pass does."""
+        return 3 * self.launches
+
 
 def dense_size(program: Program, workload: Workload) -> DenseSize:
     training = slices(program)[0]

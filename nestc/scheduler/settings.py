@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from nestc.cluster import DEFAULT_CLUSTER, Cluster
 from nestc.scheduler.sharding import Choice, choose_sharding, with_sharding
 from nestc.scheduler.storage import Storage, choose_storage, tables_for, under_plan, with_storage
+from nestc.workload import Workload, dense_size
+from nestc_codegen.lower import lower
 from nestc_dsl.program import Program
 from nestc_runtime.plan import Plan, Tables
 
-# A micro-batch adds two exchanges and a pass through autograd, which take as long as this much
-# traffic. Beyond four, the shrinking of the matrices also costs more than the overlap saves.
-MICRO_BATCH_OVERHEAD_BYTES = 2 << 20
-MAX_CHOSEN_MICRO_BATCHES = 4
+MAX_CHOSEN_MICRO_BATCHES = 4  # beyond that, the matrices shrink by more than the overlap saves
+_SPARSE_LAUNCHES = 16  # for a micro-batch's two exchanges, its table kernels and its lists
 
 
 @dataclass(frozen=True)
@@ -51,10 +51,15 @@ def settings_for(program: Program, cluster: Cluster = DEFAULT_CLUSTER) -> Settin
     asked, sharding = program.schedule, choose_sharding(program, cluster)
     storage = choose_storage(with_sharding(program, sharding), cluster)
     lookahead = 1 if asked.lookahead is None else asked.lookahead
-    worthwhile = _choose_micro_batches(sharding, cluster)
+    # N micro-batches cost N times the launches and expose 1/N of the wire: least at a square root.
+    wire = sum(choice.wire_seconds for choice in sharding.values())
+    workload = Workload(lower(program), cluster, program.train.batch / cluster.workers)
+    launches = dense_size(program, workload).training_launches + _SPARSE_LAUNCHES
+    ratio = wire / max(launches * cluster.launch_us / 1e6, 1e-9)
+    worthwhile = min(max(round(math.sqrt(ratio)), 1), MAX_CHOSEN_MICRO_BATCHES)
     # A sum is early only if all its rows are, which is rare.
     sends_rows = any(choice.way.send == "rows" for choice in sharding.values())
-    early_rows = worthwhile > 1 and sends_rows if asked.early_rows is None else asked.early_rows
+    early_rows = ratio > 1 and sends_rows if asked.early_rows is None else asked.early_rows
     return Settings(
         program.name,
         lookahead=lookahead,
@@ -73,12 +78,4 @@ def settings_for(program: Program, cluster: Cluster = DEFAULT_CLUSTER) -> Settin
             sharding[table.name].way.shard == "replicated" and not table.frozen
             for table in program.tables
         ),
-    )
-
-
-def _choose_micro_batches(sharding: Mapping[str, Choice], cluster: Cluster) -> int:
-    """N of them cost N overheads and expose 1/N of the traffic, which is least at a square root."""
-    traffic = sum(choice.bytes_asked for choice in sharding.values()) * cluster.workers
-    return max(
-        1, min(math.isqrt(int(traffic // MICRO_BATCH_OVERHEAD_BYTES)), MAX_CHOSEN_MICRO_BATCHES)
     )

@@ -41,7 +41,7 @@ WAYS = (
 class Choice:
     way: Way
     seconds: Mapping[Way, float]  # of each way that was open
-    bytes_asked: float  # of the vectors that a worker's own samples look up in a step
+    wire_seconds: float  # for a step's vectors and their gradients, as far as samples decide them
     remark: str  # why the other ways were not open
 
     @property
@@ -125,7 +125,8 @@ def _choose(table: Table, load: TableLoad, unpooled: bool, prices: _Prices) -> C
         if seconds[way] < MARGIN * seconds[best]:
             best = way
     asked = load.vector_bytes * replace(loads[best], negatives=0).asked(Keys())
-    return Choice(best, seconds, asked, "; ".join(remarks))
+    wire = 2 * asked * _seconds_a_byte(loads[best].span, prices.cluster)
+    return Choice(best, seconds, wire, "; ".join(remarks))
 
 
 def _limits(table: Table, unpooled: bool, fits_whole: bool) -> Iterator[tuple[list[Way], str]]:

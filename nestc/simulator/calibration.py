@@ -12,6 +12,8 @@ from nestc_runtime.plan import Kind, Operation
 
 Costs = Mapping[Operation, Cost]
 
+_ON_KEYS = Kind.BALANCE, Kind.COUNT, Kind.TRIAGE
+
 
 class Sample(NamedTuple):
     """What the formulas say of some work, and the milliseconds that it took."""
@@ -30,6 +32,8 @@ class Line:
     def through(cls, samples: Sequence[Sample]) -> Self:
         """Fits a line through the first and last samples, with neither term below zero."""
         large, small = samples[0], samples[-1]
+        if not large.starts:  # it had nothing to work on
+            return cls(0, 0)
         if not large.size:
             return cls(large.ms / large.starts, 0)
         spread = large.size - small.size
@@ -65,7 +69,7 @@ class Calibration:
 
     def phases(self, operation: Operation, cost: Cost) -> list[Phase]:
         # A kind that the short run's plan lacked is timed like another that moves keys, or rows.
-        alike = Kind.ROUTE if cost.resource is Resource.CPU else Kind.ROWS
+        alike = Kind.ROUTE if operation.kind in _ON_KEYS else Kind.ROWS
         line = self.kinds.get(operation.kind, self.kinds[alike])
         local, link = line.at(cost.launches, cost.local_ms), {Resource.NETWORK: cost.transfer.ms}
         if not self.one_core:

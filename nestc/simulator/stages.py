@@ -13,11 +13,15 @@ from nestc_runtime.spec import Ids
 _PASSES = 3  # backward costs twice what forward does
 _INDEX = 8  # bytes
 _HEADER = 64  # bytes of the sizes and flags that go ahead of a worker's keys
+_SORTING = 256  # bytes of device memory for a key and its place, in eight passes of a radix sort
 
 
 @dataclass(frozen=True)
 class Cost:
-    """An operation starts its kernels, does its local work, and then communicates."""
+    """The host launches an operation's kernels, they do its local work, and it communicates.
+
+    The launches are those that `benchmarks.host_cost` counts, and a test keeps them so.
+    """
 
     launches: float = 1
     local: Mapping[Resource, float] = field(default_factory=dict)  # milliseconds, taken in turn
@@ -33,7 +37,7 @@ class Cost:
         return sum(self.local.values())
 
     def phases(self, launch_us: float) -> list[Phase]:
-        local = [(self.resource, self.launches * launch_us / 1000), *self.local.items()]
+        local = [(Resource.CPU, self.launches * launch_us / 1000), *self.local.items()]
         return [{resource: ms} for resource, ms in [*local, (Resource.NETWORK, self.transfer.ms)]]
 
 
@@ -44,7 +48,7 @@ class Stages:
         self._tables = [load for load in workload.tables if load.bags]
         self._trained = [load for load in self._tables if not load.group.frozen]
         self._cached = [load for load in self._tables if not load.group.is_resident]
-        self._kernels = max(len({id(load.group) for load in self._tables}), 1)
+        self._kernels = max(_groups(self._tables), 1)
         self._ids = sum(load.ids for load in self._tables)
 
     def costs(self) -> dict[Operation, Cost]:
@@ -65,20 +69,20 @@ class Stages:
         gathered = _INDEX * workers, _INDEX * samples * workers
         moved = FLOAT * words * samples, _INDEX * ids * samples
         rounds = [all_to_all(size, self._everyone, self._cluster) for size in (*gathered, *moved)]
-        return Cost(len(rounds), self._keys(samples * (workers + ids)), sum(rounds, Transfer()))
+        dealing = self._keys_on_host(samples * (workers + ids))
+        return Cost(len(rounds), dealing, sum(rounds, Transfer()))
 
     def _prefetch(self, operation: Operation) -> Cost:
-        passes = 2 if self.plan.cluster and self.plan.micro_batches > 1 else 1
-        lookups = len(self.workload.spec.train.lookups)
-        launches = 1 + lookups * (passes + self.plan.micro_batches)
-        return Cost(launches, self._keys(passes * self._ids))
+        clusters = self.plan.cluster and self.plan.micro_batches > 1
+        clustering = self._keys_on_host(self._ids) if clusters else {}
+        return Cost(2 + 21 * self._kernels, self._keys(self._ids) | clustering)
 
     def _h2d(self, operation: Operation) -> Cost:
-        return Cost(local={Resource.BUS: moving(self.batch_bytes, self._cluster.bus_gb_s)})
+        return Cost(2, {Resource.BUS: moving(self.batch_bytes, self._cluster.bus_gb_s)})
 
     def _count(self, operation: Operation) -> Cost:
         size = _HEADER * self._cluster.workers
-        return Cost(transfer=all_to_all(size, self._everyone, self._cluster))
+        return Cost(5, transfer=all_to_all(size, self._everyone, self._cluster))
 
     def _route(self, operation: Operation) -> Cost:
         """Sizes, unless they went ahead; then keys; then the keys of the other copies."""
@@ -91,7 +95,7 @@ class Stages:
             each = (all_to_all(KEY_BYTES * n, twins, self._cluster) for twins, n in heard.items())
             transfer = sum(each, transfer + header)
             keys, rounds = keys + sum(heard.values()), rounds + 2
-        return Cost(rounds, self._keys(keys), transfer)
+        return Cost(rounds + 8 * self._kernels, self._keys(keys), transfer)
 
     def _triage(self, operation: Operation) -> Cost:
         """The keys of the first and last micro-batches are looked up, and every key answered."""
@@ -102,7 +106,7 @@ class Stages:
 
     def _index(self, operation: Operation) -> Cost:
         keys = sum(load.served(load.keys_asked) + load.owned(Keys()) for load in self._tables)
-        return Cost(self._kernels * (8 + self.plan.micro_batches), self._keys(keys))
+        return Cost(self._kernels * (11 + self.plan.micro_batches), self._keys(keys))
 
     def _move_rows(self, operation: Operation) -> Cost:
         """Between the host's tables and the device's cache, in either direction."""
@@ -113,11 +117,13 @@ class Stages:
         local = {
             Resource.HOST_MEMORY: moving(size * sharing, cluster.host_memory_gb_s),
             Resource.BUS: moving(size, cluster.bus_gb_s),
+            **self._keys_on_host(sum(load.owned(operation.keys) for load in tables)),
         }
-        return Cost(self._kernels, local)
+        return Cost(_groups(tables), local)
 
     def _sync(self, operation: Operation) -> Cost:
-        return Cost(self._kernels, self._on_device(2 * _row_bytes(self._cached, operation)))
+        copying = self._on_device(2 * _row_bytes(self._cached, operation))
+        return Cost(_groups(self._cached), copying)
 
     def _exchange(self, operation: Operation) -> Cost:
         sends_rows = operation.kind in (Kind.EARLY, Kind.ROWS)
@@ -131,7 +137,7 @@ class Stages:
             * (1 + (_rows_a_vector(load) if sends_rows else 0))
             for load in tables
         )
-        return Cost(self._kernels, self._on_device(touched), transfer)
+        return Cost(1 + sends_rows * self._kernels, self._on_device(touched), transfer)
 
     def _dense(self, operation: Operation) -> Cost:
         """Pools the rows, runs forward and backward, and sums each row's gradient."""
@@ -163,12 +169,12 @@ class Stages:
     def _allreduce(self, operation: Operation) -> Cost:
         size = FLOAT * self.dense.parameters
         transfer = all_reduce(size, self._everyone, self._cluster)
-        return Cost(local=self._on_device(2 * size), transfer=transfer)
+        return Cost(10, self._on_device(2 * size), transfer)
 
     def _update(self, operation: Operation) -> Cost:
         own = _row_bytes(self._trained, operation)
         share = own / max(_row_bytes(self._trained, Operation(Kind.UPDATE)), 1)
-        return Cost(self._kernels, self._on_device(share * self._summed_bytes + 2 * own))
+        return Cost(3 * self._kernels, self._on_device(share * self._summed_bytes + 2 * own))
 
     def _step(self, operation: Operation) -> Cost:
         return Cost(local=self._on_device(2 * _PASSES * FLOAT * self.dense.parameters))
@@ -182,6 +188,9 @@ class Stages:
         return Peers(self._cluster.workers)
 
     def _keys(self, count: float) -> dict[Resource, float]:
+        return self._on_device(count * _SORTING)
+
+    def _keys_on_host(self, count: float) -> dict[Resource, float]:
         return {Resource.CPU: count * self._cluster.key_ns / 1e6}
 
     def _on_device(self, size: float) -> dict[Resource, float]:
@@ -204,6 +213,10 @@ class Stages:
         served = sum(load.served(count(load)) * size(load) for load in sharded)
         span = max((load.span for load in sharded), default=1)
         return all_to_all(max(asked, served), Peers(span), self._cluster)
+
+
+def _groups(tables: Iterable[TableLoad]) -> int:
+    return len({id(load.group) for load in tables})
 
 
 def _by_twins(

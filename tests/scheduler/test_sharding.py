@@ -71,5 +71,5 @@ def test_the_room_that_a_table_needs_is_that_of_its_stored_rows():
 
 
 def test_micro_batches_grow_with_the_traffic_up_to_a_limit():
-    counts = [settings(10**9, length=n, use=UNPOOLED).micro_batches for n in (1, 10, 20, 1000)]
+    counts = [settings(10**9, length=n, use=UNPOOLED).micro_batches for n in (1, 50, 150, 1000)]
     assert counts == [1, 2, 3, 4]

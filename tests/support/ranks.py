@@ -20,6 +20,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from nestc.cluster import DEFAULT_CLUSTER
 from nestc.compiler import compile_program
 from nestc_dsl import parse
 from nestc_runtime.devices import VirtualDevice
@@ -55,13 +56,13 @@ def _scratch():
     return Path(folder)
 
 
-def build(text, plan=None, **settings):
+def build(text, plan=None, machines=DEFAULT_CLUSTER, **settings):
     """The generated package of a program, imported. Earlier ones of its name stay usable.
 
     Kernels are cached by package name and text, so programs that share both compile them once.
     """
     overrides = {key: str(value) for key, value in settings.items()}
-    package = compile_program(parse(text, overrides=overrides), plan)
+    package = compile_program(parse(text, overrides=overrides), plan, machines)
     folder = package.write(Path(tempfile.mkdtemp(dir=_scratch())))
     found = importlib.util.spec_from_file_location(package.name, folder / "__init__.py")
     module = importlib.util.module_from_spec(found)
