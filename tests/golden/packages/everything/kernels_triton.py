@@ -55,7 +55,7 @@ def launch(kernel, tile, count, *arguments):
     """Runs a kernel over `count` rows."""
     if count > 0:
         most, options = settings_for(arguments[0].device)
-        grid = (min(triton.cdiv(count, tile.rows), most),)
+        grid = (min(-(-count // tile.rows), most),)  # `triton.cdiv` is slow on the host
         kernel[grid](count, *arguments, *variant_for(arguments), *tile, **options)
 
 
