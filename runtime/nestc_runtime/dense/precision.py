@@ -25,6 +25,8 @@ def in_float32(function: Callable[Parameters, Result]) -> Callable[Parameters, R
         with torch.autocast(tensors_in(arguments)[0].device.type, enabled=False):
             return function(*map_tensors(_widen, arguments), **keywords)
 
+    # Dynamo keeps its graphs by code object, and gives up on one that has too many.
+    widened.__code__ = widened.__code__.replace(co_name=function.__name__)
     return widened
 
 

@@ -120,12 +120,15 @@ def test_tf32_is_on_for_both_passes_of_training_and_for_nothing_else(monkeypatch
         assert allowed == {False}
 
 
-def test_a_caller_s_own_tf32_stays_on(monkeypatch):
+def test_a_caller_s_own_tf32_stays_on():
     matmul = torch.backends.cuda.matmul
-    monkeypatch.setattr(matmul, "allow_tf32", True)
-    with allowing_tf32(True):
-        pass
-    assert matmul.allow_tf32
+    matmul.allow_tf32 = True  # monkeypatch would try to delete it afterwards
+    try:
+        with allowing_tf32(True):
+            pass
+        assert matmul.allow_tf32
+    finally:
+        matmul.allow_tf32 = False
 
 
 @pytest.mark.slow
@@ -143,8 +146,10 @@ def test_autocast_changes_the_production_model_only_by_bfloat16s_rounding():
 
 @pytest.mark.slow
 def test_a_compiled_graph_trains_alike_and_is_not_compiled_again(graphs):
-    package, batches = build(reference.program(), compile="true"), reference.global_batches(8)
+    batches = reference.global_batches(8)
+    expected = losses(build(reference.program()), batches[:3])  # first: a build reloads the package
+    package = build(reference.program(), compile="true")
     found, at_first = losses(package, batches[:3]), len(graphs)
-    assert found == pytest.approx(losses(build(reference.program()), batches[:3]), abs=1e-6)
+    assert found == pytest.approx(expected, abs=1e-6)
     losses(package, batches)
     assert len(graphs) == at_first > 0
