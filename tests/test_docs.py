@@ -33,7 +33,7 @@ def workplace(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run_ranks_here(monkeypatch)
     monkeypatch.setattr(generated, "TRAINING_STEPS", 3)
-    monkeypatch.setattr(generated, "HELD_OUT_STEPS", 1)
+    monkeypatch.setattr(generated, "HELD_OUT_STEPS", 4)  # for both classes under a mask
     monkeypatch.setattr(sys, "path", [str(tmp_path), str(tmp_path / "build"), *sys.path])
 
 
