@@ -81,7 +81,10 @@ def test_a_missing_column_of_eval_stops_two_ranks_before_they_train(nestc):
     write_data("test.csv", header="user,seen,clicks")
     result = nestc("train tiny.nest --ranks 2 --data data.csv --eval test.csv")
     assert (result.status, result.out) == (1, "")
-    assert result.err == "error: test.csv:1: there is no column `click`; the nearest is `clicks`\n"
+    assert result.err == (
+        "error: test.csv:1: there is no column `click`; the nearest is `clicks`, "
+        'which the input reads if it has `column = "clicks"`\n'
+    )
 
 
 @pytest.mark.slow

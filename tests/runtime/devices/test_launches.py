@@ -48,7 +48,6 @@ def test_multihot_s_fused_dense_pass_takes_few_launches(autocast, most, monkeypa
     """One of those counted, which finds the samples' places, is the host's own."""
     text = (ROOT / "benchmarks/programs/multihot.nest").read_text().replace("100_000", "100")
     launches = second_dense_pass(text, 64, monkeypatch, fuse="true", autocast=autocast)
-    del launches[launches.index("reduce_rows") + 1 :]  # the check for overflow, made once a step
     assert sum(name.startswith("fused_") for name in launches) == 12
     assert launches[-3:] == ["aminmax", "abs_", "mul_"]  # the bound on the rows' gradients
     assert len(launches[:-3]) <= most, " ".join(launches)

@@ -45,9 +45,9 @@ def test_the_costliest_of_16_ranks_is_near_the_mean(monkeypatch):
     lengths, loads, compute = log_normal(3, 16, 32), {}, STAGES[Kind.DENSE]
 
     def count(task, batch, weights, **buffers):
-        part = batch.get().parts[task.micro_batch]
+        part = batch.get()[task.micro_batch]
         loads.setdefault(id(weights), np.zeros(3))[task.batch] += work(
-            part.lengths["history"].numpy()
+            part.lengths["history"].on_host.numpy()
         ).sum()
         part.samples.resize_(0)  # the arithmetic itself would take a minute
         compute(task, batch=batch, weights=weights, **buffers)
