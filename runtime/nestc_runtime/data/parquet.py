@@ -30,6 +30,8 @@ class ParquetFile:
         with self._opened() as file:
             if file.metadata.num_columns > limits.COLUMNS:
                 raise DataError(f"{path}: more columns than the limit of {limits.COLUMNS:,}")
+            if max(map(len, file.reader.column_paths), default=0) > limits.NESTING:
+                raise DataError(f"{path}: too deeply nested; the limit is {limits.NESTING} levels")
             self.names: list[str] = file.schema_arrow.names
             self.estimated_rows: int = file.metadata.num_rows
             groups = map(file.metadata.row_group, range(file.num_row_groups))
