@@ -24,7 +24,7 @@ def test_the_shipped_programs_load_with_each_node_after_its_arguments(path):
 
 def test_the_manual_s_programs_compile():
     blocks = re.findall(r"```nest\n(pipeline .*?)```", MANUAL, re.DOTALL)
-    assert [parse(block).name for block in blocks] == ["clicks", "dlrm", "next_item"]
+    assert [parse(block).name for block in blocks] == ["clicks", "dlrm", "pairs", "next_item"]
 
 
 def test_the_manual_s_diagnostic_is_real():

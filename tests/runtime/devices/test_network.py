@@ -16,6 +16,8 @@ from nestc_runtime.distributed.network import Network
 from nestc_runtime.errors import NetworkError
 
 DEVICES = pytest.mark.parametrize("device", [CpuDevice, lambda: VirtualDevice(kernels="host")])
+# torch 2.7 frees a group with the GIL held, and waits there for a gloo thread that may need it.
+NEVER_FREED = []
 
 
 def on_networks(ranks, device, body, timeout=30):
@@ -27,6 +29,7 @@ def on_networks(ranks, device, body, timeout=30):
         gloo = dist.ProcessGroupGloo(store, rank, ranks, timedelta(seconds=30))
         group._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, gloo)
         groups[group] = "gloo", store
+        NEVER_FREED.append(group)
         network = Network.join(device(), 30, group)
         network._timeout = timedelta(seconds=timeout)
         joined.wait()
