@@ -18,7 +18,6 @@ Result = TypeVar("Result")
 def in_float32(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
     """Keeps autocast out of an operation that needs float32, or has its own backward pass."""
 
-    @functools.wraps(function)
     def widened(*arguments: Parameters.args, **keywords: Parameters.kwargs) -> Result:
         if not is_any_autocast_enabled():
             return function(*arguments, **keywords)
@@ -27,7 +26,7 @@ def in_float32(function: Callable[Parameters, Result]) -> Callable[Parameters, R
 
     # Dynamo keeps its graphs by code object, and gives up on one that has too many.
     widened.__code__ = widened.__code__.replace(co_name=function.__name__)
-    return widened
+    return functools.wraps(function)(widened)
 
 
 @contextmanager
