@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib import import_module
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -51,7 +51,7 @@ def count(package: ModuleType, samples: int, rows: int) -> Counts:
         counts.waits = 0
         for _ in range(BATCHES):
             step()
-        return Counts(counts.launches.copy(), *list(vars(counts).values())[1:])
+        return replace(counts, launches=counts.launches.copy())  # closing launches more
 
 
 class _Operations(TorchDispatchMode):
