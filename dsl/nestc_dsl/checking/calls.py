@@ -12,7 +12,8 @@ from nestc_dsl.checking.arguments import (
 )
 from nestc_dsl.checking.constants import Constants
 from nestc_dsl.errors import ProgramError, expected, nearest
-from nestc_dsl.operations import OPERATIONS, Operation, Role
+from nestc_dsl.operations import OPERATIONS
+from nestc_dsl.operations.record import Operation, Role
 from nestc_dsl.parsing.syntax import Call, Expression, Name
 from nestc_dsl.program import Constant, Options
 

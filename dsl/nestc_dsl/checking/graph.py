@@ -10,11 +10,12 @@ from nestc_dsl.checking.ranges import nothing_to_repeat
 from nestc_dsl.checking.sequences import drawn_rows, for_block, ranking, with_target_rows
 from nestc_dsl.checking.sharing import check_alike, find_owner, take_like
 from nestc_dsl.errors import ProgramError, nearest, quote
-from nestc_dsl.operations import COMPARISONS, OPERATIONS, Role
+from nestc_dsl.operations import OPERATIONS
+from nestc_dsl.operations.record import Role, describe
+from nestc_dsl.operations.values import COMPARISONS
 from nestc_dsl.parsing import syntax
 from nestc_dsl.parsing.syntax import Expression, Name, Statement
 from nestc_dsl.program import Input, Node, Table, Vector
-from nestc_dsl.shapes import describe
 from nestc_dsl.source import Span
 
 _OPERATORS = {"+": "add", "-": "sub", "*": "mul", "/": "div", **COMPARISONS}

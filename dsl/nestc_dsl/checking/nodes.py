@@ -7,7 +7,8 @@ from typing import cast
 from nestc_dsl import limits
 from nestc_dsl.checking.ids import IdSources
 from nestc_dsl.errors import ProgramError
-from nestc_dsl.operations import OPERATIONS, Keyword, Operation
+from nestc_dsl.operations import OPERATIONS
+from nestc_dsl.operations.record import Keyword, Operation, ShapeError, describe
 from nestc_dsl.program import (
     Ids,
     Index,
@@ -20,7 +21,6 @@ from nestc_dsl.program import (
     Vector,
     needed_by,
 )
-from nestc_dsl.shapes import ShapeError, describe
 from nestc_dsl.source import Span
 
 

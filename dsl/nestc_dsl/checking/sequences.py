@@ -6,7 +6,8 @@ from typing import cast
 
 from nestc_dsl.checking.nodes import Nodes, Operand
 from nestc_dsl.errors import ProgramError
-from nestc_dsl.operations import MIXES, OPERATIONS
+from nestc_dsl.operations import OPERATIONS
+from nestc_dsl.operations.record import MIXES
 from nestc_dsl.program import Index, Input, Node, Options, Table
 from nestc_dsl.source import Span
 

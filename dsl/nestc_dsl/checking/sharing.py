@@ -7,7 +7,8 @@ from typing import cast
 from nestc_dsl.checking.arguments import split_arguments
 from nestc_dsl.checking.constants import Constants
 from nestc_dsl.errors import ProgramError, nearest, quote
-from nestc_dsl.operations import OPERATIONS, Operation
+from nestc_dsl.operations import OPERATIONS
+from nestc_dsl.operations.record import Operation
 from nestc_dsl.parsing.syntax import Call, Expression, Name
 from nestc_dsl.program import Node, Vector
 

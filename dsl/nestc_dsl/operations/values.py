@@ -1,74 +1,45 @@
-"""Shape rules: the type of an operation's result, from its operands' types and its options.
+"""The operations that hold no state: inputs, arithmetic, activations, and those on lists."""
 
-Operands arrive with their lists already matched, unless the operation does not broadcast.
-"""
-
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
-from typing import TypeAlias, cast
+from typing import cast
 
 from nestc_dsl import limits
+from nestc_dsl.operations.record import (
+    Operation,
+    Rule,
+    ShapeError,
+    describe,
+    equal_vectors,
+    one_of_equals,
+    tokens_of,
+    vector,
+    vectors,
+)
+from nestc_dsl.options import NUMBER, Kind, Option, choice, list_of, or_unset, whole
 from nestc_dsl.program import Ids, Index, Number, Options, Type, Vector
 
-Rule: TypeAlias = Callable[[Sequence[Type], Options], Type]
-
-
-class ShapeError(Exception):
-    """A rule's refusal of one operand or, with None, of the call. It follows the call's name."""
-
-    def __init__(self, message: str, operand: int | None = 0, help: str | None = None) -> None:
-        super().__init__(message)
-        self.operand = operand
-        self.help = help
-
-
-def describe(found: Type) -> str:
-    if isinstance(found, Number):
-        return "a number"
-    if isinstance(found, Index):
-        return "a list of ids" if found.tokens else "one id a sample"
-    return f"a vector of width {found.width} for each {'token' if found.tokens else 'sample'}"
-
-
-def vector(operands: Sequence[Type], place: int = 0) -> Vector:
-    found = operands[place]
-    if not isinstance(found, Vector):
-        help = "look ids up in a table, as in `TABLE[ids]`" if isinstance(found, Index) else None
-        raise ShapeError(f"needs a vector here, but this is {describe(found)}", place, help)
-    return found
-
-
-def vectors(operands: Sequence[Type]) -> list[Vector]:
-    return [vector(operands, place) for place in range(len(operands))]
-
-
-def _equal_vectors(operands: Sequence[Type]) -> Vector:
-    first, *others = vectors(operands)
-    for place, other in enumerate(others, 1):
-        if other.width != first.width:
-            message = f"needs equal widths, but has {first.width} and then {other.width}"
-            raise ShapeError(message, place)
-    return first
-
-
-def _list_of(operand: Type) -> Ids:
-    if operand.tokens is None:
-        raise ShapeError(f"needs a list of tokens, but this is {describe(operand)}")
-    return operand.tokens
+COMPARISONS = {
+    "<": "less",
+    "<=": "less_equal",
+    ">": "greater",
+    ">=": "greater_equal",
+    "==": "equal",
+    "!=": "not_equal",
+}
+_X, _AB = ("x",), ("a", "b")
+_COLUMN, _BOUND = whole(0, limits.WIDTH), or_unset(NUMBER, "none")
+_EXACT_NUMBER = Kind(NUMBER.description, NUMBER.accepts)  # a whole one stays whole
 
 
 def _own_list(operand: Type) -> Ids:
     """Ids that are made from a list have that list's tokens, so only it can be shortened."""
-    tokens = _list_of(operand)
+    tokens = tokens_of(operand)
     if isinstance(operand, Index) and operand.ids != tokens:
         help = "shorten the list first, as in `hash_cross(last(history), user, n = 100)`"
         raise ShapeError("cannot shorten ids that are made from a list", 0, help)
     return tokens
-
-
-def same(operands: Sequence[Type], options: Options) -> Type:
-    return vector(operands)
 
 
 def arithmetic(operands: Sequence[Type], options: Options) -> Type:
@@ -115,7 +86,7 @@ def columns(operands: Sequence[Type], options: Options) -> Type:
 def softmax(operands: Sequence[Type], options: Options) -> Type:
     found = vector(operands)
     if options["over"] == "tokens":
-        _list_of(found)
+        tokens_of(found)
     elif found.width == 1 and found.tokens:
         help = "for weights over each list's tokens, add `over = tokens`"
         raise ShapeError("over a width of 1 is always 1", 0, help)
@@ -123,13 +94,13 @@ def softmax(operands: Sequence[Type], options: Options) -> Type:
 
 
 def length(operands: Sequence[Type], options: Options) -> Type:
-    _list_of(operands[0])
+    tokens_of(operands[0])
     return Vector(1)
 
 
 def pool(operands: Sequence[Type], options: Options) -> Type:
     width = vector(operands).width
-    _list_of(operands[0])
+    tokens_of(operands[0])
     return Vector(width)
 
 
@@ -176,62 +147,67 @@ def concat(operands: Sequence[Type], options: Options) -> Type:
     return Vector(sum(operand.width for operand in vectors(operands)), operands[0].tokens)
 
 
-def one_of_equals(operands: Sequence[Type], options: Options) -> Type:
-    return Vector(1, _equal_vectors(operands).tokens)
-
-
 def pairs(operands: Sequence[Type], options: Options) -> Type:
-    return Vector(len(operands) * (len(operands) - 1) // 2, _equal_vectors(operands).tokens)
+    return Vector(len(operands) * (len(operands) - 1) // 2, equal_vectors(operands).tokens)
 
 
-def linear(operands: Sequence[Type], options: Options) -> Type:
-    return Vector(cast(int, options["n"]), vector(operands).tokens)
-
-
-def mlp(operands: Sequence[Type], options: Options) -> Type:
-    return Vector(cast(tuple[int, ...], options["widths"])[-1], vector(operands).tokens)
-
-
-def module(operands: Sequence[Type], options: Options) -> Type:
-    lists = [operand.tokens for operand in vectors(operands) if operand.tokens]
-    if options["per"] == "token" and not lists:
-        raise ShapeError("has `per = token`, but no argument is a list of tokens")
-    return Vector(cast(int, options["out"]), lists[0] if options["per"] == "token" else None)
-
-
-def cross_entropy(operands: Sequence[Type], options: Options) -> Type:
-    logits, target = vector(operands), operands[1]
-    if not isinstance(target, Index):
-        help = "declare the class as `input NAME : id`"
-        raise ShapeError(f"needs ids as its target, but this is {describe(target)}", 1, help)
-    if logits.width < 2:
-        help = "for one logit and a label of 0 or 1, use `bce`"
-        raise ShapeError("needs a logit for each class, but this has width 1", 0, help)
-    if logits.tokens and not target.tokens:
-        raise ShapeError("has logits for each token, but one target for each sample", 1)
-    return Vector(1, logits.tokens)
-
-
-def against_target(operands: Sequence[Type], options: Options) -> Type:
-    if isinstance(operands[1], Index):
-        message = f"needs a vector as its target, but this is {describe(operands[1])}"
-        raise ShapeError(message, 1, "declare the label as `input NAME : float`")
-    return one_of_equals(operands, options)
-
-
-def average(operands: Sequence[Type], options: Options) -> Type:
-    return Vector(1, vector(operands).tokens)
-
-
-def in_batch_softmax(operands: Sequence[Type], options: Options) -> Type:
-    if _equal_vectors(operands).tokens:
-        help = "pool a list first, with `mean`, `sum` or `last`"
-        raise ShapeError("needs one vector a sample on each side, not a list's", None, help)
-    return Vector(1)
-
-
-def binary_metric(operands: Sequence[Type], options: Options) -> Type:
-    width = vector(operands).width
-    if width != 1:
-        raise ShapeError(f"needs one logit, but this has width {width}")
-    return against_target(operands, options)
+ALL = (
+    # Nodes that the checker makes, with their types. No program calls them by name.
+    Operation("input", role="implicit"),  # the float or floats input options["name"]
+    Operation("number", role="implicit"),  # `type.value`; only ever an operand of an operator
+    Operation("ids", role="implicit"),  # `type.ids`: a whole id expression, with no arguments
+    Operation("lookup", ("ids",), role="implicit"),  # rows of the table options["table"]
+    Operation("broadcast", _X, role="implicit", copies=True),  # x, over `type.tokens`
+    Operation("full_like", _X, role="implicit"),  # options["value"], in the shape of x
+    Operation("constant", role="implicit"),  # options["value"], for each sample
+    # The rows of options["table"] that a step draws: options["count"] of them, or with None all.
+    Operation("negatives", role="implicit"),
+    # An operand of width 1 spreads over the other's width. At most one is a number.
+    *(Operation(op, _AB, arithmetic, role="operator") for op in ("add", "sub", "mul", "div")),
+    Operation("neg", _X, role="operator"),
+    *(
+        Operation(op, _AB, comparison, role="operator", compares=True, passes_gradient=False)
+        for op in COMPARISONS.values()
+    ),
+    Operation("where", ("c", "a", "b"), arithmetic, has_condition=True),
+    # On ids, `last` and the drops fold into an `ids` node, so these nodes are always of vectors.
+    Operation("sum", _X, pool, pooling="sum"),
+    Operation("mean", _X, pool, pooling="mean"),
+    Operation("max", _X, pool),
+    Operation("length", ("list",), length, reads_lengths=True),
+    Operation("last", _X, last),
+    Operation("drop_first", _X, drop(1, 0), mixes_tokens=True),
+    Operation("drop_last", _X, drop(0, 1)),
+    # These become `ids` nodes too, which keep their operands as arguments. See `Nodes._derived`.
+    Operation(
+        "bucketize",
+        ("input",),
+        bucketize,
+        (Option("bounds", list_of(_EXACT_NUMBER, 1, limits.LIST_LENGTH)),),
+        id_count=lambda options: len(cast(tuple[float, ...], options["bounds"])) + 1,
+    ),
+    Operation(
+        "hash_cross",
+        _AB,
+        hash_cross,
+        (Option("n", whole(1, limits.ROWS)),),
+        variadic=True,
+        id_count=lambda options: cast(int, options["n"]),
+    ),
+    Operation("concat", ("a",), concat, variadic=True, copies=True),
+    Operation("slice", _X, columns, (Option("start", _COLUMN), Option("stop", _COLUMN))),
+    Operation("dot", _AB, one_of_equals),
+    Operation("dot_interaction", _AB, pairs, variadic=True),
+    Operation("fm", _AB, one_of_equals, variadic=True),
+    *(Operation(op, _X) for op in ("relu", "sigmoid", "tanh", "gelu", "silu", "log1p")),
+    *(Operation(op, _X) for op in ("exp", "log", "sqrt", "abs", "softplus", "normalize")),
+    Operation("stop_gradient", _X, passes_gradient=False),
+    Operation("clamp", _X, clamp, (Option("min", _BOUND, None), Option("max", _BOUND, None))),
+    Operation(
+        "softmax",
+        _X,
+        softmax,
+        (Option("over", choice("width", "tokens"), "width"),),
+        mixes_tokens=True,
+    ),
+)
