@@ -87,6 +87,7 @@ def _slots(graph: Graph, plan: Plan) -> dict[Buffer, int]:
             if isinstance(stage, Operation)
         ]
         slots[buffer] = (max(times) - min(times)) // len(plan.operations) + 1
-    if plan.of_kind(Kind.COUNT):  # `read` then reuses a slot that a verdict has shown to be free
+    # When `read` runs ahead, it reuses only a slot that a verdict has shown to be free.
+    if plan.of_kind(Kind.READ)[0].lead:
         slots[Buffer.RAW] += 1 if plan.balances else 2  # iterations until that verdict
     return slots

@@ -8,11 +8,11 @@ from typing import NamedTuple, Self
 from nestc.simulator.events import Phase, Resource
 from nestc.simulator.stages import Cost
 from nestc_runtime.job.findings import Probe
-from nestc_runtime.plan import Kind, Operation
+from nestc_runtime.plan import Buffer, Kind, Operation, Work
 
 Costs = Mapping[Operation, Cost]
 
-_ON_KEYS = Kind.BALANCE, Kind.COUNT, Kind.TRIAGE
+_ON_KEYS = {x for x in Kind if x.record.work is Work.LOOKUP and Buffer.NETWORK in x.record.modifies}
 
 
 class Sample(NamedTuple):

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
-from nestc_runtime.plan.kinds import ROW_COPIES, Buffer, Kind
+from nestc_runtime.plan.kinds import Buffer, Kind
 from nestc_runtime.plan.model import Keys, Operation, Plan
 
 
@@ -43,8 +43,7 @@ class Access:
 
 
 _EARLY_PART = -1
-# Keys are looked up in other batches well before the operations that select by them.
-_SELECTS_FOR = {Kind.TRIAGE: (Kind.EARLY, Kind.LATE), Kind.INDEX: (*ROW_COPIES, Kind.UPDATE)}
+_FED_BY = {kind: [other for other in Kind if kind in other.record.feeds] for kind in Kind}
 
 
 def accesses(operation: Operation, plan: Plan) -> tuple[Access, ...]:
@@ -65,17 +64,14 @@ def _reads(*buffers: Buffer) -> Iterator[Access]:
 
 def _because_of_others(kind: Kind, plan: Plan) -> Iterator[Access]:
     """What other operations of the plan add to the work of this one."""
-    if kind in _SELECTS_FOR:
-        for batch in plan.consulted_by(*_SELECTS_FOR[kind]):
+    if kind.record.selects_for:
+        for batch in plan.consulted_by(*kind.record.selects_for):
             yield Access(Mode.READ, Buffer.OWNED if batch < 0 else Buffer.REQUESTS, batch)
     if kind is Kind.PREFETCH:
         yield from _reads(Buffer.DEALT if plan.balances else Buffer.RAW)
-    if kind is Kind.ROUTE and plan.of_kind(Kind.COUNT):
-        yield from _reads(Buffer.COUNTS)
-    if kind is Kind.INDEX and plan.of_kind(Kind.TRIAGE):
-        yield from _reads(Buffer.TRIAGED)
-    if kind in (Kind.NORM, Kind.UPDATE) and plan.of_kind(Kind.MERGE):
-        yield from _reads(Buffer.MERGED)
+    for other in _FED_BY[kind]:
+        if plan.of_kind(other):
+            yield from _reads(*other.record.writes)
 
 
 def _by_key_or_part(operation: Operation, plan: Plan) -> Iterator[Access]:

@@ -101,6 +101,9 @@ class Record:
     reads: tuple[Buffer, ...]
     writes: tuple[Buffer, ...] = ()
     modifies: tuple[Buffer, ...] = ()  # the network, if it is a collective
+    feeds: tuple[Kind, ...] = ()  # in a plan that has it, these also read what it writes
+    # Keys are looked up in other batches well before these operations select by them.
+    selects_for: tuple[Kind, ...] = ()
     per_micro_batch: bool = False
     optional: bool = False  # whether a plan may lack it; some programs need a `merge` or a `norm`
     training_only: bool = False  # other passes skip it, so that they change no row
@@ -128,6 +131,7 @@ _RECORDS: Mapping[Kind, Record] = {
         reads=(Buffer.STAGED,),
         writes=(Buffer.COUNTS,),
         modifies=_NETWORK,
+        feeds=(Kind.ROUTE,),
         optional=True,
         format=2,
     ),
@@ -139,9 +143,16 @@ _RECORDS: Mapping[Kind, Record] = {
         reads=(Buffer.REQUESTS,),
         writes=(Buffer.TRIAGED,),
         modifies=_NETWORK,
+        feeds=(Kind.INDEX,),
+        selects_for=(Kind.EARLY, Kind.LATE),
         optional=True,
     ),
-    Kind.INDEX: Record(work=Work.LOOKUP, reads=(Buffer.REQUESTS,), writes=_OWNED),
+    Kind.INDEX: Record(
+        work=Work.LOOKUP,
+        reads=(Buffer.REQUESTS,),
+        writes=_OWNED,
+        selects_for=(*ROW_COPIES, Kind.UPDATE),
+    ),
     Kind.RETRIEVE: Record(work=Work.LOOKUP, reads=_OWNED, selects_by="earlier"),
     Kind.SYNC: Record(work=Work.LOOKUP, reads=_OWNED, selects_by="earlier"),
     Kind.EARLY: Record(
@@ -177,6 +188,7 @@ _RECORDS: Mapping[Kind, Record] = {
         reads=(Buffer.OWNED, Buffer.INBOX),
         writes=(Buffer.MERGED,),
         modifies=_NETWORK,
+        feeds=(Kind.NORM, Kind.UPDATE),
         optional=True,
         training_only=True,
         in_window=True,
