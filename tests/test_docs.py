@@ -40,7 +40,9 @@ def workplace(tmp_path, monkeypatch):
 def forget_generated_packages():
     """Several pages and tests have a package of one name."""
     packages = {
-        name.removesuffix(".kernels_host") for name in sys.modules if name.endswith(".kernels_host")
+        name.removesuffix(".kernels_host")
+        for name in sys.modules
+        if name.endswith(".kernels_host") and not name.startswith("_nestc_")
     }
     for name in [name for name in sys.modules if name.partition(".")[0] in packages]:
         del sys.modules[name]

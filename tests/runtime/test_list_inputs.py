@@ -91,7 +91,9 @@ def test_the_ranker_trains_alike_under_any_schedule_and_learns():
     results = []
     for schedule, ranks in [(PLAIN, 1), (BALANCED, 2)]:
         package = build(text, LONGEST=256, batch=4, **schedule)
-        data = GeneratedData(import_module("ranker.spec").SPEC, Share(4), seed=0).batches()
+        data = GeneratedData(
+            import_module(".spec", package.__name__).SPEC, Share(4), seed=0
+        ).batches()
         own = shares([next(data) for _ in range(4)], ranks)
 
         def body(trainer, own=own):

@@ -42,11 +42,12 @@ def test_a_named_pass_gives_what_the_pipeline_gives(ranks):
 
 
 def test_a_model_with_no_trainer_loads_a_checkpoint(tmp_path):
-    with build(PROGRAM).Trainer(seed=3, device="cpu") as trainer:
+    package = build(PROGRAM)
+    with package.Trainer(seed=3, device="cpu") as trainer:
         list(trainer.train([batch(0), batch(1)]))
         trainer.save(tmp_path)
         (expected,) = trainer.predict([batch(2)])
-    model = ShardedModel(LoadedPackage.named("alone", "host"), CpuDevice(), Network(), seed=0)
+    model = ShardedModel(LoadedPackage.of(package, "host"), CpuDevice(), Network(), seed=0)
     loading.load(model, tmp_path, weights_only=False)
     assert (model.steps, model.seed) == (2, 3)
     torch.testing.assert_close(model.run("predict", batch(2)), expected)

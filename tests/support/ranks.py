@@ -7,7 +7,6 @@ process takes seconds.
 import ast
 import atexit
 import functools
-import importlib.util
 import shutil
 import sys
 import tempfile
@@ -24,11 +23,11 @@ from nestc.cluster import DEFAULT_CLUSTER
 from nestc.compiler import compile_program
 from nestc_dsl import parse
 from nestc_runtime.devices import VirtualDevice
+from nestc_runtime.model.package import import_package
 
 TIMEOUT = timedelta(seconds=60)
 GRACE_SECONDS = 20  # for the other ranks to end, once one has failed
 _UNUSED_TAG = 1 << 21
-_NAMING = threading.Lock()
 
 
 def _one_thread_at_a_time(function):
@@ -57,34 +56,10 @@ def _scratch():
 
 
 def build(text, plan=None, machines=DEFAULT_CLUSTER, **settings):
-    """The generated package of a program, imported. Earlier ones of its name stay usable.
-
-    Kernels are cached by package name and text, so programs that share both compile them once.
-    """
+    """The generated package of a program, imported under a name of its own."""
     overrides = {key: str(value) for key, value in settings.items()}
     package = compile_program(parse(text, overrides=overrides), plan, machines)
-    folder = package.write(Path(tempfile.mkdtemp(dir=_scratch())))
-    found = importlib.util.spec_from_file_location(package.name, folder / "__init__.py")
-    module = importlib.util.module_from_spec(found)
-    _take_name(module)
-    found.loader.exec_module(module)
-
-    class Trainer(module.Trainer):
-        def __init__(self, *arguments, **options):
-            _take_name(module)  # by which a trainer finds its plan, model and kernels
-            super().__init__(*arguments, **options)
-
-    module.Trainer = Trainer
-    return module
-
-
-def _take_name(package):
-    with _NAMING:
-        if sys.modules.get(package.__name__) is not package:
-            for name in list(sys.modules):
-                if name.partition(".")[0] == package.__name__:
-                    del sys.modules[name]
-            sys.modules[package.__name__] = package
+    return import_package(package.write(Path(tempfile.mkdtemp(dir=_scratch()))))
 
 
 def hostile(seed=0):

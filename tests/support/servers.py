@@ -123,16 +123,14 @@ def eventually(condition, seconds=60):
 @contextmanager
 def served(trained, **settings):
     """A client of a server in this process. Its `scheduler` is the server's."""
-    name = trained.package.__name__
-    if sys.modules.get(name) is not trained.package:
-        trained.package.Trainer().close()  # takes the name back from a later package
-    server = Server(name, Settings(str(trained.checkpoint), **{"port": 0, **settings}))
+    options = Settings(str(trained.checkpoint), **{"port": 0, **settings})
+    server = Server(trained.package.__name__, options)
     loop, stop, url = asyncio.new_event_loop(), asyncio.Event(), Future()
     with ThreadPoolExecutor(1) as thread, closing(loop):
         running = thread.submit(loop.run_until_complete, server.run(stop, url.set_result))
         try:
             wait([running, url], return_when=FIRST_COMPLETED)
-            client = Client(url.result(0), name)
+            client = Client(url.result(0), trained.trainer.spec.name)
             client.scheduler = server.scheduler
             yield client
         finally:

@@ -2,6 +2,7 @@
 
 import hashlib
 import importlib.util
+import itertools
 import json
 import sys
 import threading
@@ -28,6 +29,7 @@ from nestc_runtime.tables.kernels import GroupKernels
 
 _imported: dict[str, int] = {}  # by package, a hash of its code when it was last imported
 _importing = threading.Lock()
+_serial_numbers = itertools.count(1)
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,13 @@ class LoadedPackage:
     digest: str  # the same exactly for packages of one program and plan
     record: Mapping[str, Any] | None  # its program.json, which nestc 0.1.0 did not write
     version: int  # its PACKAGE_VERSION, or 0 for a package from before there were versions
+
+    @classmethod
+    def of(cls, package: ModuleType, kernels: KernelSet) -> Self:
+        """Loads this very package, even if its name has since passed to another."""
+        if sys.modules.get(package.__name__) is not package:
+            package = import_package(Path(package.__path__[0]))
+        return cls.named(package.__name__, kernels)
 
     @classmethod
     def named(cls, package: str, kernels: KernelSet) -> Self:
@@ -94,11 +103,13 @@ def _version(package: str) -> int:
 
 
 def import_package(folder: Path) -> ModuleType:
-    """Under a name of its own, since a user's module may well share the pipeline's."""
-    name = f"_nestc_{folder.name}"
-    for earlier in [module for module in sys.modules if module.partition(".")[0] == name]:
-        del sys.modules[earlier]
-    found = importlib.util.spec_from_file_location(name, folder / "__init__.py")
+    """Imports a package under a name that nothing else in the process has, or will have.
+
+    Its pipeline's name may well be that of another build, or of one of the user's modules.
+    """
+    with _importing:
+        name = f"_nestc_{folder.name}_{next(_serial_numbers)}"
+    found = importlib.util.spec_from_file_location(name, folder.absolute() / "__init__.py")
     assert found and found.loader
     sys.modules[name] = package = importlib.util.module_from_spec(found)
     found.loader.exec_module(package)

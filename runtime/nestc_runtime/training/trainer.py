@@ -6,7 +6,9 @@ import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 from typing import Any, ClassVar, Self
 
 from torch import Tensor
@@ -52,9 +54,11 @@ class Trainer:
     """
 
     package: ClassVar[str]
+    _home: ClassVar[ModuleType | None] = None  # what had that name when the class was made
 
     def __init_subclass__(cls) -> None:
-        if sys.modules.get(vars(cls).get("package", "")):
+        if home := sys.modules.get(vars(cls).get("package", "")):
+            cls._home = home
             forget_if_recompiled(cls.package)
 
     def __init__(
@@ -70,7 +74,7 @@ class Trainer:
         A rank that keeps the others waiting for `timeout` seconds is taken to be lost.
         """
         opened = device if isinstance(device, Device) else open_device(str(device), seed)
-        package = LoadedPackage.named(self.package, opened.kernels)
+        package = LoadedPackage.of(self._home or import_module(self.package), opened.kernels)
         network = Network.join(opened, timeout, group)
         program = f"`{package.spec.name}` ({package.digest})"
         require_same(network, {"program and settings": program, "seed": str(seed)})

@@ -40,7 +40,6 @@ class Bench:
 
     def __init__(self, form):
         self._settings = STUDIED[form]
-        # First, since the package that was built last is the one that `import_module` finds.
         self._initial_rows = _initial_rows() if evicts(form) else None
         self._package = build(probe_text(**self._settings))
         self._rank = threading.local()

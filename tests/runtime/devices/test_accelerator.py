@@ -157,7 +157,7 @@ def test_other_waits_are_for_later_batches_or_for_rows_written_back(monkeypatch)
     settings = {"micro_batches": 3, "early_rows": "true", "groups": 2, "store": "memory"}
     package = build(reference.program(clip_norm=1), **settings)
     waits = waits_in_a_steady_step(package, reference.global_batches(1)[0], monkeypatch, ranks=4)
-    leads = {o.kind: o.lead for o in LoadedPackage.named("parity", "host").plan.operations}
+    leads = {o.kind: o.lead for o in LoadedPackage.of(package, "host").plan.operations}
     assert {Kind.ROUTE, Kind.INDEX, Kind.WRITEBACK} <= waits.keys()
     assert {kind for kind in waits if leads[kind] < 1} <= {Kind.YIELD, Kind.WRITEBACK}
 

@@ -38,7 +38,8 @@ def host_kernels_called(monkeypatch, **settings):
     with package.Trainer(device=VirtualDevice(0)) as trainer:
         steps = trainer.train(reference.global_batches(3))
         next(steps)
-        ours = [x for name, x in sys.modules.items() if name.startswith(("nestc_", "parity"))]
+        homes = "nestc_", f"{package.__name__}."
+        ours = [x for name, x in sys.modules.items() if name.startswith(homes)]
         for module in ours:
             for name, kernel in vars(module).copy().items():
                 if isinstance(kernel, Dispatcher):

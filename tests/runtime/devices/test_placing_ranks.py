@@ -98,7 +98,7 @@ def test_all_ranks_hear_whether_any_two_share_a_device():
 
 def test_memory_is_pooled_by_the_card_and_not_by_its_number(gpu, monkeypatch):
     text = reference.program().replace("dim =", "store = device, dim =", 1)
-    package = LoadedPackage.named(build(text).__name__, "host")
+    package = LoadedPackage.of(build(text), "host")
     (group,) = [group for group in package.spec.groups if group.store == "device"]
     location, reports = torch.device("cuda", 0), []
     network = SimpleNamespace(rank=0, all_gather_text=lambda own: reports.append(own) or reports)
