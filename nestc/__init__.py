@@ -6,6 +6,7 @@ A name is imported when it is first used, so that compiling a program imports no
 from importlib import import_module
 
 _MODULES = {
+    "nestc.importing": "compile",
     "nestc.prover": "Refuted",
     "nestc_dsl": "Program ProgramError load parse",
     "nestc_runtime.checkpoints.warm_start": "WarmStart",

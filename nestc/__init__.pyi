@@ -1,5 +1,6 @@
 """What type checkers and editors see of `__init__.py`, whose names are imported late."""
 
+from nestc.importing import compile as compile
 from nestc.prover import Refuted as Refuted
 from nestc_dsl import *  # noqa: F403
 from nestc_runtime.checkpoints.warm_start import WarmStart as WarmStart

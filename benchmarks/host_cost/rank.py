@@ -19,9 +19,9 @@ from benchmarks.workloads import zipf
 from nestc.cluster import read_cluster
 from nestc.compiler import compile_program
 from nestc_dsl import load
+from nestc_runtime.core.importing import import_package
 from nestc_runtime.devices import Accelerator
 from nestc_runtime.distributed.network import Network
-from nestc_runtime.model.package import import_package
 from nestc_runtime.plan import Kind
 from nestc_runtime.training.stages import STAGES
 

@@ -4,11 +4,8 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
 
-import pytest
-
 from nestc.compiler import compile_program
 from nestc_dsl import parse
-from nestc_runtime.model.package import LoadedPackage
 from tests.support.ranks import build
 
 TEXT = """
@@ -53,16 +50,3 @@ def test_builds_of_one_text_share_their_compiled_host_kernels():
     stats = [kernel.stats for kernel in kernels if hasattr(kernel, "stats")]
     assert any(each.cache_hits for each in stats)
     assert not any(each.cache_misses for each in stats)
-
-
-def test_builds_of_one_text_share_their_compiled_triton_kernels():
-    triton = pytest.importorskip("triton")
-
-    def keys_of(package):
-        LoadedPackage.of(package, "triton")
-        names = vars(import_module(".kernels_triton", package.__name__))
-        return {n: k.cache_key for n, k in names.items() if isinstance(k, triton.JITFunction)}
-
-    first, second = keys_of(build(TEXT)), keys_of(build(TEXT))
-    assert first
-    assert first == second

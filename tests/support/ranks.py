@@ -5,25 +5,19 @@ process takes seconds.
 """
 
 import ast
-import atexit
 import functools
-import shutil
 import sys
-import tempfile
 import threading
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
+import nestc
 from nestc.cluster import DEFAULT_CLUSTER
-from nestc.compiler import compile_program
-from nestc_dsl import parse
 from nestc_runtime.devices import VirtualDevice
-from nestc_runtime.model.package import import_package
 
 TIMEOUT = timedelta(seconds=60)
 GRACE_SECONDS = 20  # for the other ranks to end, once one has failed
@@ -48,18 +42,9 @@ if sys.version_info < (3, 11, 8):
     ast.parse = _one_thread_at_a_time(ast.parse)
 
 
-@functools.cache
-def _scratch():
-    folder = tempfile.mkdtemp(prefix="nestc-tests-")
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    return Path(folder)
-
-
 def build(text, plan=None, machines=DEFAULT_CLUSTER, **settings):
     """The generated package of a program, imported under a name of its own."""
-    overrides = {key: str(value) for key, value in settings.items()}
-    package = compile_program(parse(text, overrides=overrides), plan, machines)
-    return import_package(package.write(Path(tempfile.mkdtemp(dir=_scratch()))))
+    return nestc.compile(source=text, overrides=settings, plan=plan, cluster=machines)
 
 
 def hostile(seed=0):

@@ -12,6 +12,7 @@ from rich.console import Console
 
 from nestc_runtime.checkpoints.loading import load_for_inference
 from nestc_runtime.checkpoints.reading import Checkpoint
+from nestc_runtime.core.importing import import_package
 from nestc_runtime.data.paths import Sources
 from nestc_runtime.data.reader import FileData
 from nestc_runtime.data.shared_reader import SharedFileData
@@ -21,7 +22,6 @@ from nestc_runtime.distributed.agreement import run_on_rank0
 from nestc_runtime.distributed.network import Network
 from nestc_runtime.errors import printable
 from nestc_runtime.job.tasks import Inference, Job, Reading
-from nestc_runtime.model.package import import_package
 from nestc_runtime.spec import Pass, Spec
 from nestc_runtime.training.trainer import Trainer
 

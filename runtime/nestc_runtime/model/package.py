@@ -1,8 +1,6 @@
 """Loads a generated package, and refuses one whose plan is not the one that was proved."""
 
 import hashlib
-import importlib.util
-import itertools
 import json
 import sys
 import threading
@@ -15,6 +13,7 @@ from typing import Any, Self
 
 import torch
 
+from nestc_runtime.core.importing import import_package
 from nestc_runtime.dense.attention_kernels import KernelsByShape
 from nestc_runtime.dense.graph import DenseGraph
 from nestc_runtime.dense.pick_kernels import KernelsByWidth
@@ -29,7 +28,6 @@ from nestc_runtime.tables.kernels import GroupKernels
 
 _imported: dict[str, int] = {}  # by package, a hash of its code when it was last imported
 _importing = threading.Lock()
-_serial_numbers = itertools.count(1)
 
 
 @dataclass(frozen=True)
@@ -100,20 +98,6 @@ def _record(package: str) -> Mapping[str, Any] | None:
 
 def _version(package: str) -> int:
     return getattr(import_module(package), "PACKAGE_VERSION", 0)
-
-
-def import_package(folder: Path) -> ModuleType:
-    """Imports a package under a name that nothing else in the process has, or will have.
-
-    Its pipeline's name may well be that of another build, or of one of the user's modules.
-    """
-    with _importing:
-        name = f"_nestc_{folder.name}_{next(_serial_numbers)}"
-    found = importlib.util.spec_from_file_location(name, folder.absolute() / "__init__.py")
-    assert found and found.loader
-    sys.modules[name] = package = importlib.util.module_from_spec(found)
-    found.loader.exec_module(package)
-    return package
 
 
 def _digest(package: str) -> str:

@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from nestc_runtime.core.importing import import_package
 from nestc_runtime.errors import NestError
 from nestc_runtime.serving.settings import Settings
 
@@ -32,8 +33,7 @@ def main(settings: Settings, package: Path, module_folders: Sequence[str]) -> in
     try:
         for number in _SIGNALS:
             signal.signal(number, lambda *_: sys.exit("error: stopped before it could serve"))
-        from nestc_runtime.model.package import import_package  # these take seconds
-        from nestc_runtime.serving.server import Server
+        from nestc_runtime.serving.server import Server  # this takes seconds
 
         name = import_package(package).__name__
         sys.path[:0] = module_folders
