@@ -19,6 +19,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -39,6 +40,9 @@ CASES = {
     "reuse alone, 80% returning": (0.8, False, 0.6, 2.4),
 }
 OVERLOAD, OVERLOAD_CACHE = 10, 100 * 10**6
+HELD = (
+    0.52  # times T: the rate that the relay holds with 10% returning, as docs/serving.md gives it
+)
 
 
 class Benchmark:
@@ -64,8 +68,15 @@ class Benchmark:
                 rates[case] = await self._highest_rate(client, case, steps, seconds)
             self.figures["rates"] = rates
             self.figures["longest"] = await self._longest(client, rates[FULL] or 0.1 / self.t)
-        async with self._server(*budget, "--cache", str(OVERLOAD_CACHE)) as (client, process):
-            self.figures["overload"] = await self._overload(client, process, rates[FEW] or 1)
+        await self._overload(rates[FEW] or 1)
+
+    async def overload_alone(self) -> None:
+        """It takes the rate that the relay holds from earlier runs, instead of searching for it."""
+        self._time_predict()
+        async with self._server("--no-cache") as (client, _):
+            self.t = await self._median(client.rank)
+        self.figures["t_ms"] = 1000 * self.t
+        await self._overload(HELD / self.t)
 
     async def count_work(self) -> None:
         """The server's CPU time for each visit, with one at a time. It needs no idle machine."""
@@ -172,16 +183,18 @@ class Benchmark:
         print(f"{case}: {load}: P99 {trial.p99 / self.t:.2f} T, {dict(trial.outcomes)}", flush=True)
         return trial.p99 <= budget
 
-    async def _overload(self, client: Client, server: psutil.Process, held: float) -> dict:
-        """Ten times the rate that it holds, for four seconds."""
+    async def _overload(self, held: float) -> None:
+        """Ten times the rate that it holds, for ten seconds."""
         traffic, budget = Traffic(self._length, 0.1, LEAD * self.t), BUDGET * self.t
-        idle, rate = server.memory_info().rss, OVERLOAD * held
-        trial = await run_trial(client, traffic, rate, self._count(4 * rate), budget, 1)
-        status = Path(f"/proc/{server.pid}/status").read_text()
-        peak = 1024 * int(re.findall(r"VmHWM:\s*(\d+)", status)[0])
-        after = await run_trial(client, traffic, held / 2, self._count(2 * held), budget, 2)
+        options = "--budget", f"{budget:f}s", "--cache", str(OVERLOAD_CACHE)
+        async with self._server(*options) as (client, server):
+            idle, rate = server.memory_info().rss, OVERLOAD * held
+            trial = await run_trial(client, traffic, rate, self._count(10 * rate), budget, 1)
+            status = Path(f"/proc/{server.pid}/status").read_text()
+            peak = 1024 * int(re.findall(r"VmHWM:\s*(\d+)", status)[0])
+            after = await run_trial(client, traffic, held / 2, self._count(2 * held), budget, 2)
         memory = {"cache_mb": OVERLOAD_CACHE / 1e6, "idle_mb": idle / 1e6, "peak_mb": peak / 1e6}
-        return {"during": _fields(trial), "after": _fields(after), **memory}
+        self.figures["overload"] = {"during": _fields(trial), "after": _fields(after), **memory}
 
     def _count(self, wanted: float) -> int:
         return max(5, round(wanted * self._scale))
@@ -214,15 +227,19 @@ def main() -> None:
     parser.add_argument("out", type=Path, help="the folder for the figures and the plot")
     parser.add_argument("--events", type=int, default=1024)
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies each trial's length")
-    parser.add_argument("--work", action="store_true", help="only measure CPU time for each visit")
+    only = partial(
+        parser.add_mutually_exclusive_group().add_argument, action="store_const", dest="part"
+    )
+    only("--work", const=Benchmark.count_work, help="only measure CPU time for each visit")
+    only("--overload", const=Benchmark.overload_alone, help="only send ten times the rate")
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)
     os.sched_setaffinity(0, {LOAD_CORE})
     with tempfile.TemporaryDirectory() as folder:
         benchmark = Benchmark(Path(folder), options.events, options.scale)
-        asyncio.run(benchmark.count_work() if options.work else benchmark.run())
+        asyncio.run((options.part or Benchmark.run)(benchmark))
     gc.unfreeze()
-    if not options.work:
+    if not options.part:
         benchmark.write(options.out)
     print(json.dumps(benchmark.figures, indent=1))
 

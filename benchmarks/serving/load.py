@@ -9,7 +9,7 @@ import itertools
 import re
 import tempfile
 import time
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -99,26 +99,34 @@ class Trial:
     p50: float = 0.0
     p99: float = 0.0
     outcomes: Counter[str] = field(default_factory=Counter)
+    # The P50, P99 and longest of the client's lag, from when a request was due until it was sent,
+    # and of the server's delay, from then until it was answered or refused.
+    seconds: dict[str, list[float]] = field(default_factory=dict)
 
 
 async def run_trial(
     client: Client, traffic: Traffic, rate: float, queries: int, budget: float, seed: int
 ) -> Trial:
-    """A request that fails is held until it is late."""
+    """For `p50` and `p99`, a request that is refused or fails is held until it is late."""
     loop, trial = asyncio.get_running_loop(), Trial(traffic.length, rate)
     users, lead = Users(traffic.length, traffic.returning, seed), traffic.lead or 0.0
     await users.warm_up(client)
+    times = defaultdict(list)
 
     async def serve_visit(query: int, due: float) -> None:
         visit = users.next()
         signal = loop.create_task(client.signal(visit)) if traffic.lead else None
         await asyncio.sleep(due - time.monotonic())
+        times["client's lag"].append((sent := time.monotonic()) - due)
         try:
             found = await client.rank(visit)
+            times["answered"].append(time.monotonic() - sent)
             trial.outcomes["late hit" if found["late_tokens"] else str(found["cache"])] += 1
             users.recent.append(visit)
-        except FAILURES:
-            trial.outcomes["failed"] += 1
+        except FAILURES as error:
+            is_refusal = isinstance(error, InferenceServerException) and error.status() == "503"
+            trial.outcomes[outcome := "refused" if is_refusal else "failed"] += 1
+            times[outcome].append(time.monotonic() - sent)
             await asyncio.sleep(2 * budget)
         loadgen.QuerySamplesComplete([loadgen.QuerySampleResponse(query, 0, 0)])
         await asyncio.gather(*[signal] if signal else [], return_exceptions=True)
@@ -129,6 +137,7 @@ async def run_trial(
 
     summary = await asyncio.to_thread(_run_loadgen, issue, rate, queries, lead + budget, seed)
     trial.p50, trial.p99 = (_percentile(summary, each) - lead for each in (50, 99))
+    trial.seconds = {name: np.percentile(x, [50, 99, 100]).tolist() for name, x in times.items()}
     return trial
 
 

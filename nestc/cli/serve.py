@@ -49,7 +49,7 @@ def serve(
     device_cache: Annotated[str | None, _size("How much of it the device may hold.")] = None,
     admit: Annotated[Admit, Option(help="Which signals: those at risk, or all.")] = Admit.AUTO,
     lifetime: Annotated[str, _time("How long an admitted prefix is reserved.")] = "10s",
-    queue: Annotated[str, _time("The work that may wait before requests get 503.")] = "2s",
+    queue: Annotated[str, _time("A request that would wait longer gets 503.")] = "2s",
     no_cache: Annotated[bool, Option("--no-cache", help="Infer every request in full.")] = False,
     watch: Annotated[bool, Option("--watch", help="Take up each new checkpoint.")] = False,
     settings: Settings = None,

@@ -1,13 +1,17 @@
 """What goes first, what is admitted, and what happens when there is no room."""
 
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from nestc_runtime.serving import scheduler
+from nestc_runtime.serving import backlog, scheduler
 from nestc_runtime.serving.cache import PrefixCache
 from nestc_runtime.serving.history import History
+from nestc_runtime.serving.protocol import Refusal
 from tests.support.rankers import LONGEST, sample
 from tests.support.servers import Gate, as_json, eventually, served
 
@@ -127,7 +131,7 @@ def test_signals_are_refused_when_admitted_work_could_not_be_done_in_time(ranker
 def test_past_its_bound_the_queue_refuses_at_once_and_then_recovers(ranker, monkeypatch, bound):
     with served(ranker, queue=250) as client, ThreadPoolExecutor() as pool:
         if bound == "requests":
-            monkeypatch.setattr(scheduler, "QUEUE_REQUESTS", 3)
+            monkeypatch.setattr(backlog, "QUEUE_REQUESTS", 3)
         else:
             monkeypatch.setattr(client.scheduler._timings, "samples", lambda *_: 100.0)
         gate = Gate(client.scheduler)
@@ -138,6 +142,47 @@ def test_past_its_bound_the_queue_refuses_at_once_and_then_recovers(ranker, monk
         assert client.post(None, path="/v2/health/ready")[0] == 200
         gate.open()
         assert [each.result()[0] for each in waiting] == [200] * 3
+        ranker.check(client.infer(sample(9)), sample(9))
+
+
+@pytest.mark.parametrize("slowdown", [0.5, 1, 2, 4])
+def test_at_ten_times_its_rate_no_wait_passes_the_limit_however_wrong_the_estimates(slowdown):
+    """In simulated time: ten requests arrive for each that is answered, for 20 seconds."""
+    estimate, limit = 0.02, 2.0
+    took, waiting, queue = estimate * slowdown, backlog.Backlog(limit), deque()
+    waits, overdue = [], []
+    for tick in range(round(20 / took) * 10):
+        now = tick * took / 10
+        if tick % 10 == 0 and queue:
+            waiting.remove(estimate, now, was_computed=True)
+            waits.append(now - queue.popleft())
+            while queue and waiting.is_overdue(queue[0], now):
+                waiting.remove(estimate, now, was_computed=False)
+                overdue.append(queue.popleft())
+        with suppress(Refusal):
+            waiting.require_room(now)
+            waiting.add(estimate, now)
+            queue.append(now)
+    assert max(waits) < limit + 1.01 * took
+    assert 0.2 * limit < max(waits[len(waits) // 2 :]) < 0.35 * limit
+    assert len(waits) == round(20 / took) - 1  # the model was never idle
+    assert all(arrived < limit / 2 for arrived in overdue)  # before the pace was known
+
+
+@pytest.mark.parametrize(("sent", "statuses"), [(2, [200, 200]), (4, [200, 503, 503, 503])])
+def test_a_long_wait_ends_in_a_refusal_only_under_overload(ranker, monkeypatch, sent, statuses):
+    clock = SimpleNamespace(monotonic=lambda: 0.0)
+    monkeypatch.setattr(scheduler, "time", clock)
+    with served(ranker, queue=250) as client, ThreadPoolExecutor() as pool:
+        monkeypatch.setattr(client.scheduler._timings, "samples", lambda *_: 100.0)
+        gate, answers = Gate(client.scheduler), []
+        for number in range(sent):
+            answers.append(pool.submit(client.post, as_json(sample(9))))
+            queued(client, min(number + 1, 3))
+        eventually(lambda: gate.pieces and (sent < 4 or answers[3].done()))
+        clock.monotonic = lambda: 300.0
+        gate.open()
+        assert [each.result()[0] for each in answers] == statuses
         ranker.check(client.infer(sample(9)), sample(9))
 
 

@@ -12,6 +12,7 @@ from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from nestc_runtime.errors import BatchError, NestError
+from nestc_runtime.serving.backlog import overloaded
 from nestc_runtime.serving.protocol import (
     JSON_LENGTH,
     Refusal,
@@ -88,8 +89,7 @@ class Endpoints:
             async for chunk in http.content.iter_any():
                 _require_small(len(body) + len(chunk))
                 if self._held_bytes + len(chunk) > HELD_BYTES:
-                    problem = f"the server is overloaded: it holds {HELD_BYTES} bytes of requests"
-                    raise Refusal(problem, HTTPStatus.SERVICE_UNAVAILABLE)
+                    raise overloaded(f"it holds {HELD_BYTES} bytes of requests")
                 body += chunk
                 self._held_bytes += len(chunk)
 

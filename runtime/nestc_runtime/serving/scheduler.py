@@ -12,16 +12,15 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from contextlib import suppress
 from dataclasses import dataclass
-from http import HTTPStatus
 from typing import Literal, TypeVar, TypeVarTuple
 
 from nestc_runtime.batches.columns import Columns
+from nestc_runtime.serving.backlog import Backlog, overloaded
 from nestc_runtime.serving.cache import Entry, PrefixCache
 from nestc_runtime.serving.history import Histories
 from nestc_runtime.serving.metrics import Metrics
-from nestc_runtime.serving.protocol import Refusal
 from nestc_runtime.serving.runner import Outputs, Runner
-from nestc_runtime.serving.settings import QUEUE_REQUESTS, Settings
+from nestc_runtime.serving.settings import Settings
 from nestc_runtime.serving.timings import Timings
 from nestc_runtime.serving.trigger import Trigger, Verdict
 from nestc_runtime.spec import RANK
@@ -39,13 +38,23 @@ class Ranking:
     columns: Columns
     outputs: asyncio.Future[Outputs]
     cache: Literal["hit", "reload", "miss", "off"]
+    arrived: float
     entry: Entry | None = None  # with none, it is inferred in full
     cached_tokens: int = 0
     late_tokens: int = 0  # of those, how many were still to be computed when it arrived
     seconds: float = 0.0  # that it adds to a batch
     prefix_seconds: float = 0.0
-    due: float = 0.0  # when it would be answered if it had the server to itself
+    has_begun: bool = False  # its prefix is being computed
     step: int = 0
+
+    @property
+    def estimate(self) -> float:
+        return self.seconds + self.prefix_seconds
+
+    @property
+    def due(self) -> float:
+        """When it would be answered if it had the server to itself."""
+        return self.arrived + self.estimate
 
     @property
     def pass_name(self) -> str:
@@ -63,33 +72,29 @@ class Scheduler:
         self._cache = PrefixCache(settings.cache, on_device, runner.spills)
         self._trigger = Trigger(self._cache, timings, settings)
         self._queue: list[Ranking] = []  # by `due`, so short requests pass long ones, for a while
-        self._queued_seconds = 0.0
+        self._backlog = Backlog(settings.queue)
         self._turn = asyncio.Lock()  # held for each piece of work, and for a change of weights
         self._wake = asyncio.Event()
         self.metrics = Metrics(self._cache, self._queue.__len__, lambda: self.runner.step)
 
     def require_room(self) -> None:
-        if len(self._queue) >= QUEUE_REQUESTS or self._queued_seconds > self._settings.queue:
-            waiting = f"{len(self._queue)} requests and {self._queued_seconds:.1f} s of work"
-            problem = f"the server is overloaded: its queue holds {waiting}"
-            raise Refusal(problem, HTTPStatus.SERVICE_UNAVAILABLE)
+        self._backlog.require_room(time.monotonic())
 
     def signal(self, key: str, sample: Columns) -> Verdict:
         now = time.monotonic()
         self._cache.expire(now)
         self._wake.set()
-        return self._trigger.admit(key, self.histories.of(sample), now, self._queued_seconds)
+        return self._trigger.admit(key, self.histories.of(sample), now, self._backlog.seconds)
 
     def submit(self, key: str | None, columns: Columns) -> Ranking:
         """Cancelling its `outputs` withdraws it."""
         self.require_room()
         outputs = asyncio.get_running_loop().create_future()
-        ranking = Ranking(columns, outputs, "miss" if self.caches else "off")
+        ranking = Ranking(columns, outputs, "miss" if self.caches else "off", time.monotonic())
         if self.caches and key and columns.samples == 1:
             self._find_prefix(key, ranking)
         ranking.seconds = self._timings.samples(ranking.pass_name, columns)
-        ranking.due = time.monotonic() + ranking.seconds + ranking.prefix_seconds
-        self._queued_seconds += ranking.seconds + ranking.prefix_seconds
+        self._backlog.add(ranking.estimate, ranking.arrived)
         bisect.insort(self._queue, ranking, key=lambda each: each.due)
         self._wake.set()
         return ranking
@@ -146,7 +151,10 @@ class Scheduler:
     async def _advance(self, first: Ranking) -> None:
         if first.outputs.cancelled():
             self._finish(first)
+        elif not first.has_begun and self._backlog.is_overdue(first.arrived, time.monotonic()):
+            self._finish(first, overloaded(f"the request waited {self._settings.queue:g} s"))
         elif first.entry and not first.entry.is_ready:
+            first.has_begun = True
             try:
                 await self._extend(first.entry)
             except Exception as error:
@@ -188,7 +196,8 @@ class Scheduler:
 
     def _finish(self, ranking: Ranking, result: Outputs | Exception | None = None) -> None:
         self._queue.remove(ranking)
-        self._queued_seconds -= ranking.seconds + ranking.prefix_seconds
+        was_computed = result is not None and not isinstance(result, Exception)
+        self._backlog.remove(ranking.estimate, time.monotonic(), was_computed=was_computed)
         if ranking.entry:
             self._cache.release(ranking.entry)
         ranking.step = self.runner.step

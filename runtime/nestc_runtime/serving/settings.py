@@ -25,7 +25,7 @@ class Settings:
     device_cache: int | None = None  # of those, how many may be on the device; None is all
     admit_all: bool = False
     lifetime: float = 10.0  # seconds for which an admitted prefix is reserved
-    queue: float = 2.0  # seconds of work that may wait before requests are refused
+    queue: float = 2.0  # seconds that a request may wait; one that would wait longer is refused
     watch: bool = False
 
     def to_json(self) -> str:
