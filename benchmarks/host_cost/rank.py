@@ -135,8 +135,8 @@ def stepping(
 
     def step() -> None:
         next(steps)
-        for stream in streams:
-            stream.record().launched.synchronize()
+        for event in [stream.record() for stream in threads._streams.values()]:
+            event.synchronize()
 
     with (
         mock.patch.object(KernelInterface, "__getitem__", lambda *_: lambda *_, **__: launch()),
@@ -148,7 +148,7 @@ def stepping(
         with device.blocking():
             batches = [pinned_batch(samples, rows, seed) for seed in range(BATCHES)]
         steps = trainer.train(cycle(batches))
-        streams = [device.stream(name) for name in trainer._model.package.plan.streams]
+        threads = device._threads  # a step is over once each has launched all that it was given
         for _ in range(FILLING_STEPS):
             step()
         yield step

@@ -1,13 +1,14 @@
-"""Every accelerator: each stream of the plan is a host thread that feeds a stream of the device.
+"""Every accelerator: each stream of the plan is a stream of the device, fed by a host thread.
 
-The thread lets a stage's host work overlap the others', and a stage that must wait for the device
-holds up no other. So a wait has two halves: the thread waits until the earlier work is launched,
-and then the device's stream until it is done.
+Where stages work on the host or wait for the device, each stream has a thread of its own, so that
+none holds up another. Where they only launch, one thread feeds all the streams, since several would
+spend their time passing the GIL. A wait has two halves: the thread waits until the earlier work is
+launched, and then the device's stream until it is done.
 """
 
 import threading
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -25,6 +26,7 @@ from nestc_runtime.errors import DeviceError
 
 # A driver tells the time between two events as a float32: to 1 µs after 10 s, to 4 ms after 10 h.
 _ORIGIN_SECONDS = 10
+_LAUNCHER = "launcher"
 
 
 @dataclass(frozen=True)
@@ -45,27 +47,28 @@ class AcceleratorEvent:
     done: DeviceEvent | None = None  # set before `launched` passes, unless the device has failed
 
     def __init__(self, stream: "AcceleratorStream") -> None:
-        self._stream = stream
+        self.stream = stream
 
     def synchronize(self) -> None:
         self.launched.synchronize()
         if self.done is None:
-            failure = self._stream.failure
+            failure = self.stream.failure
             raise DeviceError(f"the device has failed: {failure}") from failure
         self.done.synchronize()
 
 
 class AcceleratorStream:
-    def __init__(self, driver: Driver, location: torch.device, thread: Stream) -> None:
-        self._driver, self._thread = driver, thread
-        self._stream = driver.Stream(location)
+    def __init__(
+        self, driver: Driver, location: torch.device, stream: DeviceStream, thread: Stream
+    ) -> None:
+        self._driver, self._stream, self._thread = driver, stream, thread
         self.failure: Exception | None = None
         self._call(partial(driver.set_device, location))
 
     def wait(self, event: Event) -> None:
         assert isinstance(event, AcceleratorEvent)
-        # A device ignores a wait for an event that has not been recorded yet.
-        self._thread.wait(event.launched)
+        if event.stream._thread is not self._thread:
+            self._thread.wait(event.launched)  # a device ignores an event that is not yet recorded
         self._call(lambda: None if event.done is None else self._stream.wait_event(event.done))
 
     def wait_on_device(self, event: DeviceEvent) -> None:
@@ -114,7 +117,8 @@ class Accelerator(Device):
         """`threads` provides the host's side of each stream."""
         self.driver, self.location, self.backend = driver, location, backend
         self._threads = threads or CpuDevice()
-        self._streams: dict[str, AcceleratorStream] = {}
+        self._streams: defaultdict[str, DeviceStream] = defaultdict(partial(driver.Stream, location))
+        self._fed: dict[tuple[str, str], AcceleratorStream] = {}  # by stream and thread
         driver.set_device(location)
         self._idle = driver.Stream(location)
         self._origin = self._now()
@@ -125,12 +129,13 @@ class Accelerator(Device):
         self.indexing = (TritonBackend if in_triton else DeviceBackend)(driver, location)
 
     def stream(self, name: str) -> AcceleratorStream:
-        if name not in self._streams:
-            thread = self._threads.stream(name)
-            self._streams[name] = AcceleratorStream(self.driver, self.location, thread)
-        return self._streams[name]
+        return self._fed_by(name, thread=name)
+
+    def launching_stream(self, name: str) -> AcceleratorStream:
+        return self._fed_by(name, thread=_LAUNCHER)
 
     def close(self) -> None:
+        self._fed.clear()
         self._streams.clear()
         self._threads.close()
 
@@ -222,6 +227,13 @@ class Accelerator(Device):
     def follow_caller(self, stream: Stream) -> None:
         assert isinstance(stream, AcceleratorStream)
         stream.wait_on_device(self.current.record_event())
+
+    def _fed_by(self, name: str, thread: str) -> AcceleratorStream:
+        if (name, thread) not in self._fed:
+            self._fed[name, thread] = AcceleratorStream(
+                self.driver, self.location, self._streams[name], self._threads.stream(thread)
+            )
+        return self._fed[name, thread]
 
     def _now(self) -> tuple[DeviceEvent, float]:
         """One moment, on the device's clock and on the host's."""

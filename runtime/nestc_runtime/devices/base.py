@@ -50,6 +50,10 @@ class Device(ABC):
     def stream(self, name: str) -> Stream:
         """The stream of that name, made on first use."""
 
+    def launching_stream(self, name: str) -> Stream:
+        """The same stream, for a run in which the host only launches work and never waits."""
+        return self.stream(name)
+
     @abstractmethod
     def close(self) -> None:
         """Ends the streams, which must be idle."""

@@ -228,7 +228,8 @@ class Pipeline:
         model.dense.graph.train(training)
         buffers.vacate()
         feed.taken, feed.is_single = 0, is_cleared or rehearsal is not None
-        executor = Executor(package.plan, model.device, perform, alone=model.network.size == 1)
+        alone = model.network.size == 1
+        executor = Executor(package.plan, model.device, perform, alone, setup.only_launches)
         self._run = _Run(executor, executor.run(), feed, training)
         return self._run
 

@@ -11,7 +11,7 @@ from typing import cast
 from torch import Tensor
 
 from nestc_runtime.core.internals import without_innermost_mode
-from nestc_runtime.devices.accelerator import Accelerator
+from nestc_runtime.devices.accelerator import Accelerator, AcceleratorStream
 from nestc_runtime.devices.base import Given, Kernels, KernelSet, Result
 from nestc_runtime.devices.virtual.driver import VirtualDriver
 from nestc_runtime.devices.virtual.memory import LOCATION, HostKernelsOnDevice
@@ -35,6 +35,10 @@ class VirtualDevice(Accelerator):
             _interpret_triton()
         self.kernels = kernels
         super().__init__(VirtualDriver(), LOCATION, "gloo", HostileStreams(seed, self.choose))
+
+    def launching_stream(self, name: str) -> AcceleratorStream:
+        """Kernels run as they are launched here, so only separate queues can reorder them."""
+        return self.stream(name)
 
     def recycle(self, memory: Tensor) -> None:
         memory.fill_(math.nan if memory.is_floating_point() else -1)

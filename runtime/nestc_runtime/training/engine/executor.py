@@ -43,10 +43,15 @@ class Executor(Generic[Result]):
         device: Device,
         perform: Callable[[Operation, int], Result | None],
         alone: bool = False,
+        only_launches: bool = False,
     ) -> None:
-        """A rank that is `alone` has no collectives to keep in order with the user's."""
+        """A rank that is `alone` has no collectives to keep in order with the user's.
+
+        `only_launches` says that no operation works on the host or waits for the device.
+        """
         self._plan, self._device, self._perform = plan, device, perform
-        self._streams = {name: device.stream(name) for name in plan.streams if name != HOST}
+        open_stream = device.launching_stream if only_launches else device.stream
+        self._streams = {name: open_stream(name) for name in plan.streams if name != HOST}
         self._collective_streams = [] if alone else self._streams_using(Buffer.NETWORK)
         self._batch_readers = self._streams_using(Buffer.RAW)
         self._waits = {operation: plan.waits_of(operation) for operation in plan.operations}

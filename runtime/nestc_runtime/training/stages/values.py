@@ -82,6 +82,14 @@ class Setup:
         """The groups that stay on the device, and so need no cache."""
         return [number for number, group in enumerate(self.spec.groups) if group.is_resident]
 
+    @property
+    def only_launches(self) -> bool:
+        """Whether a step leaves an accelerator's host nothing to compute or to wait for."""
+        groups, plan = self.spec.groups, self.plan
+        works_on_host = len(self.resident) < len(groups) or plan.reorders_samples
+        waits = self.placement.copied or plan.of_kind(Kind.TRIAGE) or not plan.of_kind(Kind.COUNT)
+        return self.training and not (works_on_host or waits)
+
     @cached_property
     def needs(self) -> Pass:
         return self.spec.passes[self.pass_name]
