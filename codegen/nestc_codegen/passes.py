@@ -63,6 +63,10 @@ def slice_of(program: Program, found: Iterable[Node], given: Collection[Node] = 
     inputs |= {node.type.tokens.input for node in reading if node.type.tokens}  # a spread mask's
     derived = [node for node in reached if node.op == "ids" and node.args]
     pairs = ((lower_ids(a), lower_ids(b)) for node in reading + derived for a, b in node.aligned)
+    pooled = {
+        lookup.ids.input for lookup in lookups.values() if lookup.pooled and not lookup.ids.last
+    }
+    measured = {name for node in nodes for name in _measured(node)}
     needs = Pass(
         inputs=tuple(declared.name for declared in program.inputs if declared.name in inputs),
         lookups=tuple(dict.fromkeys(lookups.values())),
@@ -71,6 +75,7 @@ def slice_of(program: Program, found: Iterable[Node], given: Collection[Node] = 
         labels=tuple(dict.fromkeys(label for node in reading for label in _labels(node))),
         draws=tuple(_draw(program, node) for node in nodes if node.op == "negatives"),
         derived=tuple(map(_derived, derived)),
+        summed=tuple(x.name for x in program.inputs if x.name in pooled - measured),
     )
     return Slice(roots, nodes, {**lookups, **targets}, needs)
 
@@ -106,6 +111,14 @@ def _lookup(node: Node) -> Lookup | None:
         return None
     ids = _ids(rows.args[0])
     return Lookup(str(rows.options["table"]), ids, pooled or ids.last)
+
+
+def _measured(node: Node) -> Iterator[str]:
+    """The lists whose lengths the dense pass may need, to compute that node."""
+    is_summed = _lookup(node) and OPERATIONS[node.op].pooling == "sum"
+    for value in () if is_summed else (node, *node.args):
+        if value.type.tokens:
+            yield value.type.tokens.input
 
 
 def _targets(node: Node) -> Iterator[tuple[Node, Target]]:

@@ -175,6 +175,7 @@ class Pass:
     costs: tuple[Cost, ...] = ()  # by which a plan with `balance` deals the samples
     labels: tuple[Label, ...] = ()
     derived: tuple[Derived, ...] = ()
+    summed: tuple[str, ...] = ()  # lists that are only summed, so the dense pass needs no lengths
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from torch import Tensor
 from nestc_runtime.batches.columns import Columns
 from nestc_runtime.batches.derived import with_derived
 from nestc_runtime.batches.snapshots import Array, Snapshot
+from nestc_runtime.batches.torchrec import Feature
 from nestc_runtime.core.arrays import Floats, Ints, starts_of
 from nestc_runtime.core.hashing import bucket
 from nestc_runtime.core.indexing.backend import TORCH, IndexBackend, index_kernel
@@ -19,7 +20,7 @@ from nestc_runtime.core.jagged import Jagged, cumulative
 from nestc_runtime.errors import BatchError
 from nestc_runtime.spec import Input, Pass, Spec
 
-_Value = Array | tuple[Array, ...]
+_Value = Array | tuple[Array, ...] | Feature
 
 
 def checked(batch: Snapshot, spec: Spec, needs: Pass, backend: IndexBackend = TORCH) -> Columns:
@@ -134,19 +135,25 @@ def _lists(declared: Input, value: _Value) -> tuple[Jagged, int]:
         return Jagged(values, torch.arange(values.numel() + 1)), 1
     if declared.padding is not None and not isinstance(value, tuple) and value.ndim == 2:
         value = value.reshape(-1), np.full(len(value), value.shape[1])
-    if not (isinstance(value, tuple) and len(value) == 2):
+    if not (isinstance(value, Feature) or (isinstance(value, tuple) and len(value) == 2)):
         items = "ids" if declared.kind == "ids" else "floats"
         raise BatchError(f"input `{name}` is a list of {items}, so it must be (values, lengths)")
     given = value[0] if declared.kind == "ids" else _floats(declared, value[0]).view(np.int32)
-    values, lengths = _ids(name, given), _integers(name, value[1])
+    values = _ids(name, given)
+    _, starts, longest = value if isinstance(value, Feature) else _feature(name, values, value[1])
+    lists = Jagged(values, starts)
+    return lists if declared.padding is None else _unpadded(lists, declared.padding), longest
+
+
+def _feature(name: str, values: Tensor, given: Array) -> Feature:
+    lengths = _integers(name, given)
     count, starts = values.numel(), starts_of(lengths)
     longest = lengths.view(np.uint64).max(initial=0)
     if longest > count:
         raise BatchError(f"input `{name}` has lengths outside 0 to its {count} values")
     if starts[-1] != count:
         raise BatchError(f"input `{name}` has {count} values, but lengths that sum to {starts[-1]}")
-    lists = Jagged(values, torch.from_numpy(starts))
-    return lists if declared.padding is None else _unpadded(lists, declared.padding), int(longest)
+    return Feature(values, torch.from_numpy(starts), int(longest))
 
 
 def _unpadded(lists: Jagged, padding: int) -> Jagged:
@@ -157,12 +164,17 @@ def _unpadded(lists: Jagged, padding: int) -> Jagged:
 
 def _single_ids(name: str, value: _Value) -> _Value:
     """TorchRec gives even these as lists."""
-    if not (isinstance(value, tuple) and len(value) == 2):
+    if isinstance(value, Feature):
+        values, is_single = value.values, value.longest <= 1
+        is_single &= len(values) == value.starts.numel() - 1
+    elif isinstance(value, tuple) and len(value) == 2:
+        values, lengths = value
+        is_single = values.shape[:1] == lengths.shape[:1] and not (lengths != 1).any()
+    else:
         return value
-    values, lengths = value
-    if values.shape[:1] != lengths.shape[:1] or (lengths != 1).any():
+    if not is_single:
         raise BatchError(f"input `{name}` is one id a sample; to give lists, declare it `ids`")
-    return values
+    return cast(Array, values)
 
 
 def _ids(name: str, value: _Value) -> Tensor:

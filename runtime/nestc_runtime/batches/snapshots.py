@@ -13,7 +13,7 @@ from nestc_runtime.errors import BatchError
 
 Array: TypeAlias = NDArray[Any] | Tensor
 """Only ids that are on the trainer's device are tensors."""
-Snapshot = Mapping[str, Array | tuple[Array, ...] | None]
+Snapshot = Mapping[str, Array | tuple[Array, ...] | Feature | None]
 """A copy of a batch. What the program does not declare keeps only its name."""
 Receive = Callable[[Tensor], Tensor | None]
 
@@ -31,7 +31,7 @@ def snapshot(
         received = receive(value) if isinstance(value, Tensor) and is_ids else None
         return _array(name, value) if received is None else received
 
-    def copied(name: str, value: object) -> Array | tuple[Array, ...]:
+    def copied(name: str, value: object) -> Array | tuple[Array, ...] | Feature:
         first = ids if name in id_inputs else _array
         if isinstance(value, Feature):
             return value

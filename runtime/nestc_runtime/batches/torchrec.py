@@ -5,7 +5,8 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
-from numpy.typing import NDArray
+import numpy as np
+import torch
 from torch import Tensor
 
 from nestc_runtime.errors import BatchError
@@ -23,10 +24,11 @@ class JaggedTensor(Protocol):
 
 
 class Feature(NamedTuple):
-    """A copy of one feature of a jagged tensor."""
+    """A copy of one feature of a jagged tensor, whose lengths are known to fit its values."""
 
     values: Any
-    lengths: NDArray[Any]
+    starts: Tensor
+    longest: int
 
 
 Copy = Callable[[str, Tensor], Any]
@@ -81,12 +83,17 @@ def _split(jagged: JaggedTensor, names: Sequence[str], copy: Copy) -> Iterator[F
         raise BatchError(f"{what} has weights, which a lookup does not take")
     if _has_variable_batch(jagged) or lengths.numel() % len(names):
         raise BatchError(f"{what} must have the same number of samples for every key")
-    by_key = lengths.numpy(force=True).reshape(len(names), lengths.numel() // len(names)).copy()
-    counts = by_key.sum(1).tolist()
-    if min(counts) < 0 or sum(counts) != len(values):
+    by_key = lengths.numpy(force=True).reshape(len(names), lengths.numel() // len(names))
+    if by_key.dtype.kind not in "iu" or by_key.min(initial=0) < 0:
+        raise BatchError(f"{what} must have lengths that are whole numbers, and not negative")
+    starts = np.empty((len(names), by_key.shape[1] + 1), np.int64)
+    starts[:, 0], starts[:, 1:] = 0, by_key
+    counts = np.add.accumulate(starts, axis=1, out=starts)[:, -1].tolist()
+    longest = by_key.max(1, initial=0).tolist()
+    if sum(counts) != len(values) or max(longest) > len(values):
         raise BatchError(f"{what} has {len(values)} values, but lengths that sum to {sum(counts)}")
     whole, edges = copy(names[0], values), pairwise(accumulate(counts, initial=0))
-    return (Feature(whole[a:b], own) for (a, b), own in zip(edges, by_key, strict=True))
+    return map(Feature, (whole[a:b] for a, b in edges), torch.from_numpy(starts), longest)
 
 
 def _has_variable_batch(jagged: object) -> bool:

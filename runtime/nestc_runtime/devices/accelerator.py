@@ -117,7 +117,9 @@ class Accelerator(Device):
         """`threads` provides the host's side of each stream."""
         self.driver, self.location, self.backend = driver, location, backend
         self._threads = threads or CpuDevice()
-        self._streams: defaultdict[str, DeviceStream] = defaultdict(partial(driver.Stream, location))
+        self._streams: defaultdict[str, DeviceStream] = defaultdict(
+            partial(driver.Stream, location)
+        )
         self._fed: dict[tuple[str, str], AcceleratorStream] = {}  # by stream and thread
         driver.set_device(location)
         self._idle = driver.Stream(location)

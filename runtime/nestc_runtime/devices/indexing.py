@@ -22,7 +22,6 @@ class DeviceBackend(IndexBackend):
         self._lock = threading.Lock()
 
     def upload(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        """torch's allocator reuses the pinned memory only once the copy has ended."""
         on_host = [tensor for tensor in tensors if tensor.is_cpu]
         if not on_host:
             return tensors
@@ -30,11 +29,14 @@ class DeviceBackend(IndexBackend):
         if gaps := on_host[0].is_floating_point():
             pieces = [x for p in pieces for x in (p, p.new_zeros(-len(p) % _FLOAT_ALIGNMENT))]
         sizes = [piece.numel() for piece in pieces]
-        pinned = torch.empty(sum(sizes), dtype=pieces[0].dtype, pin_memory=True)
-        arrived = iter(
-            self.send(torch.cat(pieces, out=pinned)).split_with_sizes(sizes)[:: 1 + gaps]
-        )
+        arrived = iter(self.upload_joined(pieces).split_with_sizes(sizes)[:: 1 + gaps])
         return [_shaped(next(arrived), x) if x.is_cpu else x for x in tensors]
+
+    def upload_joined(self, tensors: Sequence[Tensor]) -> Tensor:
+        """torch's allocator reuses the pinned memory only once the copy has ended."""
+        size = sum(tensor.numel() for tensor in tensors)
+        pinned = torch.empty(size, dtype=tensors[0].dtype, pin_memory=True)
+        return self.send(torch.cat(list(tensors), out=pinned))
 
     def send(self, pinned: Tensor) -> Tensor:
         """A copy on the device, which the host does not wait for."""
@@ -43,7 +45,7 @@ class DeviceBackend(IndexBackend):
 
     def arange(self, count: int) -> Tensor:
         with self._lock:
-            if not self._ranges or len(self._ranges[-1]) < count:
+            if not self._ranges or self._ranges[-1].numel() < count:
                 self._ranges.append(super().arange(2 * count))
                 self._driver.current_stream(self.location).synchronize()
             return self._ranges[-1][:count]

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -53,10 +54,9 @@ def bags_of(
     bounds = [placement.rows[lookup.table] or _NO_BOUND for lookup, _ in runs]
     key_edges, bag_edges = starts_of(counts), starts_of(sizes)
     tables = key_edges, bag_edges, np.append(sources, ABSENT), strides, bases, bounds
-    list_starts = torch.cat([torch.zeros(1, dtype=torch.int64), *pooled])
-    first_keys, first_bags, source, *keying, list_starts = backend.upload(
-        [*map(torch.tensor, tables), list_starts]
-    )
+    uploaded = backend.upload_joined([torch.from_numpy(np.concatenate([*tables, [0]])), *pooled])
+    cuts = list(accumulate(map(len, tables)))
+    first_keys, first_bags, source, *keying, list_starts = uploaded.tensor_split(cuts)
     keys, starts = torch.cat([lists.values for _, lists in runs]), backend.empty(bag_edges[-1] + 1)
     backend.run(_to_keys, len(keys), keys, backend.segment_ids(first_keys, len(keys)), *keying)
     run_of_bag = backend.segment_ids(first_bags, len(starts))
@@ -64,8 +64,8 @@ def bags_of(
         _start_bags, len(starts), run_of_bag, first_bags, first_keys, source, list_starts, starts
     )
     asked: Counter[str] = Counter()
-    for lookup, lists in runs:
-        asked[lookup.table] += lists.values.numel()
+    for (lookup, _), count in zip(runs, counts.tolist(), strict=True):
+        asked[lookup.table] += count
     key_cuts, most_ids = key_edges[:: len(lookups)], max(asked.values())
     return Bags(Jagged(keys, starts), sizes.reshape(-1, len(lookups)), key_cuts, most_ids)
 

@@ -64,6 +64,10 @@ class IndexBackend:
         """Tensors of one type, where this back end works. Those from the host travel together."""
         return tensors
 
+    def upload_joined(self, tensors: Sequence[Tensor]) -> Tensor:
+        """Vectors of the host, end to end, where this back end works."""
+        return torch.cat(list(tensors))
+
     def empty(self, count: int) -> Tensor:
         return torch.empty(count, dtype=torch.int64, device=self.location)
 

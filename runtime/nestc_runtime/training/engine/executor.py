@@ -2,11 +2,11 @@
 
 import sys
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from nestc_runtime.devices import Device, Event, Stream
 from nestc_runtime.errors import PlanError
@@ -34,6 +34,18 @@ class Job:
         self.perform(self.operation, self.batch)
 
 
+_Events = deque[tuple[int, Event | None]]
+"""An operation's latest events, each with its iteration. One on the host needs none."""
+
+
+class _Line(NamedTuple):
+    """An operation, the events that it waits for, and its own if any other waits for it."""
+
+    operation: Operation
+    waits: Sequence[tuple[Wait, _Events]]
+    events: _Events | None
+
+
 class Executor(Generic[Result]):
     """One run of a plan. `perform` does an operation's work; for a yield, it gives the result."""
 
@@ -54,11 +66,12 @@ class Executor(Generic[Result]):
         self._streams = {name: open_stream(name) for name in plan.streams if name != HOST}
         self._collective_streams = [] if alone else self._streams_using(Buffer.NETWORK)
         self._batch_readers = self._streams_using(Buffer.RAW)
-        self._waits = {operation: plan.waits_of(operation) for operation in plan.operations}
-        reach = max((wait.distance for wait in plan.waits), default=0) + 1
-        self._events: dict[Operation, deque[tuple[int, Event | None]]] = {
-            operation: deque(maxlen=max(reach, 1)) for operation in plan.operations
-        }
+        reach = max(max((wait.distance for wait in plan.waits), default=0) + 1, 1)
+        awaited: dict[Operation, _Events] = {x.target: deque(maxlen=reach) for x in plan.waits}
+        self._lines = [
+            _Line(x, [(wait, awaited[wait.target]) for wait in plan.waits_of(x)], awaited.get(x))
+            for x in plan.operations
+        ]
         self._first_iteration = -max(operation.lead for operation in plan.operations)
         self._end = sys.maxsize  # work on this batch and later ones is skipped
         self._results: list[Result] = []
@@ -75,15 +88,15 @@ class Executor(Generic[Result]):
         for iteration in count(self._first_iteration):
             if iteration + last_lead >= self._end:
                 break
-            for operation in self._plan.operations:
-                self._issue(operation, iteration)
+            for line in self._lines:
+                self._issue(line, iteration)
                 if self._results:
                     try:
                         yield from self._hand_over(self._results.pop())
                     except GeneratorExit:
                         # Another rank may have begun a collective that is still queued here.
                         self._synchronize()
-                        self._end = min(self._end, iteration + operation.lead + 1)
+                        self._end = min(self._end, iteration + line.operation.lead + 1)
                         self.error = None
         self.settle()
 
@@ -102,21 +115,22 @@ class Executor(Generic[Result]):
         finally:
             self._follow_caller(self._collective_streams)
 
-    def _issue(self, operation: Operation, iteration: int) -> None:
+    def _issue(self, line: _Line, iteration: int) -> None:
         """While the pipeline fills or drains, the work is skipped but never a wait or a record."""
+        operation = line.operation
         job = Job(operation, iteration + operation.lead, self._work)
-        events = filter(None, (self._event(wait, iteration) for wait in self._waits[operation]))
-        if operation.stream == HOST:
+        events = filter(None, [self._event(*each, iteration) for each in line.waits])
+        stream = self._streams.get(operation.stream)
+        if stream is None:
             for event in events:
                 self._block_on(event.synchronize)
             self._run_on_host(job)
-            self._events[operation].append((iteration, None))
         else:
-            stream = self._streams[operation.stream]
             for event in events:
                 stream.wait(event)
             stream.run(job)
-            self._events[operation].append((iteration, stream.record()))
+        if line.events is not None:
+            line.events.append((iteration, stream and stream.record()))
 
     def _run_on_host(self, job: Job) -> None:
         if job.operation.kind is Kind.READ:
@@ -137,12 +151,12 @@ class Executor(Generic[Result]):
         names = {o.stream for o in plan.operations for a in accesses(o, plan) if a.buffer is buffer}
         return [stream for name, stream in self._streams.items() if name in names]
 
-    def _event(self, wait: Wait, iteration: int) -> Event | None:
+    def _event(self, wait: Wait, events: _Events, iteration: int) -> Event | None:
         """None if there is nothing left to wait for."""
         wanted = iteration - wait.distance
         if wanted < self._first_iteration:
             return None
-        for recorded, event in self._events[wait.target]:
+        for recorded, event in events:
             if recorded == wanted:
                 return event
         raise PlanError(f"`{format_wait(wait)}` is issued before the work that it waits for")

@@ -91,8 +91,8 @@ def _kept_by_masks(columns: Columns, setup: Setup) -> dict[int, Tensor]:
 @stage_of(Kind.H2D)
 def h2d(task: Task, staged: Lease[Prefetched], batch: Lease[Sequence[Uploaded]]) -> None:
     """The ids are on the device already. Floats and lengths follow, in a copy each."""
-    parts, upload = staged.get().staged.parts, task.setup.device.indexing.upload
-    listed = [x.name for x in task.setup.spec.inputs_of(task.setup.needs) if x.is_list]
+    setup, parts = task.setup, staged.get().staged.parts
+    upload, listed = setup.device.indexing.upload, setup.measured_lists
     lengths = [part.columns.all_lengths(listed) for part in parts]
     floats = iter(upload([torch.from_numpy(x) for p in parts for x in p.columns.floats.values()]))
     integers = iter(

@@ -94,6 +94,12 @@ class Setup:
     def needs(self) -> Pass:
         return self.spec.passes[self.pass_name]
 
+    @cached_property
+    def measured_lists(self) -> list[str]:
+        """The inputs whose lengths the dense pass reads."""
+        lists = (each.name for each in self.spec.inputs_of(self.needs) if each.is_list)
+        return [name for name in lists if name not in self.needs.summed]
+
 
 @dataclass(frozen=True)
 class Task:
