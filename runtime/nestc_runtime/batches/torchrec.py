@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
@@ -92,8 +91,10 @@ def _split(jagged: JaggedTensor, names: Sequence[str], copy: Copy) -> Iterator[F
     longest = by_key.max(1, initial=0).tolist()
     if sum(counts) != len(values) or max(longest) > len(values):
         raise BatchError(f"{what} has {len(values)} values, but lengths that sum to {sum(counts)}")
-    whole, edges = copy(names[0], values), pairwise(accumulate(counts, initial=0))
-    return map(Feature, (whole[a:b] for a, b in edges), torch.from_numpy(starts), longest)
+    whole = copy(names[0], values)
+    is_tensor = isinstance(whole, Tensor)
+    parts = whole.split_with_sizes(counts) if is_tensor else np.split(whole, np.cumsum(counts))[:-1]
+    return map(Feature, parts, torch.from_numpy(starts), longest)
 
 
 def _has_variable_batch(jagged: object) -> bool:

@@ -117,10 +117,10 @@ class Accelerator(Device):
         """`threads` provides the host's side of each stream."""
         self.driver, self.location, self.backend = driver, location, backend
         self._threads = threads or CpuDevice()
-        self._streams: defaultdict[str, DeviceStream] = defaultdict(
+        self._by_name: defaultdict[str, DeviceStream] = defaultdict(
             partial(driver.Stream, location)
         )
-        self._fed: dict[tuple[str, str], AcceleratorStream] = {}  # by stream and thread
+        self._streams: dict[tuple[str, str], AcceleratorStream] = {}  # by stream and thread
         driver.set_device(location)
         self._idle = driver.Stream(location)
         self._origin = self._now()
@@ -137,8 +137,8 @@ class Accelerator(Device):
         return self._fed_by(name, thread=_LAUNCHER)
 
     def close(self) -> None:
-        self._fed.clear()
         self._streams.clear()
+        self._by_name.clear()
         self._threads.close()
 
     def mark(self) -> Mark:
@@ -231,11 +231,11 @@ class Accelerator(Device):
         stream.wait_on_device(self.current.record_event())
 
     def _fed_by(self, name: str, thread: str) -> AcceleratorStream:
-        if (name, thread) not in self._fed:
-            self._fed[name, thread] = AcceleratorStream(
-                self.driver, self.location, self._streams[name], self._threads.stream(thread)
+        if (name, thread) not in self._streams:
+            self._streams[name, thread] = AcceleratorStream(
+                self.driver, self.location, self._by_name[name], self._threads.stream(thread)
             )
-        return self._fed[name, thread]
+        return self._streams[name, thread]
 
     def _now(self) -> tuple[DeviceEvent, float]:
         """One moment, on the device's clock and on the host's."""

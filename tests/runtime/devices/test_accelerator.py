@@ -14,7 +14,7 @@ from nestc_runtime.devices import CpuDevice, VirtualDevice, open_device
 from nestc_runtime.devices.virtual.driver import ClockedStream, VirtualDriver
 from nestc_runtime.errors import DeviceError
 from nestc_runtime.model.package import LoadedPackage
-from nestc_runtime.plan import Kind
+from nestc_runtime.plan import HOST, Kind
 from tests.support import production, reference
 from tests.support.devices import Threaded, watch_stages
 from tests.support.ranks import build, hostile, on_ranks
@@ -28,7 +28,18 @@ def package():
     return build(reference.program(), micro_batches=3)
 
 
-def test_on_real_threads_it_equals_the_plain_loop(package):
+@pytest.mark.parametrize(("store", "on_one_thread"), [("device", True), ("memory", False)])
+def test_on_real_threads_it_equals_the_plain_loop(store, on_one_thread, monkeypatch):
+    package = build(reference.program(), micro_batches=3, lookahead=2, shard="rows", store=store)
+    threads = set()
+
+    @contextmanager
+    def note_thread(task):
+        if task.operation.stream != HOST and task.setup.placement.rank == 0:
+            threads.add(threading.get_ident())
+        yield
+
+    watch_stages(monkeypatch, note_thread)
     batches = reference.global_batches(7)
     shares = reference.shares(batches, 2, seed=1)
 
@@ -44,6 +55,7 @@ def test_on_real_threads_it_equals_the_plain_loop(package):
     plain = reference.Reference(first)
     plain.train(batches)
     reference.assert_same_state(last, plain.state())
+    assert (len(threads) == 1) == on_one_thread
 
 
 def test_every_wait_of_the_plan_reaches_the_devices_streams(package, monkeypatch):
