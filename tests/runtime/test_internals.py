@@ -29,7 +29,7 @@ class Counting(TorchFunctionMode):
         return function(*arguments, **(keywords or {}))
 
 
-@pytest.mark.parametrize("name", sorted(internals.NAMES.keys() - {"onednn_linear"}))
+@pytest.mark.parametrize("name", sorted(internals.NAMES))
 def test_each_name_exists(name):
     assert getattr(internals, name) is not None
 
@@ -60,12 +60,6 @@ def test_several_tensors_are_added_in_place():
     totals = [torch.ones(2), torch.zeros(1)]
     internals.foreach_add_(totals, [torch.ones(2), torch.ones(1)])
     assert [total.tolist() for total in totals] == [[2, 2], [1]]
-
-
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN")
-def test_onednn_multiplies_as_a_linear_layer_does():
-    x, weight = torch.arange(6.0).view(2, 3), torch.arange(12.0).view(4, 3)
-    assert internals.onednn_linear(x, weight, None, "none", [], "").equal(x @ weight.T)
 
 
 def test_a_kernel_without_reference_counting_cannot_allocate():

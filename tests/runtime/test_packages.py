@@ -2,6 +2,7 @@
 
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from importlib import import_module
 
 from nestc.compiler import compile_program
@@ -47,6 +48,6 @@ def test_builds_of_one_text_share_their_compiled_host_kernels():
         with package.Trainer(device="cpu") as trainer:
             list(trainer.train([trainer.collate([{"x": 1}, {"x": 2}])]))
     kernels = vars(import_module(".kernels_host", package.__name__)).values()
-    stats = [kernel.stats for kernel in kernels if hasattr(kernel, "stats")]
+    stats = [kernel.args[0].stats for kernel in kernels if isinstance(kernel, partial)]
     assert any(each.cache_hits for each in stats)
     assert not any(each.cache_misses for each in stats)

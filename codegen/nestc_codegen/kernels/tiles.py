@@ -6,6 +6,7 @@ from nestc_runtime.spec import DType, Precision
 
 MAX_COLUMNS = 128  # what a processor's vector registers hold, and a warp loads in one instruction
 HOST_PREFETCH = 512  # floats asked for ahead of their use, to cover the latency of memory
+ROWS_A_LIST = 32  # as a guess, when the host judges whether lists are worth several threads
 DEVICE_TILE = 1024  # floats in a Triton program: two 128-bit loads for each of its threads
 DEVICE_MIN_COLUMNS = {"fp32": 8, "fp16": 16, "bf16": 16}  # Ascend needs 32 bytes in a last axis
 DEVICE_MAX_ROWS = 64  # with their indices, more would not be sure to fit on Ascend's chip

@@ -19,9 +19,9 @@ NAMES = {
     "foreach_copy_": "torch:_foreach_copy_",
     "function_modes": "torch.overrides:_get_current_function_mode_stack",
     "is_any_autocast_enabled": "torch:_C._is_any_autocast_enabled",
-    "onednn_linear": "torch:ops.mkldnn._linear_pointwise.default",  # only some builds have it
     "set_group_timeout": "torch.distributed.distributed_c10d:_set_pg_timeout",
     "store_of_group": "torch.distributed.distributed_c10d:_get_process_group_store",
+    "torch_library": "torch:_C.__file__",
     "without_function_modes": "torch:_C.DisableTorchFunction",
     "without_innermost_mode": "torch.overrides:_pop_mode_temporarily",
     "BaseContext": "numba.core.base:BaseContext",

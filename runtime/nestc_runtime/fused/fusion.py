@@ -88,7 +88,7 @@ class Fusion:
         """Samples are few and their layers wide, and a device wants all its work at once."""
         if per_token and self._backend.on_host:
             return list(host_tiles(starts.numpy(), max(link.width for link in links)))
-        return one_tile(self._backend.array(starts), rows, steady=self._backend.on_host)
+        return one_tile(self._backend.array(starts), rows)
 
     def _steps(self, links: Sequence[Link], tokens: Tokens, passes_back: bool) -> Iterator[Step]:
         offsets = iter(tokens.offsets)

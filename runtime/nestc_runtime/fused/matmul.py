@@ -1,47 +1,29 @@
-"""Chooses among torch's float32 matrix products by shape alone, so that every run agrees.
-
-`torch.mm` goes to MKL, which uses only 256-bit vectors on AMD's processors. oneDNN uses the widest
-on all of them, but compiles for each new shape, and costs more for each call.
-"""
-
-from functools import cache
+"""A chain's matrix products: by the host's kernel for float32 on a CPU, and otherwise by torch."""
 
 import torch
 from torch import Tensor
 
-from nestc_runtime.core import internals
-
-_WORTH_A_CALL = 2**20  # multiplications
+from nestc_runtime.fused.gemm import multiply
 
 
-def product(x: Tensor, weight: Tensor, steady: bool, bias: Tensor | None = None) -> Tensor:
-    """`x @ weight.T + bias`. It is `steady` if its shape will recur."""
-    if steady and _suits_onednn(x, weight):
-        return _onednn_product(x, weight, bias)
-    return torch.nn.functional.linear(x, weight, bias)
+def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`x @ weight.T + bias`."""
+    if not _suits_kernel(x):
+        return torch.nn.functional.linear(x, weight, bias)
+    out = x.new_empty(len(x), len(weight))
+    multiply(x, weight.T, out if bias is None else out.copy_(bias), add=bias is not None)
+    return out
 
 
-def add_weight_gradient(total: Tensor, x: Tensor, gradient: Tensor, steady: bool) -> None:
+def add_weight_gradient(total: Tensor, x: Tensor, gradient: Tensor) -> None:
     """`total += gradient.T @ x`."""
     if x.dtype != total.dtype:
         total += gradient.T @ x
-    elif steady and _suits_onednn(x, total):
-        total += _onednn_product(gradient.T, x.T)
+    elif _suits_kernel(x):
+        multiply(gradient.T, x, total, add=True)
     else:
         total.addmm_(gradient.T, x)
 
 
-def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
-    large = x.is_cpu and len(x) * weight.numel() >= _WORTH_A_CALL
-    return large and x.dtype == torch.float32 and _has_wide_onednn()
-
-
-def _onednn_product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    result: Tensor = internals.onednn_linear(x, weight, bias, "none", [], "")
-    return result
-
-
-@cache
-def _has_wide_onednn() -> bool:
-    wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return wide and hasattr(internals, "onednn_linear")
+def _suits_kernel(x: Tensor) -> bool:
+    return x.is_cpu and x.dtype == torch.float32

@@ -54,7 +54,7 @@ class Product:
 
     def forward(self, tile: Tile, x: Tensor, out: Tensor | None) -> Tensor:
         self._factors.append(x.to(self.dtype))
-        y = product(self._factors[-1], self._weight, tile.steady, self._bias)
+        y = product(self._factors[-1], self._weight, self._bias)
         return y if out is None else out.copy_(y)
 
     def begin_backward(self, zeros: Tensor) -> None:
@@ -65,8 +65,8 @@ class Product:
             share, so_far = gradient.sum(0, dtype=torch.float32), self._bias_gradient
             self._bias_gradient = share if so_far is None else so_far.add_(share)
         gradient = gradient.to(self.dtype)
-        add_weight_gradient(self._total, self._factors.pop(), gradient, tile.steady)
-        return product(gradient, self._transposed, tile.steady) if self._passes_back else x
+        add_weight_gradient(self._total, self._factors.pop(), gradient)
+        return product(gradient, self._transposed) if self._passes_back else x
 
     def gradients(self) -> Sequence[Tensor | None]:
         if self._bias is None:

@@ -24,7 +24,6 @@ class Tile(NamedTuple):
     lists: slice
     list_count: int
     starts: Array  # of the lists, counted from the tile's first row
-    steady: bool  # it is on the host, and other tiles and steps are likely to have as many rows
 
 
 def starts_of(lengths: Tensor) -> Tensor:
@@ -37,13 +36,13 @@ def blocks_of(samples: int, device: torch.device) -> Tensor:
     return torch.arange(0, samples + _BLOCK, _BLOCK, device=device).clamp_(max=samples)
 
 
-def one_tile(starts: Array, rows: int, steady: bool) -> list[Tile]:
+def one_tile(starts: Array, rows: int) -> list[Tile]:
     count = len(starts) - 1
-    return [Tile(slice(0, rows), slice(0, count), count, starts, steady)] if rows else []
+    return [Tile(slice(0, rows), slice(0, count), count, starts)] if rows else []
 
 
 def host_tiles(starts: NDArray[np.int64], widest: int) -> Iterator[Tile]:
-    size = max(_TILE_FLOATS // widest, _FEWEST_ROWS) * torch.get_num_threads()
+    size = max(_TILE_FLOATS // widest, _FEWEST_ROWS)
     total = int(starts[-1])
     edges = [*range(0, total, size), total]
     firsts = (starts.searchsorted(edges[:-1], "right") - 1).tolist()
@@ -51,4 +50,4 @@ def host_tiles(starts: NDArray[np.int64], widest: int) -> Iterator[Tile]:
     for top, bottom, first, stop in zip(edges, edges[1:], firsts, stops, strict=False):
         own = starts[first : stop + 1] - top
         own[0], own[-1] = 0, bottom - top
-        yield Tile(slice(top, bottom), slice(first, stop), stop - first, own, bottom - top == size)
+        yield Tile(slice(top, bottom), slice(first, stop), stop - first, own)

@@ -1,6 +1,5 @@
 """The ways in which one rank keeps a group's rows."""
 
-from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol
 
 import numpy as np
@@ -8,9 +7,6 @@ import torch
 
 from nestc_runtime.core.arrays import Ints
 from nestc_runtime.tables.kernels import GroupKernels, Rows
-
-_ROWS_A_THREAD = 8192  # fewer take less time than waking a thread
-_copiers = ThreadPoolExecutor(thread_name_prefix="nestc-rows")  # it starts them when first needed
 
 
 class Store(Protocol):
@@ -40,14 +36,7 @@ def copy_rows(kernels: GroupKernels, source: Rows, rows: Ints, target: Rows, pla
     """On all of torch's threads: by the host's kernel where it can be used, or else by torch."""
     index, target_index = torch.from_numpy(rows), torch.from_numpy(places)
     if all(tensor.is_cpu and tensor.is_contiguous() for tensor in (*source, *target)):
-        threads = min(torch.get_num_threads(), len(index) // _ROWS_A_THREAD + 1)
-        first, *others = zip(
-            index.tensor_split(threads), target_index.tensor_split(threads), strict=True
-        )
-        copying = [_copiers.submit(kernels.copy, source, a, target, b) for a, b in others]
-        kernels.copy(source, first[0], target, first[1])
-        for done in copying:
-            done.result()
+        kernels.copy(source, index, target, target_index)
     else:
         for origin, destination in zip(source, target, strict=True):
             destination[target_index] = origin[index].to(destination.device)

@@ -8,7 +8,7 @@ import torch
 import nestc_dsl
 from nestc_codegen.fusion.regions import fuse
 from nestc_runtime.devices import VirtualDevice
-from nestc_runtime.fused import matmul, tiles
+from nestc_runtime.fused import tiles
 from tests.codegen.fusion.samples import PROGRAM
 from tests.support import reference
 from tests.support.ranks import build, hostile, on_ranks
@@ -70,10 +70,9 @@ def test_on_the_host(ranks, micro_batches):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("rows", [1, 7])
-def test_with_lists_cut_by_tiles_and_every_product_that_can_be_in_onednn(rows, monkeypatch):
+def test_with_lists_cut_by_tiles(rows, monkeypatch):
     monkeypatch.setattr(tiles, "_TILE_FLOATS", 0)
     monkeypatch.setattr(tiles, "_FEWEST_ROWS", rows)
-    monkeypatch.setattr(matmul, "_WORTH_A_CALL", 0)
     assert_as_unfused(train(micro_batches=2))
 
 

@@ -9,12 +9,14 @@ from torch import Tensor
 from nestc_runtime.core.indexing import keys as host_keys
 from nestc_runtime.core.indexing.backend import Distinct, IndexBackend, IndexKernel
 from nestc_runtime.core.indexing.loops import compiled
+from nestc_runtime.core.threads import parallel_for
 
 
 class HostBackend(IndexBackend):
     def run(self, kernel: IndexKernel, count: int, *arguments: Tensor | int) -> None:
         if count:
-            compiled(kernel)(count, *(x.numpy() if isinstance(x, Tensor) else x for x in arguments))
+            plain = (x.numpy() if isinstance(x, Tensor) else x for x in arguments)
+            parallel_for(compiled(kernel), host_keys.FLOATS_A_KEY, count, *plain)
 
     def segment_ids(self, starts: Tensor, total: int) -> Tensor:
         return torch.from_numpy(host_keys.segment_ids(starts.numpy(), total))

@@ -11,10 +11,12 @@ from nestc_runtime.core.indexing.backend import ABSENT
 from nestc_runtime.core.indexing.loops import compiled
 from nestc_runtime.core.jit import host_kernel
 from nestc_runtime.core.simd import count_bits, prefetch
+from nestc_runtime.core.threads import in_parallel
 
 _mix = compiled(mix, is_kernel=False)
 Cells = NDArray[np.int32] | Ints
 Words = NDArray[np.uint64]
+FLOATS_A_KEY = 8  # reading that many takes about as long as the work on one key
 _AHEAD = 16  # how many keys before its turn a cell is fetched from memory
 
 
@@ -33,7 +35,9 @@ class HashedKeys(NamedTuple):
     cells: Cells  # an open-addressing index into them
 
     def find(self, keys: Ints) -> Ints:
-        return _find(self.keys, self.cells, keys)
+        places = np.empty_like(keys)
+        _find(len(keys), self.keys, self.cells, keys, places)
+        return places
 
 
 class _MarkedKeys(NamedTuple):
@@ -41,7 +45,9 @@ class _MarkedKeys(NamedTuple):
     words: Words  # for each 64 possible keys: a bit for each, and how many keys come before
 
     def find(self, keys: Ints) -> Ints:
-        return _places_by_bits(self.words, keys)
+        places = np.empty_like(keys)
+        _find_by_bits(len(keys), self.words, keys, places)
+        return places
 
 
 def deduplicate(keys: Ints) -> tuple[KeySet, Ints]:
@@ -52,7 +58,8 @@ def deduplicate(keys: Ints) -> tuple[KeySet, Ints]:
     word_count = int(keys.view(np.uint64).max(initial=0)) // 64 + 1
     if word_count <= len(keys):
         words = np.zeros((word_count, 2), np.uint64)
-        return _MarkedKeys(_mark(keys, words), words), _places_by_bits(words, keys)
+        marked = _MarkedKeys(_mark(keys, words), words)
+        return marked, marked.find(keys)
     few = len(keys) < 2**31
     cells = np.full(cell_count(len(keys)), ABSENT, np.int32) if few else empty_cells(len(keys))
     distinct, places = np.empty_like(keys), np.empty_like(keys)
@@ -97,13 +104,12 @@ def insert(keys: Ints, cells: Cells, distinct: Ints, count: int, places: Ints) -
     return count
 
 
-@host_kernel
-def _find(keys: Ints, cells: Cells, wanted: Ints) -> Ints:
-    places = np.empty_like(wanted)
-    for place in range(len(wanted)):
+@in_parallel(FLOATS_A_KEY)
+@host_kernel(allocates=False)
+def _find(first: int, stop: int, keys: Ints, cells: Cells, wanted: Ints, places: Ints) -> None:
+    for place in range(first, stop):
         prefetch(cells, _home(wanted[min(place + _AHEAD, len(wanted) - 1)], cells), 1)
         places[place] = cells[_cell_for(wanted[place], keys, cells)]
-    return places
 
 
 @host_kernel
@@ -121,17 +127,16 @@ def _mark(keys: Ints, words: Words) -> Ints:
     return distinct[:count]
 
 
-@host_kernel
-def _places_by_bits(words: Words, wanted: Ints) -> Ints:
-    places = np.empty_like(wanted)
-    for place in range(len(wanted)):
+@in_parallel(FLOATS_A_KEY)
+@host_kernel(allocates=False)
+def _find_by_bits(first: int, stop: int, words: Words, wanted: Ints, places: Ints) -> None:
+    for place in range(first, stop):
         word = np.uint64(wanted[place]) >> np.uint64(6)
         inside = word < np.uint64(len(words))
         word *= np.uint64(inside)
         bit = np.uint64(1) << np.uint64(wanted[place] & 63)
         before = np.int64(words[word, 1]) + count_bits(words[word, 0] & (bit - np.uint64(1)))
         places[place] = before if inside & (words[word, 0] & bit != 0) else ABSENT
-    return places
 
 
 @host_kernel

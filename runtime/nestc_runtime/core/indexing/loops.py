@@ -13,7 +13,8 @@ from nestc_runtime.core.jit import host_kernel
 
 
 class _ToLoop(Lowering):
-    loop = "for i in range(count):\n{body}"
+    loop = "for i in range(first_place, stop_place):\n{body}"
+    bounds = "first_place, stop_place"
     names: ClassVar[Mapping[str, object]] = {"np": np}
 
     def compile(self, function: FunctionType, is_kernel: bool) -> Any:

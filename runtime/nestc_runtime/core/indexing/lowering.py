@@ -13,9 +13,11 @@ class Lowering(ast.NodeTransformer):
     """A back end gives the loop around a kernel's body, and says how to read and write."""
 
     loop: ClassVar[str]
-    """Source that sets `i` for every place below `count`, with `{body}` inside it."""
+    """Source that sets `i` for every place, with `{body}` inside it."""
     names: ClassVar[Mapping[str, object]]
     """What that source and the rewritten expressions refer to."""
+    bounds: ClassVar[str] = "count"
+    """The parameters that tell the loop its places."""
 
     def compile(self, function: FunctionType, is_kernel: bool) -> Any:
         raise NotImplementedError
@@ -24,14 +26,14 @@ class Lowering(ast.NodeTransformer):
         return value
 
     def lower(self, function: Callable[..., object], is_kernel: bool = True) -> Any:
-        """A kernel takes `count` in place of `i`. The functions that it calls are lowered too."""
+        """A kernel takes `bounds` in place of `i`. The functions that it calls are lowered too."""
         (definition,) = ast.parse(textwrap.dedent(inspect.getsource(function))).body
         assert isinstance(definition, ast.FunctionDef)
         parameters = [parameter.arg for parameter in definition.args.args]
         statements = definition.body[ast.get_docstring(definition) is not None :]
         body = "\n".join(ast.unparse(self.visit(statement)) for statement in statements)
         if is_kernel:
-            parameters[0] = "count"
+            parameters[0] = self.bounds
             body = self.loop.format(body=textwrap.indent(body, "    "))
         source = f"def {definition.name}({', '.join(parameters)}):\n{textwrap.indent(body, '    ')}"
         # Triton reads a function's source back, by its file's name.

@@ -2,6 +2,7 @@
 
 Widths are literals, so a row stays in vector registers while it is worked on.
 `load` widens a 16-bit row to float32, and `store` rounds it.
+Threads share each kernel's loop: one of them takes the places from `first` up to `stop`.
 """
 
 from nestc_runtime.generated import (
@@ -9,6 +10,7 @@ from nestc_runtime.generated import (
     arrays,
     dot,
     host_kernel,
+    in_parallel,
     load,
     prefetch,
     sqrt,
@@ -17,9 +19,10 @@ from nestc_runtime.generated import (
 )
 
 
+@in_parallel(floats=16)
 @host_kernel(allocates=False)
-def gather_16(weights, index, flat, offsets):
-    for i in range(len(index)):
+def gather_16(first, stop, weights, index, flat, offsets):
+    for i in range(first, stop):
         later = min(i + 32, len(index) - 1)
         prefetch(weights, index[later] * 16, 16)
         prefetch(flat, offsets[later], 16)
@@ -27,9 +30,10 @@ def gather_16(weights, index, flat, offsets):
         store(flat, offsets[i], row)
 
 
+@in_parallel(floats=16)
 @host_kernel(allocates=False)
-def gather_sums_16(weights, items, starts, flat, offsets):
-    for i in range(len(starts) - 1):
+def gather_sums_16(first, stop, weights, items, starts, flat, offsets):
+    for i in range(first, stop):
         total = zeros(16)
         for j in range(starts[i], starts[i + 1]):
             later = items[min(j + 32, len(items) - 1)]
@@ -38,9 +42,10 @@ def gather_sums_16(weights, items, starts, flat, offsets):
         store(flat, offsets[i], total)
 
 
+@in_parallel(floats=16)
 @host_kernel(allocates=False)
-def pool_16(flat, items, starts, out):
-    for i in range(len(starts) - 1):
+def pool_16(first, stop, flat, items, starts, out):
+    for i in range(first, stop):
         total = zeros(16)
         for j in range(starts[i], starts[i + 1]):
             later = items[min(j + 32, len(items) - 1)]
@@ -49,9 +54,10 @@ def pool_16(flat, items, starts, out):
         store(out, i * 16, total)
 
 
+@in_parallel(floats=16)
 @host_kernel(allocates=False)
-def reduce_16(gradients, items, starts, flat, offsets):
-    for i in range(len(starts) - 1):
+def reduce_16(first, stop, gradients, items, starts, flat, offsets):
+    for i in range(first, stop):
         if starts[i] == starts[i + 1]:
             continue
         later_offset = offsets[min(i + 32, len(offsets) - 1)]
@@ -65,9 +71,10 @@ def reduce_16(gradients, items, starts, flat, offsets):
         store(flat, offsets[i], total)
 
 
+@in_parallel(floats=16)
 @host_kernel(allocates=False)
-def squared_norms_16(flat, items, starts, out):
-    for i in range(len(starts) - 1):
+def squared_norms_16(first, stop, flat, items, starts, out):
+    for i in range(first, stop):
         total = zeros(16)
         for j in range(starts[i], starts[i + 1]):
             later = items[min(j + 32, len(items) - 1)]
@@ -77,9 +84,10 @@ def squared_norms_16(flat, items, starts, out):
         store(out, i, squared_norm)
 
 
+@in_parallel(floats=17)
 @host_kernel(allocates=False)
-def copy_16_1(weights, state, index, to_weights, to_state, to_index):
-    for i in range(len(index)):
+def copy_16_1(first, stop, weights, state, index, to_weights, to_state, to_index):
+    for i in range(first, stop):
         later = min(i + 32, len(index) - 1)
         prefetch(weights, index[later] * 16, 16)
         prefetch(to_weights, to_index[later] * 16, 16)
@@ -91,9 +99,21 @@ def copy_16_1(weights, state, index, to_weights, to_state, to_index):
         store(to_state, to_index[i], row)
 
 
+@in_parallel(floats=33)
 @host_kernel(allocates=False)
-def rowwise_adagrad_16(weights, state, index, flat, items, starts, scale, lr):
-    for i in range(len(index)):
+def rowwise_adagrad_16(
+    first,
+    stop,
+    weights,
+    state,
+    index,
+    flat,
+    items,
+    starts,
+    scale,
+    lr,
+):
+    for i in range(first, stop):
         if index[i] < 0:
             continue
         row, later_row = index[i], index[min(i + 32, len(index) - 1)]
@@ -117,28 +137,28 @@ def rowwise_adagrad_16(weights, state, index, flat, items, starts, scale, lr):
 
 class Width16:
     def gather(self, weights, index, flat, offsets):
-        gather_16(*arrays(weights, index, flat, offsets))
+        gather_16(len(index), *arrays(weights, index, flat, offsets))
 
     def gather_sums(self, weights, lists, flat, offsets):
-        gather_sums_16(*arrays(weights, *lists, flat, offsets))
+        gather_sums_16(lists.size, *arrays(weights, *lists, flat, offsets))
 
     def pool(self, flat, bags, out):
-        pool_16(*arrays(flat, *bags, out))
+        pool_16(bags.size, *arrays(flat, *bags, out))
 
     def reduce(self, gradients, uses, flat, offsets):
-        reduce_16(*arrays(gradients, *uses, flat, offsets))
+        reduce_16(uses.size, *arrays(gradients, *uses, flat, offsets))
 
     def squared_norms(self, flat, arrivals, out):
-        squared_norms_16(*arrays(flat, *arrivals, out))
+        squared_norms_16(arrivals.size, *arrays(flat, *arrivals, out))
 
 
 class RowwiseAdagrad16(Width16):
     def copy(self, source, index, target, target_index):
-        copy_16_1(*arrays(*source, index, *target, target_index))
+        copy_16_1(len(index), *arrays(*source, index, *target, target_index))
 
     def update(self, rows, index, flat, arrivals, scale, lr, step, keys=None):
         arguments = arrays(*rows, index, flat, *arrivals, scale)
-        rowwise_adagrad_16(*arguments, float(lr))
+        rowwise_adagrad_16(len(index), *arguments, float(lr))
 
 
 KERNELS: tuple[GroupKernels, ...] = (RowwiseAdagrad16(),)

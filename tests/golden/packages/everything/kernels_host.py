@@ -2,6 +2,7 @@
 
 Widths are literals, so a row stays in vector registers while it is worked on.
 `load` widens a 16-bit row to float32, and `store` rounds it.
+Threads share each kernel's loop: one of them takes the places from `first` up to `stop`.
 """
 
 from nestc_runtime.generated import (
@@ -9,6 +10,7 @@ from nestc_runtime.generated import (
     arrays,
     dot,
     host_kernel,
+    in_parallel,
     load,
     prefetch,
     sqrt,
@@ -17,9 +19,10 @@ from nestc_runtime.generated import (
 )
 
 
+@in_parallel(floats=2)
 @host_kernel(allocates=False)
-def gather_2(weights, index, flat, offsets):
-    for i in range(len(index)):
+def gather_2(first, stop, weights, index, flat, offsets):
+    for i in range(first, stop):
         later = min(i + 32, len(index) - 1)
         prefetch(weights, index[later] * 2, 2)
         prefetch(flat, offsets[later], 2)
@@ -27,9 +30,10 @@ def gather_2(weights, index, flat, offsets):
         store(flat, offsets[i], row)
 
 
+@in_parallel(floats=2)
 @host_kernel(allocates=False)
-def gather_sums_2(weights, items, starts, flat, offsets):
-    for i in range(len(starts) - 1):
+def gather_sums_2(first, stop, weights, items, starts, flat, offsets):
+    for i in range(first, stop):
         total = zeros(2)
         for j in range(starts[i], starts[i + 1]):
             later = items[min(j + 32, len(items) - 1)]
@@ -38,9 +42,10 @@ def gather_sums_2(weights, items, starts, flat, offsets):
         store(flat, offsets[i], total)
 
 
+@in_parallel(floats=2)
 @host_kernel(allocates=False)
-def pool_2(flat, items, starts, out):
-    for i in range(len(starts) - 1):
+def pool_2(first, stop, flat, items, starts, out):
+    for i in range(first, stop):
         total = zeros(2)
         for j in range(starts[i], starts[i + 1]):
             later = items[min(j + 32, len(items) - 1)]
@@ -49,9 +54,10 @@ def pool_2(flat, items, starts, out):
         store(out, i * 2, total)
 
 
+@in_parallel(floats=2)
 @host_kernel(allocates=False)
-def reduce_2(gradients, items, starts, flat, offsets):
-    for i in range(len(starts) - 1):
+def reduce_2(first, stop, gradients, items, starts, flat, offsets):
+    for i in range(first, stop):
         if starts[i] == starts[i + 1]:
             continue
         later_offset = offsets[min(i + 32, len(offsets) - 1)]
@@ -65,9 +71,10 @@ def reduce_2(gradients, items, starts, flat, offsets):
         store(flat, offsets[i], total)
 
 
+@in_parallel(floats=2)
 @host_kernel(allocates=False)
-def squared_norms_2(flat, items, starts, out):
-    for i in range(len(starts) - 1):
+def squared_norms_2(first, stop, flat, items, starts, out):
+    for i in range(first, stop):
         total = zeros(2)
         for j in range(starts[i], starts[i + 1]):
             later = items[min(j + 32, len(items) - 1)]
@@ -77,9 +84,10 @@ def squared_norms_2(flat, items, starts, out):
         store(out, i, squared_norm)
 
 
+@in_parallel(floats=4)
 @host_kernel(allocates=False)
-def gather_4(weights, index, flat, offsets):
-    for i in range(len(index)):
+def gather_4(first, stop, weights, index, flat, offsets):
+    for i in range(first, stop):
         later = min(i + 32, len(index) - 1)
         prefetch(weights, index[later] * 4, 4)
         prefetch(flat, offsets[later], 4)
@@ -87,9 +95,10 @@ def gather_4(weights, index, flat, offsets):
         store(flat, offsets[i], row)
 
 
+@in_parallel(floats=4)
 @host_kernel(allocates=False)
-def gather_sums_4(weights, items, starts, flat, offsets):
-    for i in range(len(starts) - 1):
+def gather_sums_4(first, stop, weights, items, starts, flat, offsets):
+    for i in range(first, stop):
         total = zeros(4)
         for j in range(starts[i], starts[i + 1]):
             later = items[min(j + 32, len(items) - 1)]
@@ -98,9 +107,10 @@ def gather_sums_4(weights, items, starts, flat, offsets):
         store(flat, offsets[i], total)
 
 
+@in_parallel(floats=4)
 @host_kernel(allocates=False)
-def pool_4(flat, items, starts, out):
-    for i in range(len(starts) - 1):
+def pool_4(first, stop, flat, items, starts, out):
+    for i in range(first, stop):
         total = zeros(4)
         for j in range(starts[i], starts[i + 1]):
             later = items[min(j + 32, len(items) - 1)]
@@ -109,9 +119,10 @@ def pool_4(flat, items, starts, out):
         store(out, i * 4, total)
 
 
+@in_parallel(floats=4)
 @host_kernel(allocates=False)
-def reduce_4(gradients, items, starts, flat, offsets):
-    for i in range(len(starts) - 1):
+def reduce_4(first, stop, gradients, items, starts, flat, offsets):
+    for i in range(first, stop):
         if starts[i] == starts[i + 1]:
             continue
         later_offset = offsets[min(i + 32, len(offsets) - 1)]
@@ -125,9 +136,10 @@ def reduce_4(gradients, items, starts, flat, offsets):
         store(flat, offsets[i], total)
 
 
+@in_parallel(floats=4)
 @host_kernel(allocates=False)
-def squared_norms_4(flat, items, starts, out):
-    for i in range(len(starts) - 1):
+def squared_norms_4(first, stop, flat, items, starts, out):
+    for i in range(first, stop):
         total = zeros(4)
         for j in range(starts[i], starts[i + 1]):
             later = items[min(j + 32, len(items) - 1)]
@@ -137,9 +149,10 @@ def squared_norms_4(flat, items, starts, out):
         store(out, i, squared_norm)
 
 
+@in_parallel(floats=3)
 @host_kernel(allocates=False)
-def copy_2_1(weights, state, index, to_weights, to_state, to_index):
-    for i in range(len(index)):
+def copy_2_1(first, stop, weights, state, index, to_weights, to_state, to_index):
+    for i in range(first, stop):
         later = min(i + 32, len(index) - 1)
         prefetch(weights, index[later] * 2, 2)
         prefetch(to_weights, to_index[later] * 2, 2)
@@ -151,9 +164,10 @@ def copy_2_1(weights, state, index, to_weights, to_state, to_index):
         store(to_state, to_index[i], row)
 
 
+@in_parallel(floats=5)
 @host_kernel(allocates=False)
-def copy_4_1(weights, state, index, to_weights, to_state, to_index):
-    for i in range(len(index)):
+def copy_4_1(first, stop, weights, state, index, to_weights, to_state, to_index):
+    for i in range(first, stop):
         later = min(i + 32, len(index) - 1)
         prefetch(weights, index[later] * 4, 4)
         prefetch(to_weights, to_index[later] * 4, 4)
@@ -165,9 +179,10 @@ def copy_4_1(weights, state, index, to_weights, to_state, to_index):
         store(to_state, to_index[i], row)
 
 
+@in_parallel(floats=12)
 @host_kernel(allocates=False)
-def copy_4_8(weights, state, index, to_weights, to_state, to_index):
-    for i in range(len(index)):
+def copy_4_8(first, stop, weights, state, index, to_weights, to_state, to_index):
+    for i in range(first, stop):
         later = min(i + 32, len(index) - 1)
         prefetch(weights, index[later] * 4, 4)
         prefetch(to_weights, to_index[later] * 4, 4)
@@ -179,9 +194,21 @@ def copy_4_8(weights, state, index, to_weights, to_state, to_index):
         store(to_state, to_index[i] * 8, row)
 
 
+@in_parallel(floats=9)
 @host_kernel(allocates=False)
-def rowwise_adagrad_4(weights, state, index, flat, items, starts, scale, lr):
-    for i in range(len(index)):
+def rowwise_adagrad_4(
+    first,
+    stop,
+    weights,
+    state,
+    index,
+    flat,
+    items,
+    starts,
+    scale,
+    lr,
+):
+    for i in range(first, stop):
         if index[i] < 0:
             continue
         row, later_row = index[i], index[min(i + 32, len(index) - 1)]
@@ -203,9 +230,10 @@ def rowwise_adagrad_4(weights, state, index, flat, items, starts, scale, lr):
         store(weights, row * 4, weight)
 
 
+@in_parallel(floats=16)
 @host_kernel(allocates=False)
-def adam_4(weights, state, index, flat, items, starts, scale, lr):
-    for i in range(len(index)):
+def adam_4(first, stop, weights, state, index, flat, items, starts, scale, lr):
+    for i in range(first, stop):
         if index[i] < 0:
             continue
         row, later_row = index[i], index[min(i + 32, len(index) - 1)]
@@ -230,9 +258,21 @@ def adam_4(weights, state, index, flat, items, starts, scale, lr):
         store(weights, row * 4, weight)
 
 
+@in_parallel(floats=5)
 @host_kernel(allocates=False)
-def rowwise_adagrad_2(weights, state, index, flat, items, starts, scale, lr):
-    for i in range(len(index)):
+def rowwise_adagrad_2(
+    first,
+    stop,
+    weights,
+    state,
+    index,
+    flat,
+    items,
+    starts,
+    scale,
+    lr,
+):
+    for i in range(first, stop):
         if index[i] < 0:
             continue
         row, later_row = index[i], index[min(i + 32, len(index) - 1)]
@@ -256,65 +296,65 @@ def rowwise_adagrad_2(weights, state, index, flat, items, starts, scale, lr):
 
 class Width2:
     def gather(self, weights, index, flat, offsets):
-        gather_2(*arrays(weights, index, flat, offsets))
+        gather_2(len(index), *arrays(weights, index, flat, offsets))
 
     def gather_sums(self, weights, lists, flat, offsets):
-        gather_sums_2(*arrays(weights, *lists, flat, offsets))
+        gather_sums_2(lists.size, *arrays(weights, *lists, flat, offsets))
 
     def pool(self, flat, bags, out):
-        pool_2(*arrays(flat, *bags, out))
+        pool_2(bags.size, *arrays(flat, *bags, out))
 
     def reduce(self, gradients, uses, flat, offsets):
-        reduce_2(*arrays(gradients, *uses, flat, offsets))
+        reduce_2(uses.size, *arrays(gradients, *uses, flat, offsets))
 
     def squared_norms(self, flat, arrivals, out):
-        squared_norms_2(*arrays(flat, *arrivals, out))
+        squared_norms_2(arrivals.size, *arrays(flat, *arrivals, out))
 
 
 class Width4:
     def gather(self, weights, index, flat, offsets):
-        gather_4(*arrays(weights, index, flat, offsets))
+        gather_4(len(index), *arrays(weights, index, flat, offsets))
 
     def gather_sums(self, weights, lists, flat, offsets):
-        gather_sums_4(*arrays(weights, *lists, flat, offsets))
+        gather_sums_4(lists.size, *arrays(weights, *lists, flat, offsets))
 
     def pool(self, flat, bags, out):
-        pool_4(*arrays(flat, *bags, out))
+        pool_4(bags.size, *arrays(flat, *bags, out))
 
     def reduce(self, gradients, uses, flat, offsets):
-        reduce_4(*arrays(gradients, *uses, flat, offsets))
+        reduce_4(uses.size, *arrays(gradients, *uses, flat, offsets))
 
     def squared_norms(self, flat, arrivals, out):
-        squared_norms_4(*arrays(flat, *arrivals, out))
+        squared_norms_4(arrivals.size, *arrays(flat, *arrivals, out))
 
 
 class RowwiseAdagrad4(Width4):
     def copy(self, source, index, target, target_index):
-        copy_4_1(*arrays(*source, index, *target, target_index))
+        copy_4_1(len(index), *arrays(*source, index, *target, target_index))
 
     def update(self, rows, index, flat, arrivals, scale, lr, step, keys=None):
         arguments = arrays(*rows, index, flat, *arrivals, scale)
-        rowwise_adagrad_4(*arguments, float(lr))
+        rowwise_adagrad_4(len(index), *arguments, float(lr))
 
 
 class Adam4(Width4):
     def copy(self, source, index, target, target_index):
-        copy_4_8(*arrays(*source, index, *target, target_index))
+        copy_4_8(len(index), *arrays(*source, index, *target, target_index))
 
     def update(self, rows, index, flat, arrivals, scale, lr, step, keys=None):
         lr *= (1 - 0.999**step) ** 0.5
         lr /= 1 - 0.9**step
         arguments = arrays(*rows, index, flat, *arrivals, scale)
-        adam_4(*arguments, float(lr))
+        adam_4(len(index), *arguments, float(lr))
 
 
 class RowwiseAdagrad2(Width2):
     def copy(self, source, index, target, target_index):
-        copy_2_1(*arrays(*source, index, *target, target_index))
+        copy_2_1(len(index), *arrays(*source, index, *target, target_index))
 
     def update(self, rows, index, flat, arrivals, scale, lr, step, keys=None):
         arguments = arrays(*rows, index, flat, *arrivals, scale)
-        rowwise_adagrad_2(*arguments, float(lr))
+        rowwise_adagrad_2(len(index), *arguments, float(lr))
 
 
 KERNELS: tuple[GroupKernels, ...] = (

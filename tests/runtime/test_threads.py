@@ -1,0 +1,90 @@
+"""Host kernels share their work among torch's threads, and give the same bits on any number."""
+
+import itertools
+import threading
+
+import pytest
+import torch
+
+from nestc_runtime.core import threads
+from nestc_runtime.fused.gemm import multiply
+from tests.codegen.fusion.test_training import train
+
+
+@pytest.fixture
+def use_threads(monkeypatch):
+    """With it, any work is worth a thread."""
+    before = torch.get_num_threads()
+    monkeypatch.setattr(threads, "FLOATS_A_THREAD", 1)
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+def test_each_thread_takes_a_share_of_the_places(use_threads):
+    together, shares = threading.Barrier(3, timeout=60), []
+
+    def kernel(first, stop, tag):
+        together.wait()
+        shares.append((first, stop, tag))
+
+    use_threads(3)
+    threads.parallel_for(kernel, 1, 10, "given")
+    assert sorted(shares) == [(0, 3, "given"), (3, 6, "given"), (6, 10, "given")]
+
+
+@pytest.mark.parametrize(("count", "floats"), [(1, 100), (3, 0)])
+def test_one_thread_or_little_work_is_one_plain_call(use_threads, count, floats):
+    calls = []
+    use_threads(count)
+    threads.parallel_for(lambda *share: calls.append((threading.get_ident(), *share)), floats, 10)
+    assert calls == [(threading.get_ident(), 0, 10)]
+
+
+def test_a_failure_in_any_share_reaches_the_caller(use_threads):
+    use_threads(2)
+    with pytest.raises(ZeroDivisionError):
+        threads.parallel_for(lambda first, stop: 1 / (stop - 2), 1, 2)
+
+
+# Around each edge of a tile, a strip and a block.
+SHAPES = [(1, 1, 1), (5, 0, 3), (6, 13, 64), (55, 257, 17), (103, 30, 333), (7, 600, 1)]
+
+
+@pytest.mark.parametrize(("rows", "terms", "columns"), SHAPES)
+def test_the_matrix_product(use_threads, rows, terms, columns):
+    """Small integers add up exactly. The result's border must stay as it is."""
+    torch.manual_seed(0)
+    a, b = (
+        torch.randint(-9, 9, (rows, terms)).float(),
+        torch.randint(-9, 9, (terms, columns)).float(),
+    )
+
+    def layouts(x):
+        return x, x.T.contiguous().T, x.repeat_interleave(2, 1)[:, ::2]
+
+    for left, right, add, count in itertools.product(layouts(a), layouts(b), (False, True), (1, 3)):
+        use_threads(count)
+        out = torch.full((rows + 12, columns), 7.0)
+        expected = out.clone()
+        expected[6:-6] = a @ b + 7 * add
+        multiply(left, right, out[6:-6], add)
+        assert out.equal(expected)
+
+
+def test_a_product_s_bits_depend_on_neither_threads_nor_other_rows(use_threads):
+    a, b = torch.randn(700, 50).T, torch.randn(700, 40)
+    whole, part = torch.empty(50, 40), torch.empty(39, 40)
+    use_threads(1)
+    multiply(a, b, whole, add=False)
+    use_threads(3)
+    multiply(a[11:], b, part, add=False)
+    assert part.equal(whole[11:])
+
+
+@pytest.mark.slow
+def test_training_gives_the_same_bits_on_any_number_of_threads(use_threads):
+    results = []
+    for count in (1, 2, 3):
+        use_threads(count)
+        results.append(train(micro_batches=2))
+    torch.testing.assert_close(results[1:], results[:1] * 2, rtol=0, atol=0)
