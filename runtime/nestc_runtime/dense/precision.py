@@ -1,6 +1,5 @@
 """Where matrix products may round their factors, and where they may not."""
 
-import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import ParamSpec, TypeVar
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from nestc_runtime.core.internals import is_any_autocast_enabled
 from nestc_runtime.core.tensors import map_tensors, tensors_in
+from nestc_runtime.dense.compiling import with_own_code
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -24,9 +24,7 @@ def in_float32(function: Callable[Parameters, Result]) -> Callable[Parameters, R
         with torch.autocast(tensors_in(arguments)[0].device.type, enabled=False):
             return function(*map_tensors(_widen, arguments), **keywords)
 
-    # Dynamo keeps its graphs by code object, and gives up on one that has too many.
-    widened.__code__ = widened.__code__.replace(co_name=function.__name__)
-    return functools.wraps(function)(widened)
+    return with_own_code(widened, function)
 
 
 @contextmanager

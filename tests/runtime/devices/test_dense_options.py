@@ -91,6 +91,14 @@ def test_an_option_changes_training_by_its_rounding_alone(name, option):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_compile_changes_no_operation(name, graphs):
+    found = losses(build(PROGRAMS[name].read_text(), compile="true", **SETTINGS))
+    assert graphs
+    assert found == pytest.approx(exact_losses(name), rel=1e-5)
+
+
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error::UserWarning", "ignore:The .grad attribute")  # torch hides it
 def test_compile_keeps_parity_around_batch_norm_and_kernels_with_no_warning(graphs):
     pytest.importorskip("triton")
