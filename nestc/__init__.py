@@ -16,7 +16,8 @@ _MODULES = {
     "nestc_runtime.devices": "VirtualDevice",
     "nestc_runtime.errors": """
         BatchError DataError DeviceError DeviceWarning ModuleError NestError NestWarning
-        NetworkError NoDataError PackageError PlanError RankError StateError StepError StorageError
+        NetworkError NoDataError OptimizerError PackageError PlanError RankError StateError
+        StepError StorageError
     """,
     "nestc_runtime.model.sharded": "ShardedModel",
     "nestc_runtime.spec": "Input",

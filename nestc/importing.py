@@ -91,5 +91,10 @@ def _find_modules_in(folder: Path) -> None:
 def _scratch() -> str:
     """It lasts as long as the process, since a package's kernels are imported when first needed."""
     folder, owner = tempfile.mkdtemp(prefix="nestc-packages-"), os.getpid()
-    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder, ignore_errors=True))
+
+    @atexit.register
+    def remove() -> None:
+        if os.getpid() == owner:  # a fork inherits this function
+            shutil.rmtree(folder, ignore_errors=True)
+
     return folder

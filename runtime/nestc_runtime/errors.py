@@ -51,6 +51,10 @@ class ModuleError(NestError):
     """A user's `module(...)` cannot be loaded, or breaks what nestc assumes of it."""
 
 
+class OptimizerError(NestError, ValueError):
+    """A user's `dense_optimizer` does not give an optimizer of the model's dense parameters."""
+
+
 class DeviceError(NestError):
     """The device that was asked for cannot be used."""
 

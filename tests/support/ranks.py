@@ -58,9 +58,9 @@ def gloo_groups(ranks, kind=dist.ProcessGroupGloo):
     return lambda rank: kind(store, rank, ranks, TIMEOUT) if ranks > 1 else None
 
 
-def on_ranks(package, ranks, body, seed=0, device=lambda: "cpu"):
+def on_ranks(package, ranks, body, seed=0, device=lambda: "cpu", **options):
     """Calls `body(trainer)` on each rank. Gives the results, or at once the first error."""
-    running = _Ranks(package, ranks, body, seed, device, gloo_groups(ranks))
+    running = _Ranks(package, ranks, body, seed, device, gloo_groups(ranks), **options)
     if running.errors:
         running.abandon()
     return [outcome.result() for outcome in running.outcomes]
@@ -80,7 +80,7 @@ def outcomes_on_ranks(package, ranks, body, seed=0, device=lambda: "cpu", join=N
 class _Ranks:
     """Starts a thread for each rank, and returns when all have finished or one has failed."""
 
-    def __init__(self, package, ranks, body, seed, device, join):
+    def __init__(self, package, ranks, body, seed, device, join, **options):
         self.outcomes = [Future() for _ in range(ranks)]
         self.errors = []  # in the order in which they were raised
         self._groups = []  # kept, so that no rank sees a connection close early
@@ -88,7 +88,7 @@ class _Ranks:
 
         def work(rank):
             self._groups.append(group := join(rank))
-            trainer = package.Trainer(seed, device(), group=group)
+            trainer = package.Trainer(seed, device(), group=group, **options)
             with trainer, self._reporting():  # closing a trainer may wait for the others
                 return body(trainer)
 

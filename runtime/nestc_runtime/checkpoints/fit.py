@@ -9,10 +9,11 @@ from nestc_runtime.checkpoints.lineage import ProgramRecord
 from nestc_runtime.checkpoints.manifest import Array, Model, SavedTable
 from nestc_runtime.dense.state import is_extra_state
 from nestc_runtime.errors import StateError
+from nestc_runtime.model.optimizer import optimizer_name
 from nestc_runtime.model.sharded import ShardedModel
-from nestc_runtime.spec import Call, Spec
+from nestc_runtime.spec import Spec
 
-_WEIGHTS_ONLY = "; `load(folder, weights_only=True)` takes the weights alone"
+WEIGHTS_ONLY = "; `load(folder, weights_only=True)` takes the weights alone"
 
 
 def describe(model: ShardedModel) -> Model:
@@ -20,7 +21,7 @@ def describe(model: ShardedModel) -> Model:
     tables = {
         table.name: SavedTable(
             "dynamic" if table.rows is None else table.rows,
-            _optimizer(group.optimizer),
+            optimizer_name(group.optimizer),
             {name: _array(column, 1) for name, column in model.shard.columns(table).items()},
             sorted(made_by[table.name]),
         )
@@ -32,7 +33,9 @@ def describe(model: ShardedModel) -> Model:
     hashes = {each.name: each.hash for each in spec.inputs if each.kind in ("id", "ids")}
     derived = (each for needs in spec.passes.values() for each in needs.derived)
     hashes |= {each.name: each.call.options["n"] for each in derived if "n" in each.call.options}
-    return Model(tables, dense, _optimizer(spec.dense_optimizer), hashes)
+    optimizer = model.dense.optimizer
+    name = optimizer.name if optimizer else optimizer_name(spec.dense_optimizer)
+    return Model(tables, dense, name, hashes)
 
 
 def program_of(model: ShardedModel) -> ProgramRecord | None:
@@ -44,7 +47,7 @@ def check_fit(saved: Model, own: Model, weights_only: bool) -> None:
     for difference in _in_weights(saved, own):
         raise StateError(difference)
     for difference in () if weights_only else _in_optimizers(saved, own):
-        raise StateError(difference + _WEIGHTS_ONLY)
+        raise StateError(difference + WEIGHTS_ONLY)
 
 
 def _in_weights(saved: Model, own: Model) -> Iterator[str]:
@@ -98,11 +101,6 @@ def _derived_ids(spec: Spec) -> defaultdict[str, set[str]]:
         for lookup in (each for each in needs.lookups if each.ids.input in made_names):
             found[lookup.table].add(texts[lookup.ids.input])
     return found
-
-
-def _optimizer(call: Call) -> str:
-    """Its name, with the one option that needs state which a run without it has not kept."""
-    return f"{call.name} with amsgrad" if call.options.get("amsgrad") else call.name
 
 
 def _array(tensor: Tensor, first_dimension: int = 0) -> Array:

@@ -2,18 +2,18 @@
 
 import logging
 import warnings
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from torch import Tensor
 
 from nestc_runtime.checkpoints import parts
-from nestc_runtime.checkpoints.fit import check_fit, describe, program_of
+from nestc_runtime.checkpoints.fit import WEIGHTS_ONLY, check_fit, describe, program_of
 from nestc_runtime.checkpoints.increments import begin_changes
 from nestc_runtime.checkpoints.reading import Checkpoint
 from nestc_runtime.checkpoints.source import Source, reading_together
 from nestc_runtime.distributed.agreement import together
-from nestc_runtime.errors import NestWarning
+from nestc_runtime.errors import NestWarning, StateError
 from nestc_runtime.model.dense import DenseModel
 from nestc_runtime.model.sharded import ShardedModel
 from nestc_runtime.tables.shard import LAST_USED
@@ -26,11 +26,13 @@ def load(model: ShardedModel, given: Path, weights_only: bool = False) -> Checkp
     with reading_together(model.network, given) as checkpoint:
         _check(model, checkpoint, weights_only)
         source, manifest = Source(model, checkpoint, model.shard.tables), checkpoint.manifest
+        if not weights_only:
+            source.everywhere(lambda: _check_optimizer(model.dense, source))
 
         def restore_all() -> None:
             if not weights_only:
                 model.resume(manifest.steps, manifest.seed)
-                restore_optimizer(model.dense, source.dense(parts.OPTIMIZER))
+                _restore_optimizer(model.dense, source)
             _restore_weights(model, source, ["weight"] if weights_only else None)
             for table, columns in () if weights_only else source.counters():
                 model.shard.restore_counters(table, columns)
@@ -70,21 +72,24 @@ def change(model: ShardedModel, source: Source, restore: Callable[[], None]) -> 
         source.everywhere(restore)
 
 
-def restore_optimizer(
-    dense: DenseModel, saved: parts.Sections, only: Collection[str] | None = None
-) -> None:
-    """Replaces the state of all parameters, or `only` of some."""
-    if dense.optimizer is None:
-        return
-    names = {value: name for name, value in dense.named_parameters().items()}
-    current = dense.optimizer.state_dict()
-    parameters = [p for group in dense.optimizer.param_groups for p in group["params"]]
-    for place, name in enumerate(names[parameter] for parameter in parameters):
-        if only is None or name in only:
-            current["state"].pop(place, None)
-            if name in saved:
-                current["state"][place] = {key: x.clone() for key, x in saved[name].items()}
-    dense.optimizer.load_state_dict(current)
+def _check_optimizer(dense: DenseModel, source: Source) -> None:
+    """`check_fit` has compared the names. The user's own optimizer also has parameter groups."""
+    if dense.optimizer and dense.optimizer.is_own:
+        try:
+            dense.optimizer.check_settings(_optimizer_settings(source))
+        except StateError as error:
+            raise StateError(f"{error}{WEIGHTS_ONLY}") from None
+
+
+def _restore_optimizer(dense: DenseModel, source: Source) -> None:
+    if dense.optimizer:
+        dense.optimizer.restore_state(source.dense(parts.OPTIMIZER))
+        if dense.optimizer.is_own:
+            dense.optimizer.restore_settings(_optimizer_settings(source))
+
+
+def _optimizer_settings(source: Source) -> Tensor:
+    return source.dense(parts.OWN_OPTIMIZER)["settings"]["value"]
 
 
 def dense_weights(source: Source) -> Mapping[str, Tensor]:

@@ -16,6 +16,7 @@ from nestc_runtime.errors import StateError
 PART_BYTES = 32 << 20
 IDS = "ids"
 WEIGHTS, OPTIMIZER, TABLES, COUNTERS = "weights", "optimizer", "tables", "counters"
+OWN_OPTIMIZER = "dense_optimizer"
 
 Sections = dict[str, dict[str, Tensor]]
 

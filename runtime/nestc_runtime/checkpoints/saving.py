@@ -12,7 +12,7 @@ from nestc_runtime.checkpoints.fit import describe, program_of
 from nestc_runtime.checkpoints.increments import begin_changes, choose_base
 from nestc_runtime.checkpoints.lineage import Lineage
 from nestc_runtime.checkpoints.manifest import Base, Manifest, Part, read_manifest, write_manifest
-from nestc_runtime.checkpoints.parts import COUNTERS, OPTIMIZER, WEIGHTS, PartWriter
+from nestc_runtime.checkpoints.parts import COUNTERS, OPTIMIZER, OWN_OPTIMIZER, WEIGHTS, PartWriter
 from nestc_runtime.checkpoints.series import PARTIAL, Series, is_step_folder, is_step_name
 from nestc_runtime.distributed.agreement import require_same, run_on_rank0, together
 from nestc_runtime.errors import NestWarning, StateError
@@ -101,8 +101,11 @@ def _write_dense(dense: DenseModel, folder: Path, generation: str) -> list[Part]
     writer = PartWriter(folder, f"{generation}/dense")
     for name, value in dense.state_dict().items():
         writer.add(WEIGHTS, name, {"value": value})
-    for name, tensors in dense.optimizer_state().items():
-        writer.add(OPTIMIZER, name, tensors)
+    if (optimizer := dense.optimizer) is not None:
+        for name, tensors in optimizer.saved_state().items():
+            writer.add(OPTIMIZER, name, tensors)
+        if optimizer.is_own:
+            writer.add(OWN_OPTIMIZER, "settings", {"value": optimizer.saved_settings()})
     return writer.finish()
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from nestc_runtime.checkpoints import parts
 from nestc_runtime.checkpoints.fit import describe
-from nestc_runtime.checkpoints.loading import change, dense_weights, restore_optimizer
+from nestc_runtime.checkpoints.loading import change, dense_weights
 from nestc_runtime.checkpoints.manifest import Model
 from nestc_runtime.checkpoints.reading import Checkpoint
 from nestc_runtime.checkpoints.source import Source, reading_together
@@ -53,8 +53,8 @@ def load_what_fits(
         def restore() -> None:
             weights = dense_weights(source)
             model.dense.load_state_dict({name: weights[name] for name in dense})
-            if dense_state:
-                restore_optimizer(model.dense, source.dense(parts.OPTIMIZER), only=dense)
+            if dense_state and model.dense.optimizer:
+                model.dense.optimizer.restore_state(source.dense(parts.OPTIMIZER), only=dense)
             for table in tables:
                 model.shard.clear(table)
             for table, ids, columns in source.rows():

@@ -27,29 +27,36 @@ def is_extra_state(name: str) -> bool:
 
 def graph_state(graph: DenseGraph) -> dict[str, Tensor]:
     state = {public_name(graph, key): value for key, value in graph.state_dict().items()}
-    return {name: x if isinstance(x, Tensor) else _packed(name, x) for name, x in state.items()}
+    return {name: _packed_state(name, x) for name, x in state.items()}
 
 
 def load_graph_state(graph: DenseGraph, state: Mapping[str, Tensor]) -> None:
     """Copies in those that are given."""
     names = {key: public_name(graph, key) for key in graph.state_dict()}
     given = {key: state[name] for key, name in names.items() if name in state}
-    values = {key: _unpacked(x) if is_extra_state(key) else x for key, x in given.items()}
+    values = {key: unpacked(x) if is_extra_state(key) else x for key, x in given.items()}
     graph.load_state_dict(graph.state_dict() | values)
 
 
-def _packed(name: str, value: object) -> Tensor:
+def _packed_state(name: str, value: object) -> Tensor:
     try:
-        text = json.dumps(_to_json(value))
+        return packed(value)
     except TypeError as error:
         raise ModuleError(
             f"`{name}` cannot be saved, because `get_extra_state` gives {error}\n"
             "help: give tensors, numbers, text and None, in dicts, lists, tuples or sets"
         ) from None
+
+
+def packed(value: object) -> Tensor:
+    """A tensor as it is, and plain data as bytes. Anything else is a `TypeError`."""
+    if isinstance(value, Tensor):
+        return value
+    text = json.dumps(_to_json(value))
     return torch.frombuffer(bytearray(_MARK + text.encode()), dtype=torch.uint8)
 
 
-def _unpacked(tensor: Tensor) -> object:
+def unpacked(tensor: Tensor) -> object:
     content = tensor.numpy(force=True).tobytes() if tensor.dtype == torch.uint8 else b""
     if not content.startswith(_MARK):
         return tensor.clone()

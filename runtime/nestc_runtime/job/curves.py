@@ -6,7 +6,6 @@ from pathlib import Path
 
 from nestc_runtime.errors import NestError
 from nestc_runtime.spec import Spec
-from nestc_runtime.training.learning_rate import lr_factor
 from nestc_runtime.training.trainer import Step
 
 FLUSH_SECONDS = 5.0
@@ -45,7 +44,11 @@ class Curves:
         for step, when in self._waiting:
             add("train/loss", float(step.loss), step.index + 1, when)
             if self._schedule:
-                add("train/lr_factor", lr_factor(self._schedule, step.index + 1), step.index + 1)
+                add("train/lr_factor", step.lr_factor, step.index + 1)
+            for name, term in step.losses.items():
+                add(f"train/losses/{name}", float(term), step.index + 1, when)
+            if step.grad_norm is not None:
+                add("train/grad_norm", float(step.grad_norm), step.index + 1, when)
         if self._waiting:
             (last, when), samples = self._waiting[-1], sum(s.samples for s, _ in self._waiting)
             rate = samples / max(when - self._flushed_at, 1e-9)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,14 +13,8 @@ from nestc_runtime.core.internals import foreach_add_, foreach_copy_
 from nestc_runtime.dense.graph import DenseGraph, Statistical, public_name
 from nestc_runtime.dense.state import graph_state, load_graph_state
 from nestc_runtime.devices import Device
+from nestc_runtime.model.optimizer import DenseOptimizer, MakeOptimizer
 from nestc_runtime.spec import Spec
-
-_OPTIMIZERS: Mapping[str, type[torch.optim.Optimizer]] = {
-    "sgd": torch.optim.SGD,
-    "adagrad": torch.optim.Adagrad,
-    "adam": torch.optim.Adam,
-    "adamw": torch.optim.AdamW,
-}
 
 
 @dataclass(frozen=True)
@@ -31,6 +26,7 @@ class Sums:
     row_range: Tensor  # two bounds on any row's gradient: see `training.overflow`
     dense_range: Tensor  # the least and the greatest of `dense`, once it has been summed
     sparse_squares: Tensor  # the squared norm of the rows' gradients
+    named_losses: Tensor  # the terms of the loss that have names
     used: Tensor  # by parameter; torch's optimizers leave alone one that got no gradient
     gradients: Tensor
     statistics: Tensor
@@ -51,6 +47,7 @@ class SumsShape:
     parameters: int = 0
     gradients: int = 0
     statistics: int = 0
+    named_losses: int = 0
 
     @property
     def size(self) -> int:
@@ -61,29 +58,31 @@ class SumsShape:
 
     @property
     def _sizes(self) -> list[int]:
-        return [1, 2, 2, 1, self.parameters, self.gradients, self.statistics]
+        return [1, 2, 2, 1, self.named_losses, self.parameters, self.gradients, self.statistics]
 
 
 class DenseModel:
-    def __init__(self, graph: DenseGraph, spec: Spec, device: Device) -> None:
-        self.graph, optimizer = graph.to(device.location), spec.dense_optimizer
+    def __init__(
+        self, graph: DenseGraph, spec: Spec, device: Device, make: MakeOptimizer | None = None
+    ) -> None:
+        self.graph = graph.to(device.location)
         self.losses = device.compile(graph.losses) if spec.compile else graph.losses
         if spec.autocast:
             self.losses = torch.autocast(device.location.type, torch.bfloat16)(self.losses)
-        self.parameters = [parameter for parameter in graph.parameters() if parameter.requires_grad]
-        self.optimizer = (
-            _OPTIMIZERS[optimizer.name](self.parameters, **optimizer.options)
-            if self.parameters
-            else None
-        )
-        self._lr: float = optimizer.options["lr"]
+        trained = {name: x for name, x in self.named_parameters().items() if x.requires_grad}
+        self.parameters = list(trained.values())
+        self.optimizer = DenseOptimizer(trained, spec.dense_optimizer, make) if trained else None
+        self.has_own_optimizer = self.optimizer is not None and self.optimizer.is_own
         self._statistical = [layer for layer in graph.modules() if isinstance(layer, Statistical)]
         self._gradient_sizes = [parameter.numel() for parameter in self.parameters]
         self._statistics_sizes = [layer.statistics_size for layer in self._statistical]
         self._backup = _Backup()
         self._flags: dict[tuple[bool, ...], Tensor] = {}
         self.sums_shape = SumsShape(
-            len(self.parameters), sum(self._gradient_sizes), sum(self._statistics_sizes)
+            len(self.parameters),
+            sum(self._gradient_sizes),
+            sum(self._statistics_sizes),
+            sum(term.name is not None for term in spec.losses),
         )
 
     def statistics_in(self, sums: Sums) -> dict[nn.Module, Tensor]:
@@ -118,23 +117,21 @@ class DenseModel:
         gradients = _cut(sums.gradients, self._gradient_sizes)
         for parameter, total, is_used in zip(self.parameters, gradients, used, strict=True):
             parameter.grad = total.view_as(parameter).to(parameter.dtype) if is_used else None
-        self.optimizer.param_groups[0]["lr"] = self._lr * lr_factor
-        self.optimizer.step()
-        self.optimizer.zero_grad()
+        self.optimizer.step(lr_factor)
 
     def back_up(self, step: int) -> None:
-        """Keeps all that the next `step` changes, so that `undo` can put it back."""
-        state = (
-            {x: dict(kept) for x, kept in self.optimizer.state.items()} if self.optimizer else {}
-        )
+        """Keeps all that the next `step` changes, so that `undo` can put it back.
+
+        That is known only of the language's optimizers, so the user's own waits for the verdict.
+        """
+        state = {x: dict(kept) for x, kept in self._optimizer_state.items()}
         tensors = [x for kept in state.values() for x in kept.values() if isinstance(x, Tensor)]
-        tensors += [x for layer in self._statistical for x in layer.buffers()]
-        self._backup.take(step, state, [*self.parameters, *tensors])
+        self._backup.take(step, state, [*self.parameters, *tensors, *self._statistics])
 
     def undo(self, step: int) -> None:
         """Does nothing if that step was never taken."""
         if self._backup.step == step:
-            self._backup.restore(self.optimizer)
+            self._backup.restore(self._optimizer_state)
 
     def with_bad_gradients(self, sums: Sums) -> list[str]:
         """The parameters whose gradients are not finite. This waits for the device."""
@@ -144,15 +141,26 @@ class DenseModel:
     def rehearse(self, sums: Sums, used: Sequence[bool], lr_factor: float) -> set[str]:
         """Takes a step and undoes it. Returns the weights that it, or their state, overflowed."""
         before = self._not_finite()
-        self.back_up(step=-1)
-        self.step(sums, used, lr_factor)
-        after = self._not_finite()
-        self.undo(step=-1)
+        self._backup.take(-1, {}, [*self.parameters, *self._statistics])
+        with self.optimizer.rehearsing() if self.optimizer else nullcontext():
+            self.step(sums, used, lr_factor)
+            after = self._not_finite()
+        self._backup.restore({})
         return after - before
+
+    @property
+    def _optimizer_state(self) -> dict[Tensor, dict[str, Any]]:
+        return self.optimizer.torch.state if self.optimizer else {}
+
+    @property
+    def _statistics(self) -> list[Tensor]:
+        return [x for layer in self._statistical for x in layer.buffers()]
 
     def _not_finite(self) -> set[str]:
         state = self.optimizer_state()
-        tensors = {name: [x, *state[name].values()] for name, x in self.named_parameters().items()}
+        tensors = {
+            name: [x, *state.get(name, {}).values()] for name, x in self.named_parameters().items()
+        }
         tensors |= {public_name(self.graph, key): [x] for key, x in self.graph.named_buffers()}
         strided = ((n, x) for n, own in tensors.items() for x in own if x.layout == torch.strided)
         return {name for name, x in strided if not x.isfinite().all()}
@@ -170,11 +178,7 @@ class DenseModel:
 
     def optimizer_state(self) -> dict[str, dict[str, Tensor]]:
         """The optimizer's own tensors, by parameter."""
-        kept = self.optimizer.state if self.optimizer else {}
-        return {
-            name: {k: x for k, x in kept.get(parameter, {}).items() if isinstance(x, Tensor)}
-            for name, parameter in self.named_parameters().items()
-        }
+        return self.optimizer.tensors() if self.optimizer else {}
 
 
 class _Backup:
@@ -195,12 +199,11 @@ class _Backup:
             foreach_copy_([self._copies[x] for x in sources], sources)
 
     @torch.no_grad()
-    def restore(self, optimizer: torch.optim.Optimizer | None) -> None:
+    def restore(self, state: dict[Tensor, dict[str, Any]]) -> None:
         for tensor, copy in self._copies.items():
             tensor.copy_(copy)
-        if optimizer is not None:
-            optimizer.state.clear()
-            optimizer.state.update(self._state)
+        state.clear()
+        state.update(self._state)
         self.step = None
 
 

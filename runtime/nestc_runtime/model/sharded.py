@@ -23,6 +23,7 @@ from nestc_runtime.distributed.groups import finishes_in_grace, is_unwinding, ne
 from nestc_runtime.distributed.network import Network
 from nestc_runtime.errors import StepError
 from nestc_runtime.model.dense import DenseModel
+from nestc_runtime.model.optimizer import MakeOptimizer
 from nestc_runtime.model.package import LoadedPackage
 from nestc_runtime.model.ranking import with_top_k
 from nestc_runtime.model.warm_up import warm_up, warm_up_attention, warm_up_fused, warm_up_picks
@@ -38,9 +39,17 @@ class ShardedModel:
     Checkpoints, exports, metrics and servers need only this. A `Pipeline` trains it.
     """
 
-    def __init__(self, package: LoadedPackage, device: Device, network: Network, seed: int) -> None:
+    def __init__(
+        self,
+        package: LoadedPackage,
+        device: Device,
+        network: Network,
+        seed: int,
+        dense_optimizer: MakeOptimizer | None = None,
+    ) -> None:
         self.spec = _with_stores(package, network, device)
         self.package, self.device, self.network = package, device, network
+        self._make_optimizer = dense_optimizer
         self.dense = self._dense_model(seed)
         spec, placement = self.spec, Placement(self.spec, network.size, network.rank)
         network.divide(len(placement.copy_ranks))
@@ -163,7 +172,7 @@ class ShardedModel:
     def _dense_model(self, seed: int) -> DenseModel:
         graph = self.package.dense(seed)  # on the host, whose random numbers define it
         with self.device.blocking():
-            return DenseModel(graph, self.spec, self.device)
+            return DenseModel(graph, self.spec, self.device, self._make_optimizer)
 
 
 def _with_stores(package: LoadedPackage, network: Network, device: Device) -> Spec:

@@ -57,13 +57,16 @@ def safe_row_gradient(spec: Spec) -> float:
 
 def safe_dense_gradient(spec: Spec, dense: DenseModel) -> float:
     """With momentum or weight decay this reads the weights, and holds until a step exceeds it."""
-    options = spec.dense_optimizer.options
+    optimizer = spec.dense_optimizer
+    if dense.optimizer and dense.optimizer.is_own:  # its rule is unknown, so SGD's must do
+        optimizer = Call("sgd", {"lr": dense.optimizer.highest_lr})
+    options = optimizer.options
     momentum, decay = options.get("momentum", 0), options.get("weight_decay", 0)
     has_half = any(parameter.dtype == torch.float16 for parameter in dense.parameters)
     if momentum >= 1 or has_half:
         return 0.0
     # The gradient, the decay, the old momentum and Nesterov's term each get a quarter.
-    limit = _safe_gradient(spec.dense_optimizer, torch.float32, 1) * (1 - momentum) / 4
+    limit = _safe_gradient(optimizer, torch.float32, 1) * (1 - momentum) / 4
     carried = [parameter.detach() * decay for parameter in dense.parameters if decay]
     carried += [x for kept in dense.optimizer_state().values() for x in kept.values() if momentum]
     return limit if all(bool((x.abs() < limit).all()) for x in carried) else 0.0

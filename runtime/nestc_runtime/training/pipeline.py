@@ -11,7 +11,7 @@ from nestc_runtime.distributed.groups import is_unwinding
 from nestc_runtime.errors import NestWarning, StepError
 from nestc_runtime.model.dense import SumsShape
 from nestc_runtime.model.sharded import ShardedModel
-from nestc_runtime.plan import Buffer, Operation
+from nestc_runtime.plan import Buffer, Kind, Operation
 from nestc_runtime.training.engine.buffers import Buffers
 from nestc_runtime.training.engine.executor import Executor
 from nestc_runtime.training.feed import Feed, Feeds
@@ -229,7 +229,10 @@ class Pipeline:
         buffers.vacate()
         feed.taken, feed.is_single = 0, is_cleared or rehearsal is not None
         alone = model.network.size == 1
-        executor = Executor(package.plan, model.device, perform, alone, setup.only_launches)
+        # The user's optimizer waits for each verdict, and the loop's body may look at it.
+        own_step = Kind.STEP if training and model.dense.has_own_optimizer else None
+        only_launches = setup.only_launches and not own_step
+        executor = Executor(package.plan, model.device, perform, alone, only_launches, own_step)
         self._run = _Run(executor, executor.run(), feed, training)
         return self._run
 

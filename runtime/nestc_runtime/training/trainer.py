@@ -5,7 +5,7 @@ import sys
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
@@ -25,12 +25,13 @@ from nestc_runtime.distributed.agreement import require_same
 from nestc_runtime.distributed.network import Network
 from nestc_runtime.model import state_dict
 from nestc_runtime.model.metrics.evaluation import Evaluator
+from nestc_runtime.model.optimizer import MakeOptimizer
 from nestc_runtime.model.package import LoadedPackage, forget_if_recompiled
 from nestc_runtime.model.ranking import with_top_k
 from nestc_runtime.model.sharded import ShardedModel
 from nestc_runtime.plan.timeline.chrome import trace_text
 from nestc_runtime.plan.timeline.model import Timeline
-from nestc_runtime.training.learning_rate import warn_if_rate_is_zero
+from nestc_runtime.training.learning_rate import lr_factor, warn_if_rate_is_zero
 from nestc_runtime.training.pipeline import Pipeline
 from nestc_runtime.training.stages.predictions import in_order
 from nestc_runtime.training.tracing import Recorder, Trace
@@ -44,6 +45,9 @@ class Step:
     index: int  # from 0, over the trainer's whole life
     loss: Tensor  # a scalar: the global batch's, before this step's update
     samples: int  # in the global batch
+    losses: Mapping[str, Tensor] = field(default_factory=dict)  # the named terms of `loss`
+    grad_norm: Tensor | None = None  # of all gradients before clipping, if there is a `clip_norm`
+    lr_factor: float = 1.0  # what the program's `lr_schedule` multiplied every rate by
 
 
 class Trainer:
@@ -68,17 +72,20 @@ class Trainer:
         *,
         group: ProcessGroup | None = None,
         timeout: float | None = None,
+        dense_optimizer: MakeOptimizer | None = None,
     ) -> None:
         """Trains on all of torchrun's ranks, or alone, or on a `group` that nothing else uses.
 
         A rank that keeps the others waiting for `timeout` seconds is taken to be lost.
+        `dense_optimizer(named_parameters)` gives an optimizer, or that and a scheduler, to use in
+        place of the program's `dense`.
         """
         opened = device if isinstance(device, Device) else open_device(str(device), seed)
         package = LoadedPackage.of(self._home or import_module(self.package), opened.kernels)
         network = Network.join(opened, timeout, group)
         program = f"`{package.spec.name}` ({package.digest})"
         require_same(network, {"program and settings": program, "seed": str(seed)})
-        self._model = ShardedModel(package, opened, network, seed)
+        self._model = ShardedModel(package, opened, network, seed, dense_optimizer)
         self._pipeline = Pipeline(self._model)
         self._close = weakref.finalize(self, self._pipeline.close)
         self.spec = package.spec
@@ -104,10 +111,18 @@ class Trainer:
         After a `break`, the batches read ahead come first if the same iterator is given again.
         `restart=True` drops them, for a loader whose `__iter__` rewinds it and returns itself.
         """
-        first = self.steps + 1
+        first, names = self.steps + 1, [term.name for term in self.spec.losses if term.name]
         for totals in self._pipeline.results("train", batches, restart):
             warn_if_rate_is_zero(self.spec.lr_schedule, self.steps, first)
-            yield Step(self.steps - 1, totals.verdict().loss, totals.routed.samples)
+            verdict = totals.verdict()
+            yield Step(
+                self.steps - 1,
+                verdict.loss,
+                totals.routed.samples,
+                {name: verdict.named_losses[place] for place, name in enumerate(names)},
+                None if self.spec.clip_norm is None else verdict.grad_norm[0],
+                lr_factor(self.spec.lr_schedule, self.steps),
+            )
 
     def evaluate(
         self, batches: Iterable[Batch], *, restart: bool | None = None

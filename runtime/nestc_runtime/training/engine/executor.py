@@ -56,10 +56,12 @@ class Executor(Generic[Result]):
         perform: Callable[[Operation, int], Result | None],
         alone: bool = False,
         only_launches: bool = False,
+        before_yield: Kind | None = None,
     ) -> None:
         """A rank that is `alone` has no collectives to keep in order with the user's.
 
         `only_launches` says that no operation works on the host or waits for the device.
+        Operations of the kind `before_yield` that have been issued are finished at each yield.
         """
         self._plan, self._device, self._perform = plan, device, perform
         open_stream = device.launching_stream if only_launches else device.stream
@@ -68,6 +70,8 @@ class Executor(Generic[Result]):
         self._batch_readers = self._streams_using(Buffer.RAW)
         reach = max(max((wait.distance for wait in plan.waits), default=0) + 1, 1)
         awaited: dict[Operation, _Events] = {x.target: deque(maxlen=reach) for x in plan.waits}
+        finished = plan.of_kind(before_yield) if before_yield else ()
+        self._finished = [awaited.setdefault(x, deque(maxlen=1)) for x in finished]
         self._lines = [
             _Line(x, [(wait, awaited[wait.target]) for wait in plan.waits_of(x)], awaited.get(x))
             for x in plan.operations
@@ -110,6 +114,8 @@ class Executor(Generic[Result]):
         """The user's loop may launch collectives too, which every rank must put in one place."""
         for stream in self._collective_streams:
             self._block_on(partial(self._device.lead_caller, stream))
+        for event in filter(None, [events[-1][1] for events in self._finished if events]):
+            self._block_on(event.synchronize)
         try:
             yield result
         finally:
@@ -130,7 +136,7 @@ class Executor(Generic[Result]):
                 stream.wait(event)
             stream.run(job)
         if line.events is not None:
-            line.events.append((iteration, stream and stream.record()))
+            line.events.append((iteration, stream.record() if stream else None))
 
     def _run_on_host(self, job: Job) -> None:
         if job.operation.kind is Kind.READ:

@@ -104,14 +104,17 @@ def _run_pass(
 def step(task: Task, totals: Lease[Totals], weights: DenseModel) -> None:
     """On an accelerator the step is taken before its verdict is heard, and undone if it fails.
 
-    The host must wait only to learn which parameters have gradients, if not all have here.
+    The host must wait only to learn which parameters have gradients, if not all have here, or
+    because the optimizer is the user's own, whose step cannot be undone.
     """
     sums = totals.get()
     if found := task.setup.rehearsal:
         overflown = weights.rehearse(sums.sums, sums.verdict().used, task.lr_factor)
         found.updates.update(f"`{name}`" for name in overflown)
         found.gradients.update(f"`{name}`" for name in weights.with_bad_gradients(sums.own.sums))
-    elif sums.own.used_all and not task.setup.device.shares_host_memory:
+    elif sums.own.used_all and not (
+        task.setup.device.shares_host_memory or weights.has_own_optimizer
+    ):
         weights.back_up(task.step)
         weights.step(sums.sums, [True] * len(weights.parameters), task.lr_factor)
     elif (verdict := sums.verdict()).commits:
@@ -160,10 +163,15 @@ def _backward(
     task: Task, losses: Sequence[Tensor], lookups: Lookups, weights: DenseModel, own: Partials
 ) -> Sequence[Tensor | None]:
     """Each loss is divided by the global batch's count, so that gradients need only be added."""
-    terms = zip(losses, task.setup.spec.losses, own.routed.loss_items, strict=True)
-    first, *others = (total * (term.weight / max(items, 1)) for total, term, items in terms)
-    loss = sum(others, first)
+    declared = task.setup.spec.losses
+    terms = [
+        total * (term.weight / max(items, 1))
+        for total, term, items in zip(losses, declared, own.routed.loss_items, strict=True)
+    ]
+    loss = sum(terms[1:], terms[0])
     own.sums.loss.add_(loss.detach())
+    if named := [x.detach() for x, term in zip(terms, declared, strict=True) if term.name]:
+        own.sums.named_losses.add_(torch.stack(named))
     leaves = lookups.leaves
     if not loss.requires_grad:
         return [None] * len(leaves)

@@ -93,22 +93,26 @@ def allreduce(
         sums = setup.sums_shape.view(vector.copy_(own.sums.vector))
         network.all_reduce(vector)
         failed = _exceeds(sums, setup.limits.tensor)
-        arriving = setup.device.download(torch.cat([own.sums.loss, sums.checked, sums.used]))
+        scale, norm = _clip(sums, setup.spec.clip_norm)
+        told = own.sums.loss, sums.checked, sums.used, sums.named_losses, norm
+        arriving, sizes = setup.device.download(torch.cat(told)), [x.numel() for x in told]
 
         @remembered
         def verdict() -> Verdict:
             limits = setup.limits.values
-            own_loss, *rest = (numbers := arriving()).tolist()
-            checked, used = rest[: len(limits)], [*map(bool, rest[len(limits) :])]
+            own_loss, numbers, used, named, norm = arriving().clone().split_with_sizes(sizes)
+            checked = numbers.tolist()
             is_finite = all(map(math.isfinite, checked))
             commits = all(abs(x) < limit for x, limit in zip(checked, limits, strict=True))
-            return Verdict(numbers[1].clone(), own_loss, used, is_finite, commits)
+            return Verdict(
+                numbers[0], own_loss.item(), used.bool().tolist(), is_finite, commits, named, norm
+            )
 
         results = [own.results[part] for part in sorted(own.results)]
         moves = own.routed.prefetched.local.rebalance
         if moves and setup.pass_name == "predict" and verdict().commits:
             results = [sent_back(task, results, moves, network)]
-        return Totals(own, sums, _clip(sums, setup.spec.clip_norm), failed, verdict, results)
+        return Totals(own, sums, scale, failed, verdict, results)
 
     totals.open(lambda memory: summed(memory.floats(len(own.sums.vector))))
 
@@ -119,13 +123,14 @@ def _exceeds(sums: Sums, limits: Tensor) -> Tensor:
     return ~(sums.checked.abs() < limits).all()
 
 
-def _clip(sums: Sums, limit: float | None) -> Tensor:
+def _clip(sums: Sums, limit: float | None) -> tuple[Tensor, Tensor]:
+    """What the gradients are multiplied by, and their norm, which is empty with no limit."""
     if limit is None:
-        return torch.ones_like(sums.loss)
+        return torch.ones_like(sums.loss), sums.loss[:0]
     norm = (sums.gradients.square().sum() + sums.sparse_squares).sqrt()
     scale = (limit / (norm + _CLIP_EPSILON)).clamp(max=1)
     sums.gradients.mul_(scale)
-    return scale
+    return scale, norm
 
 
 def _sum_among(ranks: range, vector: Tensor, spare: Tensor, network: Network) -> None:

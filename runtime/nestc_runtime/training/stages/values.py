@@ -195,6 +195,8 @@ class Verdict(NamedTuple):
     used: Sequence[bool]  # whether each dense parameter got a gradient
     is_finite: bool  # the loss and every gradient
     commits: bool  # they are also within the run's limits
+    named_losses: Tensor
+    grad_norm: Tensor  # one number before clipping, or none if the program does not clip
 
 
 @dataclass(frozen=True)
