@@ -1,5 +1,6 @@
 """From a checked program to the `Spec` that the runtime reads."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
@@ -51,6 +52,8 @@ def lower(program: ir.Program) -> Spec:
         compile=program.train.compile,
         lr_schedule=_call(schedule) if schedule else None,
         sample_group=program.sample_group,
+        module_group=math.lcm(*filter(None, (node.module_group for node in program.nodes))),
+        given_up=program.given_up,
         copies=program.schedule.groups,
         masks=masks.needs if masks.roots else None,
         further_passes=_cached_needs(cached) if cached else {},

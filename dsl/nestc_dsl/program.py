@@ -6,7 +6,7 @@ Every name is an ASCII identifier, though perhaps one of Python's keywords.
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, cast
 
 from nestc_dsl.source import Span
 
@@ -128,6 +128,19 @@ class Node:
         """Its arguments other than `keywords`."""
         return self.args[: len(self.args) - len(self.keywords)]
 
+    @property
+    def module_group(self) -> int | None:
+        """A module's `group`, though it may turn out to be a keyword of its constructor."""
+        group = self._module_keyword("group")
+        return group if type(group) is int and group > 0 else None
+
+    @property
+    def is_exact(self) -> bool:
+        return self._module_keyword("exact") is not False
+
+    def _module_keyword(self, name: str) -> object:
+        return dict(cast(Iterable[tuple[str, object]], self.options.get("keywords", ()))).get(name)
+
 
 @dataclass(frozen=True)
 class Loss:
@@ -213,6 +226,16 @@ class Program:
         """The "package.module:Class" of each of the user's modules, in order of first use."""
         paths = (str(node.options["path"]) for node in self.nodes if "path" in node.options)
         return tuple(dict.fromkeys(paths))
+
+    @property
+    def given_up(self) -> tuple[str, ...]:
+        """A sentence for each module with `exact = false`, for the proof and for reports."""
+        return tuple(
+            f"`{node.statement}` has `exact = false`, so results depend on the number of ranks and "
+            "micro-batches, as under DDP with gradient accumulation; its rows are no staler for it"
+            for node in self.nodes
+            if not (node.is_exact or node.like)
+        )
 
     def needed_by(self, roots: Iterable[Node], given: Collection[Node] = ()) -> tuple[Node, ...]:
         """The roots and what they are computed from, in order, going no further than `given`."""

@@ -43,6 +43,9 @@ def compile_(
     lines = [f"proved and wrote {folder}", figures, *_sharding_lines(tables)]
     fields = {"name": package.name, "package": str(folder), "proved": True, **package.summary}
     lines += _rounding_advice(program)
+    if program.given_up:
+        lines += [f"given up: {text}" for text in program.given_up]
+        fields["given_up"] = program.given_up
     if analyses := analyse(program):
         lines += [line for analysis in analyses for line in _prefix_lines(analysis)]
         fields["prefixes"] = {analysis.name: _prefix_fields(analysis) for analysis in analyses}

@@ -141,6 +141,7 @@ def _summary(name: str, report: Report, task: Training) -> str:
     if best := report.get("best"):
         score = f"{task.keep_best} {best['metrics'][task.keep_best]:.4f}"
         lines.append(f"{task.checkpoints}/best is step {best['step']:,}, with {score}")
+    lines += [f"given up: {text}" for text in report.get("given_up", ())]
     if "trace" in report:
         traced = Breakdown.from_json(report["trace"])
         lines += [f"a traced step takes {traced.step_ms:,.2f} ms:", str(traced)]

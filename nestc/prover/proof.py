@@ -27,6 +27,7 @@ class Proof:
     obligations: Mapping[Obligation, str]
     invariant: tuple[str, ...]
     assumptions: tuple[str, ...]
+    given_up: tuple[str, ...] = ()  # what the program's `exact = false` takes out of the claim
 
     def to_json(self) -> dict[str, object]:
         return {
@@ -36,7 +37,7 @@ class Proof:
             "obligations": dict(self.obligations),
             "invariant": list(self.invariant),
             "assumptions": list(self.assumptions),
-        }
+        } | ({"given_up": list(self.given_up)} if self.given_up else {})
 
     def __str__(self) -> str:
         lines = [_wrapped(f"proved `{self.name}`: ", self.claim, indent=2)]
@@ -44,6 +45,7 @@ class Proof:
         lines += ["invariant, for any key, as iteration t begins:"]
         lines += [f"  {claim}" for claim in self.invariant]
         lines += ["assuming that:", *(_wrapped("  - ", text) for text in self.assumptions)]
+        lines += [_wrapped("given up: ", text, indent=2) for text in self.given_up]
         return "\n".join(lines)
 
 

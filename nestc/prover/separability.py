@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from nestc.prover.counterexample import Obligation
 from nestc.prover.proof import Proof
-from nestc_dsl.program import Program
+from nestc_dsl.program import Node, Program
 
 
 def with_separability(proof: Proof, program: Program | None) -> Proof:
@@ -19,12 +19,22 @@ def with_separability(proof: Proof, program: Program | None) -> Proof:
     statement = "no operation of the language mixes samples"
     if program.sample_group > 1:
         statement += f" beyond runs of {program.sample_group}, which are never split"
-    modules = (
-        f"`{path}` treats each sample alone and holds no randomness (tested on the first batch)"
-        for path in program.modules
+    if program.given_up:
+        statement += "; a module with `exact = false` may"
+    modules = dict.fromkeys(
+        _assumed_of(x) for x in program.nodes if x.op == "module" and x.is_exact
     )
     return replace(
         proof,
         obligations={**proof.obligations, Obligation.SEPARABILITY: statement},
         assumptions=(*proof.assumptions, *modules),
+        given_up=program.given_up,
     )
+
+
+def _assumed_of(module: Node) -> str:
+    unit = "sample"
+    if group := module.module_group:
+        unit = f"run of {group} samples (each sample, if its constructor takes `group`)"
+    tested = "holds no randomness (tested on the first batch)"
+    return f"`{module.options['path']}` treats each {unit} alone and {tested}"

@@ -256,6 +256,8 @@ class Spec:
     further_passes: Mapping[str, Pass] = field(default_factory=dict)
     prefixes: tuple[Prefix, ...] = ()  # with any, there is a pass `RANK`
     tf32: bool = False  # training's float32 matrix products may round their factors to TF32
+    module_group: int = 1  # runs that modules mix, in every pass; see `with_module_groups`
+    given_up: tuple[str, ...] = ()  # a sentence for each module with `exact = false`
 
     @property
     def precision(self) -> Precision:

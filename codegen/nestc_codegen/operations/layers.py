@@ -78,7 +78,9 @@ def _load_module(node: Node, name: str) -> Expression:
 def _call_module(node: Node, scope: Scope) -> Expression:
     pairs = zip(node.args, scope.arguments(node), strict=True)
     arguments = [value_of(argument, value, scope) for argument, value in pairs]
-    keywords = {"out": width(node), **({"per_token": True} if node.type.tokens else {})}
+    keywords: dict[str, object] = {"out": width(node)}
+    keywords |= {"per_token": True} if node.type.tokens else {}
+    keywords |= {"batch": BATCH} if node.module_group else {}
     statement = (node.like or node).statement
     return call(runtime("call_module"), scope.layer(node), statement, arguments, **keywords)
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import cast
 
 from nestc_dsl.checking.constants import Constants
@@ -44,6 +45,8 @@ def check(source: Source, statements: Sequence[Statement], overrides: Overrides)
     if not losses:
         help = "add one, such as `loss bce(logit, label)`"
         raise ProgramError(f"`{name.text}` has no loss", name.span, help)
+    if not all(node.is_exact for node in graph.nodes.all):  # micro-batches must be those of DDP
+        schedule = replace(schedule, cluster="none", balance="none")
     return Program(
         name=name.text,
         inputs=tuple(inputs.values()),

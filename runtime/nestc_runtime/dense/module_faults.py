@@ -20,8 +20,10 @@ from nestc_runtime.errors import ModuleError
 
 Run = Callable[[nn.Module, Sequence[Output]], Tensor]
 
-USE_DROPOUT = "use the language's own `dropout(x, p)`, whose mask no schedule changes"
-USE_BATCH_NORM = "use the language's own `batch_norm(x, group = n)`, which no schedule splits"
+_NOT_EXACT = "or give the module `exact = false`, to train it as DDP would"
+IF_RANDOM = f"use the language's own `dropout(x, p)`, whose mask no schedule changes, {_NOT_EXACT}"
+IF_STATISTICS = f"use the language's own `batch_norm(x, group = n)`, {_NOT_EXACT}"
+_IF_MIXING = f"with `group = n` it is called on each run of n samples; or {IF_STATISTICS}"
 # Of the largest output. Rounding differs with the batch's size, but by far less than this.
 _TOLERANCE = 1e-3
 _GRADIENT_TOLERANCE = 1e-2
@@ -36,9 +38,9 @@ class Fault(NamedTuple):
 
 
 def find_fault(
-    module: nn.Module, statement: str, arguments: Sequence[Output], run: Run
+    module: nn.Module, statement: str, arguments: Sequence[Output], run: Run, may_mix: bool = False
 ) -> Fault | None:
-    """It leaves no trace in a sound module.
+    """It leaves no trace in a sound module. One that `may_mix` is given only these very samples.
 
     The module is not given a forked generator: restoring the global one would rewind a data loader
     on another thread, and a module that passes draws nothing.
@@ -46,16 +48,16 @@ def find_fault(
     module, noise = _stand_in(module), torch.Generator().manual_seed(0)
     with torch.no_grad():
         if samples_in(arguments[0]) > 1 and (
-            found := _in_results(module, statement, arguments, run)
+            found := _in_results(module, statement, arguments, run, may_mix)
         ):
             return found
-    copies = -(-_FEWEST_SAMPLES // samples_in(arguments[0]))
+    copies = 1 if may_mix else -(-_FEWEST_SAMPLES // samples_in(arguments[0]))
     noisy = [_with_noise(argument, copies, noise) for argument in arguments]
     # A module may refuse values that training would never give it, which shows nothing.
     with _moved(module, noise), suppress(ModuleError, RuntimeError):
         with torch.no_grad():
-            found = _in_results(module, statement, noisy, run)
-        return found or _in_gradients(module, noisy, run, noise)
+            found = _in_results(module, statement, noisy, run, may_mix)
+        return found or _in_gradients(module, noisy, run, noise, may_mix)
     return None
 
 
@@ -63,8 +65,17 @@ def samples_in(argument: Output) -> int:
     return len(argument[1] if isinstance(argument, tuple) else argument)
 
 
+def cut(argument: Output, sizes: list[int]) -> Sequence[Output]:
+    """Into parts with those numbers of samples."""
+    if isinstance(argument, Tensor):
+        return argument.split_with_sizes(sizes)
+    values, lengths = argument
+    tokens = [int(part.sum()) for part in lengths.cpu().split(sizes)]
+    return list(zip(values.split(tokens), lengths.split(sizes), strict=True))
+
+
 def _in_results(
-    module: nn.Module, statement: str, arguments: Sequence[Output], run: Run
+    module: nn.Module, statement: str, arguments: Sequence[Output], run: Run, may_mix: bool
 ) -> Fault | None:
     """Runs the module on the whole batch more than once, and then on its halves."""
     before = {name: buffer.clone() for name, buffer in module.named_buffers(statement)}
@@ -73,23 +84,25 @@ def _in_results(
     tries = 1 if _generator_states() == generators else _TRIES_IF_IT_DRAWS
     for name, buffer in module.named_buffers(statement):
         if name in before and not _agree(before[name], buffer, tolerance=0):
-            return Fault(f"keeps statistics: `{name}` changes", USE_BATCH_NORM)
+            return Fault(f"keeps statistics: `{name}` changes", IF_STATISTICS)
     if not all(_agree(whole, run(module, arguments), _TOLERANCE) for _ in range(tries)):
-        return Fault("is random: one batch gave two results", USE_DROPOUT)
+        return Fault("is random: one batch gave two results", IF_RANDOM)
+    if may_mix:
+        return None
     try:
         halves = _on_halves(module, arguments, run)
     except ModuleError as error:
         problem = "mixes samples: it works on a batch, but not on half of it"
-        return Fault(problem, USE_BATCH_NORM, error.__cause__ or error)
+        return Fault(problem, _IF_MIXING, error.__cause__ or error)
     if not _agree(whole, halves, _TOLERANCE):
         problem = "mixes samples: a batch and its two halves gave different results"
-        return Fault(problem, USE_BATCH_NORM)
+        return Fault(problem, _IF_MIXING)
     return None
 
 
 @torch.enable_grad()
 def _in_gradients(
-    module: nn.Module, arguments: Sequence[Output], run: Run, noise: torch.Generator
+    module: nn.Module, arguments: Sequence[Output], run: Run, noise: torch.Generator, may_mix: bool
 ) -> Fault | None:
     """A straight-through estimator or a hook can do in the backward pass what no result shows."""
     leaves = [x for x in map(_values, arguments) if x.requires_grad and x.numel()]
@@ -103,10 +116,12 @@ def _in_gradients(
 
     first = gradients(whole)
     if any(map(_mostly_differ, first, gradients(run(module, arguments)))):
-        return Fault("is random: one batch gave two gradients", USE_DROPOUT)
+        return Fault("is random: one batch gave two gradients", IF_RANDOM)
+    if may_mix:
+        return None
     if any(map(_mostly_differ, first, gradients(_on_halves(module, arguments, run)))):
         problem = "mixes samples: a batch and its two halves gave different gradients"
-        return Fault(problem, USE_BATCH_NORM)
+        return Fault(problem, _IF_MIXING)
     return None
 
 
@@ -172,12 +187,8 @@ def _values(argument: Output) -> Tensor:
     return argument[0] if isinstance(argument, tuple) else argument
 
 
-def _halve(argument: Output) -> tuple[Output, Output]:
+def _halve(argument: Output) -> Sequence[Output]:
     """The first has an odd size where it can, so that the cut also parts neighbours in a pair."""
     samples = samples_in(argument)
     half = samples // 2 | (samples > 4)
-    if isinstance(argument, Tensor):
-        return argument[:half], argument[half:]
-    values, lengths = argument
-    cut = int(lengths[:half].sum())
-    return (values[:cut], lengths[:half]), (values[cut:], lengths[half:])
+    return cut(argument, [half, samples - half])

@@ -1,6 +1,7 @@
 """A user's own `module(...)`: loading it, calling it, and testing what cannot be proved of it.
 
-Training is exact only if a module treats each sample alone and holds no randomness.
+Training is exact only if a module treats each sample alone and holds no randomness, unless its
+options say otherwise.
 """
 
 import pkgutil
@@ -11,13 +12,23 @@ import torch
 from torch import Tensor, nn
 
 from nestc_runtime.core.internals import BatchNormBase, DropoutBase
-from nestc_runtime.dense.graph import Output
-from nestc_runtime.dense.module_faults import USE_BATCH_NORM, USE_DROPOUT, find_fault, samples_in
+from nestc_runtime.dense.compiling import uncompiled
+from nestc_runtime.dense.graph import MicroBatch, Output
+from nestc_runtime.dense.module_faults import (
+    IF_RANDOM,
+    IF_STATISTICS,
+    Run,
+    cut,
+    find_fault,
+    samples_in,
+)
+from nestc_runtime.dense.module_options import built, group_of, is_exact, set_options
 from nestc_runtime.dense.precision import in_float32
 from nestc_runtime.dense.seeds import seeded
 from nestc_runtime.errors import ModuleError
 
 _RETESTED_AT = frozenset(32 * 4**n for n in range(16))  # steps
+
 
 _tested: WeakSet[nn.Module] = WeakSet()
 
@@ -34,14 +45,14 @@ def load_module(
         advice = "install its package, or put its folder on PYTHONPATH"
         raise _error(statement, f"cannot be imported from `{path}`", advice, error) from error
     try:
-        with seeded(seed, statement):
-            module = constructor(**(keywords or {}))
+        module, options = built(constructor, keywords or {}, seed, statement)
     except Exception as error:
         raise _error(statement, f"cannot be built by `{path}`", cause=error) from error
     if not isinstance(module, nn.Module):
         raise _error(statement, f"must be a torch.nn.Module, but `{path}` gives {_show(module)}")
+    set_options(module, options)
     for name, part in module.named_modules(prefix=statement):
-        _refuse_known_layers(statement, name, part)
+        _refuse_known_layers(module, statement, name, part)
     return module
 
 
@@ -52,18 +63,25 @@ def call_module(
     arguments: Sequence[Output],
     out: int,
     per_token: bool = False,
+    batch: MicroBatch | None = None,
 ) -> Tensor:
-    """`[samples, out]` or, if `per_token`, a row for each token of the first list it is given."""
+    """`[samples, out]` or, if `per_token`, a row for each token of the first list it is given.
+
+    A module with a `group` needs the `batch`, to find where its runs begin.
+    """
 
     def run(module: nn.Module, arguments: Sequence[Output]) -> Tensor:
         lists = [argument for argument in arguments if isinstance(argument, tuple)]
         rows = len(lists[0][0]) if per_token else samples_in(arguments[0])
         return _run(module, statement, arguments, (rows, out))
 
-    result = run(module, arguments)
-    if module.training and module not in _tested and samples_in(arguments[0]):
-        uncompiled = torch.compiler.disable(find_fault)  # a decorator would slow the import
-        if fault := uncompiled(module, statement, arguments, run):
+    if group := group_of(module):
+        result, arguments = _on_each_run(module, arguments, run, group, batch)
+    else:
+        result = run(module, arguments)
+    if module.training and is_exact(module) and module not in _tested and samples_in(arguments[0]):
+        test = torch.compiler.disable(find_fault)  # a decorator would slow the import
+        if fault := test(module, statement, arguments, run, may_mix=bool(group)):
             raise _error(statement, *fault) from fault.cause
         _tested.add(module)
     return result
@@ -79,12 +97,29 @@ def retest_if_due(graph: nn.Module, step: int) -> None:
             _tested.discard(module)
 
 
-def _refuse_known_layers(statement: str, name: str, part: nn.Module) -> None:
+@uncompiled
+def _on_each_run(
+    module: nn.Module, arguments: Sequence[Output], run: Run, group: int, batch: MicroBatch | None
+) -> tuple[Tensor, Sequence[Output]]:
+    """The result, and the first run's arguments. A short run may lie anywhere among them."""
+    places = batch.host_places if batch else None
+    if places is None:
+        places = torch.arange(samples_in(arguments[0]))
+    sizes = (places // group).unique_consecutive(return_counts=True)[1].tolist() or [0]
+    runs = list(zip(*(cut(argument, sizes) for argument in arguments), strict=True))
+    return torch.cat([run(module, own) for own in runs]), runs[0]
+
+
+def _refuse_known_layers(module: nn.Module, statement: str, name: str, part: nn.Module) -> None:
     kind = type(part).__name__
-    if isinstance(part, DropoutBase) and part.p > 0:
-        raise _error(statement, f"is random: `{name}` is a {kind}", USE_DROPOUT)
-    if isinstance(part, BatchNormBase):
-        raise _error(statement, f"mixes samples: `{name}` is a {kind}", USE_BATCH_NORM)
+    if is_exact(module) and isinstance(part, DropoutBase) and part.p > 0:
+        raise _error(statement, f"is random: `{name}` is a {kind}", IF_RANDOM)
+    if is_exact(module) and isinstance(part, BatchNormBase):
+        if not group_of(module):
+            raise _error(statement, f"mixes samples: `{name}` is a {kind}", IF_STATISTICS)
+        if part.track_running_stats:
+            advice = f"give it `track_running_stats=False`, or {IF_STATISTICS}"
+            raise _error(statement, f"keeps statistics: `{name}` is a {kind}", advice)
     if any(map(nn.parameter.is_lazy, part.parameters(recurse=False))):
         advice = "give the layer its input width"
         raise _error(statement, f"has no weights yet: `{name}` is a {kind}", advice)

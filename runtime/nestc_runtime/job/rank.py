@@ -17,6 +17,7 @@ from nestc_runtime.data.paths import Sources
 from nestc_runtime.data.reader import FileData
 from nestc_runtime.data.shared_reader import SharedFileData
 from nestc_runtime.data.shares import Share
+from nestc_runtime.dense.module_options import with_module_groups
 from nestc_runtime.devices.cpu import CpuDevice
 from nestc_runtime.distributed.agreement import run_on_rank0
 from nestc_runtime.distributed.network import Network
@@ -36,6 +37,10 @@ class Rank:
         self._package = import_package(Path(job.package))
         self.trainer_class: type[Trainer] = self._package.Trainer
         self.spec: Spec = importlib.import_module(".spec", self._package.__name__).SPEC
+        if self.spec.module_group > 1:
+            sys.path[:0] = job.module_folders
+            graph = importlib.import_module(".dense", self._package.__name__).Dense(seed=0)
+            self.spec = with_module_groups(self.spec, graph)
         self.share = Share(self.spec.batch, network.rank, network.size, self.spec.sample_group)
         self._open_files: WeakSet[FileData] = WeakSet()
         self._has_old_keys = False

@@ -46,6 +46,7 @@ def train(rank: Rank, task: Training) -> Report:
             loop.train(course)
             report["seconds"] = time.monotonic() - started
         report = loop.finish() | report | {"ranks": rank.network.size}
+    report |= {"given_up": rank.spec.given_up} if rank.spec.given_up else {}
     return report | ({"trace": trace.summary.to_json()} if trace else {})
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from nestc_runtime.core.internals import foreach_add_, foreach_copy_
+from nestc_runtime.dense.buffers import InexactBuffers
 from nestc_runtime.dense.graph import DenseGraph, Statistical, public_name
 from nestc_runtime.dense.state import graph_state, load_graph_state
 from nestc_runtime.devices import Device
@@ -28,6 +29,7 @@ class Sums:
     sparse_squares: Tensor  # the squared norm of the rows' gradients
     named_losses: Tensor  # the terms of the loss that have names
     used: Tensor  # by parameter; torch's optimizers leave alone one that got no gradient
+    buffers: Tensor  # rank 0's, of the modules that are not exact
     gradients: Tensor
     statistics: Tensor
 
@@ -48,6 +50,7 @@ class SumsShape:
     gradients: int = 0
     statistics: int = 0
     named_losses: int = 0
+    buffers: int = 0
 
     @property
     def size(self) -> int:
@@ -58,7 +61,8 @@ class SumsShape:
 
     @property
     def _sizes(self) -> list[int]:
-        return [1, 2, 2, 1, self.named_losses, self.parameters, self.gradients, self.statistics]
+        others = self.named_losses, self.parameters, self.buffers, self.gradients, self.statistics
+        return [1, 2, 2, 1, *others]
 
 
 class DenseModel:
@@ -76,6 +80,7 @@ class DenseModel:
         self._statistical = [layer for layer in graph.modules() if isinstance(layer, Statistical)]
         self._gradient_sizes = [parameter.numel() for parameter in self.parameters]
         self._statistics_sizes = [layer.statistics_size for layer in self._statistical]
+        self.buffers = InexactBuffers(graph)
         self._backup = _Backup()
         self._flags: dict[tuple[bool, ...], Tensor] = {}
         self.sums_shape = SumsShape(
@@ -83,6 +88,7 @@ class DenseModel:
             sum(self._gradient_sizes),
             sum(self._statistics_sizes),
             sum(term.name is not None for term in spec.losses),
+            self.buffers.size,
         )
 
     def statistics_in(self, sums: Sums) -> dict[nn.Module, Tensor]:
@@ -112,6 +118,7 @@ class DenseModel:
     def step(self, sums: Sums, used: Sequence[bool], lr_factor: float) -> None:
         for layer, totals in zip(self._statistical, self.statistics_in(sums).values(), strict=True):
             layer.commit(totals)
+        self.buffers.commit(sums.buffers)
         if self.optimizer is None:
             return
         gradients = _cut(sums.gradients, self._gradient_sizes)
@@ -154,7 +161,7 @@ class DenseModel:
 
     @property
     def _statistics(self) -> list[Tensor]:
-        return [x for layer in self._statistical for x in layer.buffers()]
+        return [x for layer in self._statistical for x in layer.buffers()] + self.buffers.tensors()
 
     def _not_finite(self) -> set[str]:
         state = self.optimizer_state()

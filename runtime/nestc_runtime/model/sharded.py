@@ -16,6 +16,7 @@ from nestc_runtime.batches.snapshots import snapshot
 from nestc_runtime.core.indexing.host import HOST
 from nestc_runtime.core.tensors import map_tensors
 from nestc_runtime.dense.graph import run_pass
+from nestc_runtime.dense.module_options import with_module_groups
 from nestc_runtime.dense.profiling import naming_statements
 from nestc_runtime.dense.whole_batch import looked_up
 from nestc_runtime.devices import Device
@@ -51,6 +52,7 @@ class ShardedModel:
         self.package, self.device, self.network = package, device, network
         self._make_optimizer = dense_optimizer
         self.dense = self._dense_model(seed)
+        self.spec = with_module_groups(self.spec, self.dense.graph)
         spec, placement = self.spec, Placement(self.spec, network.size, network.rank)
         network.divide(len(placement.copy_ranks))
         with device.blocking():

@@ -36,6 +36,8 @@ class Runner:
         self.spills = device.location != _HOST
         """Whether the device has memory of its own."""
         self._model = ShardedModel(package, device, Network(), seed=0)
+        self._mixes = self._model.spec.module_group > 1 or bool(self.spec.given_up)
+        """Whether a module may mix samples, which must then all be of one request."""
         self.checkpoint = load_for_inference(self._model, folder)
 
     @property
@@ -54,10 +56,14 @@ class Runner:
 
     def predict(self, requests: Sequence[Columns]) -> list[Outputs]:
         """Each request's outputs, inferred in full."""
+        if self._mixes and len(requests) > 1:
+            return [self.predict([each])[0] for each in requests]
         return _split(self._model.compute("predict", joined(requests)), requests)
 
     def rank(self, requests: Sequence[Columns], pasts: Sequence[Pasts]) -> list[Outputs]:
         """The same for requests of one sample, against their prefixes."""
+        if self._mixes and len(requests) > 1:
+            return [self.rank([each], [own])[0] for each, own in zip(requests, pasts, strict=True)]
         by_block = {block: [each[block] for each in pasts] for block in pasts[0]}
         return _split(self._model.compute(RANK, joined(requests), by_block), requests)
 

@@ -20,6 +20,7 @@ from nestc_runtime.checkpoints.lineage import Lineage
 from nestc_runtime.checkpoints.warm_start import load_what_fits
 from nestc_runtime.core.whole_files import write_text
 from nestc_runtime.dense.graph import Output
+from nestc_runtime.dense.module_options import with_module_groups
 from nestc_runtime.devices import Device, open_device
 from nestc_runtime.distributed.agreement import require_same
 from nestc_runtime.distributed.network import Network
@@ -88,7 +89,7 @@ class Trainer:
         self._model = ShardedModel(package, opened, network, seed, dense_optimizer)
         self._pipeline = Pipeline(self._model)
         self._close = weakref.finalize(self, self._pipeline.close)
-        self.spec = package.spec
+        self.spec = with_module_groups(package.spec, self._model.dense.graph)
         self.collate = Collate(package.spec.inputs)
         """The `collate_fn` for a DataLoader whose samples are dicts by input name."""
         self.rank, self.world_size = network.rank, network.size

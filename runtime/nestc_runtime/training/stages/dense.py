@@ -59,6 +59,8 @@ def compute(
     own.passes += 1
     if setup.training and own.passes == setup.plan.micro_batches:
         _bound_row_gradients(task, row_gradients, own)
+        if setup.placement.rank == 0:
+            weights.buffers.offer(own.buffers, own.sums.buffers)
 
 
 def _bound_row_gradients(task: Task, row_gradients: Tensor, own: Partials) -> None:
@@ -91,8 +93,9 @@ def _run_pass(
                 values = map_tensors(Tensor.cpu, run_pass(weights.graph, setup.pass_name, inputs))
                 own.results[task.micro_batch] = PartResult(part.source.samples, values)
                 return
-            losses = _losses(task, part, lookups, weights, own)
-            gradients = _backward(task, losses, lookups, weights, own)
+            with weights.buffers.replaced_by(own.buffers):
+                losses = _losses(task, part, lookups, weights, own)
+                gradients = _backward(task, losses, lookups, weights, own)
     except Exception as failure:  # perhaps the user's module; the other ranks hear at `allreduce`
         own.failure = failure
         own.sums.loss.fill_(math.nan)

@@ -74,8 +74,8 @@ class Setup:
 
     @property
     def sample_group(self) -> int:
-        """How many consecutive samples must stay on one rank. Only training mixes samples."""
-        return self.spec.sample_group if self.training else 1
+        """How many consecutive samples must stay on one rank. Only modules mix in inference."""
+        return self.spec.sample_group if self.training else self.spec.module_group
 
     @cached_property
     def resident(self) -> list[int]:
@@ -185,6 +185,7 @@ class Partials:
     failure: BaseException | None = None
     used_all: bool = False  # whether some micro-batch gave every dense parameter a gradient
     passes: int = 0  # how many micro-batches have had theirs
+    buffers: list[Tensor] = field(default_factory=list)  # see `InexactBuffers.replaced_by`
 
 
 class Verdict(NamedTuple):
