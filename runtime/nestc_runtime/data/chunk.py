@@ -13,6 +13,7 @@ from nestc_runtime.errors import DataError
 from nestc_runtime.spec import Input
 
 Rows = NDArray[np.int64]
+Values = NDArray[np.generic]  # one for each row
 Value = TypeVar("Value")
 JOINED_BYTES = 1 << 18
 
@@ -27,7 +28,7 @@ class Cells(Protocol):
     def types(self) -> Hashable:
         """Equal for grids whose columns can be joined."""
 
-    def parse_fast_path(self, rows: Rows, inputs: Sequence[Input]) -> dict[int, pa.Array]:
+    def parse_fast_path(self, rows: Rows, inputs: Sequence[Input]) -> dict[int, Values]:
         """What `read_column` would give, for those columns that have a faster way."""
 
     def column(self, rows: Rows, column: int) -> pa.Array: ...
@@ -49,7 +50,7 @@ class ArrowCells:
     def types(self) -> Hashable:
         return tuple(column.type for column in self.columns)
 
-    def parse_fast_path(self, rows: Rows, inputs: Sequence[Input]) -> dict[int, pa.Array]:
+    def parse_fast_path(self, rows: Rows, inputs: Sequence[Input]) -> dict[int, Values]:
         return {}
 
     def column(self, rows: Rows, column: int) -> pa.Array:
@@ -119,10 +120,10 @@ class _JoinedCells:
     def types(self) -> Hashable:
         return self.parts[0].cells.types
 
-    def parse_fast_path(self, rows: Rows, inputs: Sequence[Input]) -> dict[int, pa.Array]:
+    def parse_fast_path(self, rows: Rows, inputs: Sequence[Input]) -> dict[int, Values]:
         done = [cells.parse_fast_path(own, inputs) for cells, own in self._divided(rows)]
         columns = set(done[0]).intersection(*done)
-        return {column: pa.concat_arrays([each[column] for each in done]) for column in columns}
+        return {column: np.concatenate([each[column] for each in done]) for column in columns}
 
     def column(self, rows: Rows, column: int) -> pa.Array:
         return pa.concat_arrays([cells.column(own, column) for cells, own in self._divided(rows)])

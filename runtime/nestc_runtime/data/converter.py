@@ -6,7 +6,7 @@ from functools import partial
 
 import pyarrow as pa
 
-from nestc_runtime.data.chunk import Chunk
+from nestc_runtime.data.chunk import Chunk, Values
 from nestc_runtime.data.columns import read_column
 from nestc_runtime.data.doubts import Check, checks_for, find_changed_key, find_unescaped
 from nestc_runtime.errors import NestWarning
@@ -27,8 +27,8 @@ class Converter:
                 self._checks[column].append(find_changed_key)
                 self._escapes_matter[column] = True
 
-    def read(self, chunk: Chunk) -> list[pa.Array]:
-        done = chunk.cells.parse_fast_path(chunk.rows, self._inputs)
+    def read(self, chunk: Chunk) -> list[Values | pa.Array]:
+        done: dict[int, Values | pa.Array] = chunk.cells.parse_fast_path(chunk.rows, self._inputs)
         for column, declared in enumerate(self._inputs):
             if column not in done:
                 done[column] = chunk.convert(

@@ -16,7 +16,7 @@ import pyarrow as pa
 
 from nestc_runtime.data import scan
 from nestc_runtime.data.blocks import Block, first_block, holds_only, locate_line, read_blocks
-from nestc_runtime.data.chunk import WHOLE, Chunk, Part, Rows
+from nestc_runtime.data.chunk import WHOLE, Chunk, Part, Rows, Values
 from nestc_runtime.data.files import DataPath
 from nestc_runtime.data.layout import Layout, drops_empty_cells, sample_records
 from nestc_runtime.data.numbers import ambiguous, doubtful_point, has_thousands_points
@@ -66,10 +66,12 @@ class DelimitedFile:
         """A spreadsheet may save a million lines of bare separators after its last row."""
         delimiter = "" if self._request.keeps_empty_rows else self._layout.dialect.delimiter
         blank, text = f" \n{delimiter}".encode(), block.text
+        if text[text.rfind(b"\n", 0, -1) + 1 :].strip(blank):
+            return block
         if holds_only(blank, text):
             return replace(block, text=b"", count=0)
         end = text.index(b"\n", len(text.rstrip(blank))) + 1
-        if end == len(text) or b'"' in text:  # the blank lines may be in a quoted cell
+        if b'"' in text:  # the blank lines may be in a quoted cell
             return block
         return replace(block, text=text[:end], count=block.count - text.count(b"\n", end))
 
@@ -179,7 +181,7 @@ class _TextCells:
     def types(self) -> Hashable:
         return "text"
 
-    def parse_fast_path(self, rows: Rows, inputs: Sequence[Input]) -> dict[int, pa.Array]:
+    def parse_fast_path(self, rows: Rows, inputs: Sequence[Input]) -> dict[int, Values]:
         columns = [self.places.index(place) for place in self.kept]
         ways = np.array([_way(inputs[column]) for column in columns], np.int64)
         missing = np.array([inputs[column].missing for column in columns], np.float64)
@@ -187,9 +189,9 @@ class _TextCells:
         floats = np.empty(ids.shape, np.float32)
         scan.read_plain(*text_buffers(self.cells), rows, ways, missing, ids, floats)
         return {
-            column: pa.array(floats[place] if ways[place] == scan.AS_FLOAT else ids[place])
-            for place, column in enumerate(columns)
-            if ways[place] != scan.UNREAD
+            column: floats[place] if way == scan.AS_FLOAT else ids[place]
+            for place, (column, way) in enumerate(zip(columns, ways.tolist(), strict=True))
+            if way != scan.UNREAD
         }
 
     def column(self, rows: Rows, column: int) -> pa.Array:

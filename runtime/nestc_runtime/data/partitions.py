@@ -6,7 +6,7 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
-from nestc_runtime.data.chunk import WHOLE, Cells, Chunk, DataFile, Part, Rows
+from nestc_runtime.data.chunk import WHOLE, Cells, Chunk, DataFile, Part, Rows, Values
 from nestc_runtime.data.files import DataPath
 from nestc_runtime.data.names import ColumnNames, column_number
 from nestc_runtime.data.request import Request
@@ -68,7 +68,7 @@ class _Cells:
     def types(self) -> Hashable:
         return self.cells.types, tuple(self.in_file)
 
-    def parse_fast_path(self, rows: Rows, inputs: Sequence[Input]) -> dict[int, pa.Array]:
+    def parse_fast_path(self, rows: Rows, inputs: Sequence[Input]) -> dict[int, Values]:
         done = self.cells.parse_fast_path(rows, [inputs[column] for column in self.in_file])
         return {self.in_file[column]: values for column, values in done.items()}
 

@@ -5,6 +5,7 @@ depends only on the program, so that a shuffle is the same for any format and nu
 """
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
 from typing import TypeAlias
 
 import numpy as np
@@ -12,7 +13,8 @@ import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 
-from nestc_runtime.data.chunk import Chunk, joined
+from nestc_runtime.core.arrays import Ints, starts_of
+from nestc_runtime.data.chunk import Chunk, Values, joined
 from nestc_runtime.data.converter import Converter
 from nestc_runtime.data.files import find_files
 from nestc_runtime.data.opening import open_files
@@ -27,6 +29,7 @@ SHUFFLE_VALUES = 1 << 23
 _HELD_BYTES = 24  # the most that a window holds for each of its values
 
 _Piece: TypeAlias = Chunk | pa.RecordBatch  # rows as the file holds them, or converted
+_Column: TypeAlias = Values | pa.Array
 
 
 class FileData:
@@ -107,35 +110,39 @@ class FileData:
             return chunk
         return pa.record_batch(self._converter.read(chunk), [each.name for each in self._needed])
 
-    def _values(self, piece: _Piece, rows: NDArray[np.bool_]) -> list[pa.Array]:
+    def _values(self, piece: _Piece, rows: NDArray[np.bool_]) -> list[_Column]:
         if isinstance(piece, Chunk):
             return self._converter.read(piece[rows])
         return list(piece.filter(rows).columns)
 
-    def _mine(self, rows: NDArray[np.int64]) -> NDArray[np.int64]:
+    def _mine(self, rows: Ints) -> Ints:
         places = self._share.of(len(rows))
         return rows[places.start : places.stop]
 
-    def _read(self, window: list[_Piece], shares: list[NDArray[np.int64]]) -> Iterator[Batch]:
+    def _read(self, window: list[_Piece], shares: list[Ints]) -> Iterator[Batch]:
         """Converts the rows of the given shares, and no others. Empties `window`."""
         rows = np.concatenate(shares)
         ends = np.cumsum([len(chunk) for chunk in window])
         mine = np.zeros(ends[-1], np.bool_)
         mine[rows] = True
         parts = [self._values(window.pop(0), own) for own in np.split(mine, ends[:-1])]
-        order = None if self._seed is None else pa.array(np.cumsum(mine)[rows] - 1)
-        columns = (_joined(pieces, order) for pieces in zip(*parts, strict=True))
+        order = None if self._seed is None else np.cumsum(mine)[rows] - 1
+        columns = (
+            _joined(pieces, declared, order)
+            for declared, *pieces in zip(self._needed, *parts, strict=True)
+        )
         return self._as_batches(columns, [len(share) for share in shares])
 
-    def _as_batches(self, columns: Iterable[pa.Array], sizes: list[int]) -> Iterator[Batch]:
+    def _as_batches(self, columns: Iterable[_Column], sizes: list[int]) -> Iterator[Batch]:
+        bounds = starts_of(np.array(sizes, np.int64))
         split = {
-            declared.name: _split(column, declared, sizes)
+            declared.name: _split(column, declared, bounds)
             for declared, column in zip(self._needed, columns, strict=True)
         }
         return (dict(zip(split, each, strict=True)) for each in zip(*split.values(), strict=True))
 
 
-def order_of(count: int, random: np.random.Generator | None) -> NDArray[np.int64]:
+def order_of(count: int, random: np.random.Generator | None) -> Ints:
     return np.arange(count) if random is None else random.permutation(count)
 
 
@@ -162,23 +169,26 @@ def _windows(chunks: Iterable[_Piece], rows: int) -> Iterator[list[_Piece]]:
         yield window
 
 
-def _joined(pieces: Sequence[pa.Array], order: pa.Array | None) -> pa.Array:
-    column = pa.concat_arrays(pieces)
+def _joined(pieces: Sequence[_Column], declared: Input, order: Ints | None) -> _Column:
+    is_one = declared.kind in ("id", "float")
+    column = np.concatenate(pieces) if is_one else pa.concat_arrays(pieces)
     return column if order is None else column.take(order)
 
 
 def _split(
-    column: pa.Array, declared: Input, sizes: list[int]
+    column: _Column, declared: Input, bounds: Ints
 ) -> Iterable[torch.Tensor | tuple[torch.Tensor, torch.Tensor]]:
-    if declared.kind in ("id", "float"):
-        return _tensor(column).split_with_sizes(sizes)
-    values = _tensor(column.flatten())
+    if isinstance(column, np.ndarray) or declared.kind in ("id", "float"):
+        return _tensors(np.asarray(column), bounds)
+    values = column.flatten().to_numpy()
     if declared.kind == "floats":
-        return values.view(-1, declared.size).split_with_sizes(sizes)
-    tokens = np.diff(column.offsets.to_numpy()[np.cumsum([0, *sizes])]).tolist()
-    lengths = _tensor(column.value_lengths())
-    return zip(values.split_with_sizes(tokens), lengths.split_with_sizes(sizes), strict=True)
+        return _tensors(values.reshape(-1, declared.size), bounds)
+    offsets = column.offsets.to_numpy()
+    tokens = _tensors(values, offsets[bounds] - offsets[0])
+    return zip(tokens, _tensors(np.diff(offsets), bounds), strict=True)
 
 
-def _tensor(values: pa.Array) -> torch.Tensor:
-    return torch.from_numpy(values.to_numpy().copy())
+def _tensors(values: NDArray[np.generic], bounds: Ints) -> Iterator[torch.Tensor]:
+    """Made as they are needed: thousands of live tensors would keep the garbage collector busy."""
+    own = np.require(values, requirements="W")  # Arrow's memory is read-only
+    return (torch.from_numpy(own[start:stop]) for start, stop in pairwise(bounds.tolist()))
