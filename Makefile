@@ -3,6 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
 TORCHREC := .venv-torchrec
+PACKAGES := lib/python3*/site-packages
 # Installed by itself and first, so that no other package's range chooses the build.
 TORCH := torch==2.13.0
 
@@ -43,11 +44,14 @@ setup: .venv/installed
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
 	@touch $@
 
-# TorchRec's own requirements would bring the CUDA build of FBGEMM.
-$(TORCHREC)/installed:
-	$(PYTHON) -m venv $(TORCHREC)
-	$(TORCHREC)/bin/python -m pip install --quiet $(TORCH)
-	$(TORCHREC)/bin/python -m pip install --quiet $(TORCH) \
-		numpy tensordict torchmetrics==1.0.3 tqdm pyre-extensions iopath
-	$(TORCHREC)/bin/python -m pip install --quiet --no-deps fbgemm-gpu-cpu==1.8.0 torchrec==1.8.0
+# It borrows the development environment's torch. TorchRec's own requirements would bring the CUDA
+# build of FBGEMM.
+$(TORCHREC)/installed: .venv/installed
+	$(BIN)/python -m venv --clear $(TORCHREC)
+	for name in torch torchgen functorch 'torch-*.dist-info'; do \
+		ln -s "$(CURDIR)"/.venv/$(PACKAGES)/$$name $(TORCHREC)/$(PACKAGES) || exit; done
+	$(TORCHREC)/bin/python -m pip install --quiet --no-compile $(TORCH) --editable . pytest \
+		pytest-timeout tensordict torchmetrics==1.0.3 tqdm pyre-extensions iopath
+	$(TORCHREC)/bin/python -m pip install --quiet --no-compile --no-deps \
+		fbgemm-gpu-cpu==1.8.0 torchrec==1.8.0
 	@touch $@

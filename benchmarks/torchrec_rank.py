@@ -104,7 +104,7 @@ class Dlrm(nn.Module):
         return loss, loss.detach()
 
 
-def sharded(model: Sequence | Dlrm) -> DistributedModelParallel:
+def sharded(model: nn.Module, path: str = "tables") -> DistributedModelParallel:
     if isinstance(model, Sequence):
         sharder = EmbeddingCollectionSharder(fused_params=FUSED)
         tables = {"item": sharding_plan.row_wise(compute_kernel="fused")}
@@ -115,10 +115,10 @@ def sharded(model: Sequence | Dlrm) -> DistributedModelParallel:
             for n, name in enumerate(FIELDS)
         }
     plan = sharding_plan.construct_module_sharding_plan(
-        model.tables, tables, sharder, local_size=1, world_size=2, device_type="cpu"
+        model.get_submodule(path), tables, sharder, local_size=1, world_size=2, device_type="cpu"
     )
     return DistributedModelParallel(
-        model, device=CPU, plan=ShardingPlan({"tables": plan}), sharders=[sharder]
+        model, device=CPU, plan=ShardingPlan({path: plan}), sharders=[sharder]
     )
 
 
@@ -128,7 +128,11 @@ def steps(workload: str, form: str) -> Iterator[None]:
         model = sharded(Sequence(unique=form == "unique"))
     else:
         model, batches = sharded(Dlrm()), [DlrmBatch.of(batch) for batch in batches]
-    dense = [value for name, value in model.named_parameters() if "tables" not in name]
+    return train(model, batches, form)
+
+
+def train(model: DistributedModelParallel, batches: list, form: str) -> Iterator[None]:
+    dense = [value for name, value in model.named_parameters() if ".embedding" not in name]
     optimizer = torch.optim.SGD(dense, lr=LR)
     if form == "pipelined":
         pipeline, source = TrainPipelineSparseDist(model, optimizer, CPU), iter(batches)

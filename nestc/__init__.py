@@ -8,6 +8,7 @@ from importlib import import_module
 _MODULES = {
     "nestc.importing": "compile",
     "nestc.prover": "Refuted",
+    "nestc.torchrec": "from_torchrec",
     "nestc_dsl": "Program ProgramError load parse",
     "nestc_runtime.checkpoints.warm_start": "WarmStart",
     "nestc_runtime.data.hashing": "bucket",
@@ -21,6 +22,7 @@ _MODULES = {
     """,
     "nestc_runtime.model.sharded": "ShardedModel",
     "nestc_runtime.spec": "Input",
+    "nestc_runtime.training.torchrec": "TorchRecTrainer",
     "nestc_runtime.training.trainer": "Batch Step Trainer",
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}

@@ -70,6 +70,8 @@ def test_a_plan_is_proved_unless_it_says_that_it_is_wrong(plan, capfd):
 
 @pytest.mark.parametrize("page", slow_after(1, PAGES), ids=relative)
 def test_a_page_s_blocks_run(page, workplace):
+    if page.name == "torchrec.md":
+        pytest.importorskip("torchrec", reason="TorchRec is not installed; .ci/torchrec runs this")
     run_blocks(BLOCK.findall(page.read_text(encoding="utf-8")))
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from nestc_runtime.batches.columns import Columns
 from nestc_runtime.batches.derived import with_derived
-from nestc_runtime.batches.snapshots import Array, Snapshot
+from nestc_runtime.batches.snapshots import Array, NestedSnapshot, Snapshot
 from nestc_runtime.batches.torchrec import Feature
 from nestc_runtime.core.arrays import Floats, Ints, starts_of
 from nestc_runtime.core.hashing import bucket
@@ -47,7 +47,8 @@ def columns_of(batch: Snapshot, spec: Spec, needs: Pass, backend: IndexBackend) 
             counts[name] = lists[name].size
             if longest > declared.size:
                 too_long.append(declared)
-    columns = Columns(_common_count(counts), floats, lists).to(backend)
+    nested = batch.nested if isinstance(batch, NestedSnapshot) else None
+    columns = Columns(_common_count(counts), floats, lists, nested=nested).to(backend)
     _check_labels(floats, lists, needs)
     lists = dict(columns.lists)
     for each in too_long:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nestc_runtime.batches.nested import NestedBatch
 from nestc_runtime.core.arrays import Floats
 from nestc_runtime.core.indexing.backend import TORCH, IndexBackend
 from nestc_runtime.core.jagged import Jagged
@@ -26,6 +27,7 @@ class Columns:
     lists: Mapping[str, Jagged]
     drawn: Mapping[str, Tensor] = field(default_factory=dict)  # the step's negatives
     backend: IndexBackend = TORCH
+    nested: NestedBatch | None = None  # the same samples, as a TorchRec model takes them
 
     def to(self, backend: IndexBackend) -> Self:
         """The ids that are on the host travel in one copy."""
@@ -72,16 +74,20 @@ class Columns:
 
     def count(self, tokens: Ids | None) -> int:
         """How many tokens the lists hold or, with none, how many samples there are."""
+        if self.nested:
+            return self.nested.terms
         return self.samples if tokens is None else int(self.lengths(tokens).sum())
 
     def take(self, samples: Tensor) -> Self:
         floats = {name: column[samples.numpy()] for name, column in self.floats.items()}
         lists = {name: column.take(samples, self.backend) for name, column in self.lists.items()}
-        return replace(self, samples=len(samples), floats=floats, lists=lists)
+        nested = self.nested and self.nested.take(samples)
+        return replace(self, samples=len(samples), floats=floats, lists=lists, nested=nested)
 
     def between(self, first: int, stop: int) -> Self:
         if stop - first == self.samples:
             return self
         floats = {name: column[first:stop] for name, column in self.floats.items()}
         lists = {name: column.between(first, stop) for name, column in self.lists.items()}
-        return replace(self, samples=stop - first, floats=floats, lists=lists)
+        nested = self.nested and self.nested.take(slice(first, stop))
+        return replace(self, samples=stop - first, floats=floats, lists=lists, nested=nested)

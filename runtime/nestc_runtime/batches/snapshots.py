@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from nestc_runtime.batches.nested import NestedBatch
 from nestc_runtime.batches.torchrec import Feature, unpacked
 from nestc_runtime.errors import BatchError
 
@@ -16,6 +17,14 @@ Array: TypeAlias = NDArray[Any] | Tensor
 Snapshot = Mapping[str, Array | tuple[Array, ...] | Feature | None]
 """A copy of a batch. What the program does not declare keeps only its name."""
 Receive = Callable[[Tensor], Tensor | None]
+
+
+class NestedSnapshot(dict[str, Feature]):
+    """The inputs that were found in a batch of another form, and that batch."""
+
+    def __init__(self, inputs: Mapping[str, Feature], nested: NestedBatch) -> None:
+        super().__init__(inputs)
+        self.nested = nested
 
 
 def snapshot(

@@ -77,24 +77,32 @@ def _features(
 
 def _split(jagged: JaggedTensor, names: Sequence[str], copy: Copy) -> Iterator[Feature]:
     what = f"the {type(jagged).__name__} of `{names[0]}`"
-    values, lengths = jagged.values(), jagged.lengths()
     if getattr(jagged, "weights_or_none", lambda: None)() is not None:
         raise BatchError(f"{what} has weights, which a lookup does not take")
-    if _has_variable_batch(jagged) or lengths.numel() % len(names):
+    starts, counts, longest = checked_lengths(jagged, len(names), what)
+    whole = copy(names[0], jagged.values())
+    is_tensor = isinstance(whole, Tensor)
+    parts = whole.split_with_sizes(counts) if is_tensor else np.split(whole, np.cumsum(counts))[:-1]
+    return map(Feature, parts, starts, longest)
+
+
+def checked_lengths(
+    jagged: JaggedTensor, keys: int, what: str
+) -> tuple[Tensor, list[int], list[int]]:
+    """For each key: where its lists begin, how many values it has, and its longest list."""
+    values, lengths = jagged.values(), jagged.lengths()
+    if _has_variable_batch(jagged) or lengths.numel() % keys:
         raise BatchError(f"{what} must have the same number of samples for every key")
-    by_key = lengths.numpy(force=True).reshape(len(names), lengths.numel() // len(names))
+    by_key = lengths.numpy(force=True).reshape(keys, lengths.numel() // keys)
     if by_key.dtype.kind not in "iu" or by_key.min(initial=0) < 0:
         raise BatchError(f"{what} must have lengths that are whole numbers, and not negative")
-    starts = np.empty((len(names), by_key.shape[1] + 1), np.int64)
+    starts = np.empty((keys, by_key.shape[1] + 1), np.int64)
     starts[:, 0], starts[:, 1:] = 0, by_key
     counts = np.add.accumulate(starts, axis=1, out=starts)[:, -1].tolist()
     longest = by_key.max(1, initial=0).tolist()
     if sum(counts) != len(values) or max(longest) > len(values):
         raise BatchError(f"{what} has {len(values)} values, but lengths that sum to {sum(counts)}")
-    whole = copy(names[0], values)
-    is_tensor = isinstance(whole, Tensor)
-    parts = whole.split_with_sizes(counts) if is_tensor else np.split(whole, np.cumsum(counts))[:-1]
-    return map(Feature, parts, torch.from_numpy(starts), longest)
+    return torch.from_numpy(starts), counts, longest
 
 
 def _has_variable_batch(jagged: object) -> bool:

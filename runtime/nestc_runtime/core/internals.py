@@ -55,6 +55,11 @@ def is_profiling() -> bool:
     return bool(sys.modules["torch.autograd.profiler"]._is_profiler_enabled)
 
 
+def version_of(tensor: Any) -> int:
+    """How often the tensor, or one that shares its memory as a view, has been changed in place."""
+    return int(tensor._version)
+
+
 def wrap_tensor_patching(interpreter: Any, wrap: Any) -> None:
     """Wraps the function by which Triton's interpreter gives its tensors their Python methods."""
     interpreter._patch_lang_tensor = wrap(interpreter._patch_lang_tensor)

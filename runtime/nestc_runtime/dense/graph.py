@@ -31,6 +31,7 @@ class MicroBatch:
     attention: KernelsByShape = field(default_factory=dict)  # the device's, if it has any
     host_places: Tensor | None = None  # in training, the host's copy of `places`
     picks: KernelsByWidth = field(default_factory=dict)  # the device's kernels, as `attention`
+    nested: object = None  # under `from_torchrec`, these samples in the loader's own form
 
 
 class Statistical(nn.Module, ABC):
@@ -47,7 +48,10 @@ class DenseGraph(nn.Module, ABC):
     """The base of a generated `Dense`, whose constructor takes the seed."""
 
     layer_names: ClassVar[Mapping[str, str]] = {}
-    """The program's name for each attribute that Python or torch made us spell otherwise."""
+    """The program's name for each attribute that Python or torch made us spell otherwise.
+
+    What lies under an attribute whose name is empty keeps its own name.
+    """
 
     @abstractmethod
     def losses(self, batch: MicroBatch) -> Sequence[Tensor]:
@@ -71,7 +75,8 @@ class DenseGraph(nn.Module, ABC):
 def public_name(graph: DenseGraph, key: str) -> str:
     """A key of the graph's state dict, as the program spells it."""
     layer, dot, rest = key.partition(".")
-    return graph.layer_names.get(layer, layer) + dot + rest
+    name = graph.layer_names.get(layer, layer)
+    return name + dot + rest if name else rest
 
 
 def run_pass(graph: DenseGraph, name: str, batch: MicroBatch, *more: object) -> Any:

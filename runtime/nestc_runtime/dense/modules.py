@@ -30,7 +30,8 @@ from nestc_runtime.errors import ModuleError
 _RETESTED_AT = frozenset(32 * 4**n for n in range(16))  # steps
 
 
-_tested: WeakSet[nn.Module] = WeakSet()
+tested: WeakSet[nn.Module] = WeakSet()
+"""The modules that have passed their tests, and are not yet due for more."""
 
 
 def load_module(
@@ -79,11 +80,11 @@ def call_module(
         result, arguments = _on_each_run(module, arguments, run, group, batch)
     else:
         result = run(module, arguments)
-    if module.training and is_exact(module) and module not in _tested and samples_in(arguments[0]):
+    if module.training and is_exact(module) and module not in tested and samples_in(arguments[0]):
         test = torch.compiler.disable(find_fault)  # a decorator would slow the import
         if fault := test(module, statement, arguments, run, may_mix=bool(group)):
             raise _error(statement, *fault) from fault.cause
-        _tested.add(module)
+        tested.add(module)
     return result
 
 
@@ -94,7 +95,7 @@ def retest_if_due(graph: nn.Module, step: int) -> None:
     """
     if step in _RETESTED_AT:
         for module in graph.modules():
-            _tested.discard(module)
+            tested.discard(module)
 
 
 @uncompiled

@@ -13,6 +13,7 @@ from typing import Any, Self
 
 import torch
 
+from nestc_runtime.batches.snapshots import Snapshot
 from nestc_runtime.core.importing import import_package
 from nestc_runtime.dense.attention_kernels import KernelsByShape
 from nestc_runtime.dense.graph import DenseGraph
@@ -44,6 +45,7 @@ class LoadedPackage:
     digest: str  # the same exactly for packages of one program and plan
     record: Mapping[str, Any] | None  # its program.json, which nestc 0.1.0 did not write
     version: int  # its PACKAGE_VERSION, or 0 for a package from before there were versions
+    read: Callable[[object], Snapshot] | None = None  # copies a batch that is not by input name
 
     @classmethod
     def of(cls, package: ModuleType, kernels: KernelSet) -> Self:

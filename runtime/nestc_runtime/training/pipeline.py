@@ -257,6 +257,8 @@ class Pipeline:
 
 
 def _snapshot(model: ShardedModel, batch: object) -> Snapshot:
+    if model.package.read:
+        return model.package.read(batch)
     inputs = model.spec.inputs
     names = {each.name for each in inputs}
     if model.package.plan.reorders_samples:

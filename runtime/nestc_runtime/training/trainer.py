@@ -22,6 +22,7 @@ from nestc_runtime.core.whole_files import write_text
 from nestc_runtime.dense.graph import Output
 from nestc_runtime.dense.module_options import with_module_groups
 from nestc_runtime.devices import Device, open_device
+from nestc_runtime.devices.base import KernelSet
 from nestc_runtime.distributed.agreement import require_same
 from nestc_runtime.distributed.network import Network
 from nestc_runtime.model import state_dict
@@ -82,7 +83,7 @@ class Trainer:
         place of the program's `dense`.
         """
         opened = device if isinstance(device, Device) else open_device(str(device), seed)
-        package = LoadedPackage.of(self._home or import_module(self.package), opened.kernels)
+        package = self._load_package(opened.kernels)
         network = Network.join(opened, timeout, group)
         program = f"`{package.spec.name}` ({package.digest})"
         require_same(network, {"program and settings": program, "seed": str(seed)})
@@ -95,6 +96,9 @@ class Trainer:
         self.rank, self.world_size = network.rank, network.size
         self.lineage = Lineage()
         """The files that `nestc train` has trained these weights on. It goes into each save."""
+
+    def _load_package(self, kernels: KernelSet) -> LoadedPackage:
+        return LoadedPackage.of(self._home or import_module(self.package), kernels)
 
     @property
     def model(self) -> ShardedModel:

@@ -148,6 +148,7 @@ def _micro_batch(
         statistics=weights.statistics_in(own.sums) if task.setup.training else {},
         attention=task.setup.attention,
         picks=task.setup.picks,
+        nested=part.source.columns.nested,
     )
 
 
