@@ -6,7 +6,7 @@ moves. The modules are namespaces: a function added to one of them needs no line
 
 from nestc_runtime import spec
 from nestc_runtime.core.jit import arrays, host_kernel
-from nestc_runtime.core.simd import dither, dot, gate, load, prefetch, sqrt, store, zeros
+from nestc_runtime.core.simd import dither, dot, gate, load, prefetch, scratch, sqrt, store, zeros
 from nestc_runtime.core.threads import in_parallel
 from nestc_runtime.dense import functions, layers, products
 from nestc_runtime.dense import losses as loss

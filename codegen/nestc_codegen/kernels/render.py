@@ -67,7 +67,7 @@ def render_kernels(
 
 def _tidied(text: str) -> str:
     """Imports just those of the runtime's functions that the kernels call."""
-    known = "arrays", "host_kernel", "in_parallel", *_VECTOR_FUNCTIONS
+    known = "arrays", "host_kernel", "in_parallel", "scratch", *_VECTOR_FUNCTIONS
     called = (name for name in known if re.search(rf"(?<![\w.]){name}\(|@{name}", text))
     imports = import_lines(Import(GENERATED, name) for name in ("GroupKernels", *called))
     return text.replace("RUNTIME_IMPORTS", "\n".join(imports))

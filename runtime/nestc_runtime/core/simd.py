@@ -10,11 +10,14 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numpy.typing import NDArray
 
 from nestc_runtime.core.internals import BaseContext, Context, Signature, cgutils
+from nestc_runtime.core.jit import host_kernel
 
 CACHE_LINE = 64  # bytes
 _FLOAT, _HALF, _INT, _SHORT = ir.FloatType(), ir.HalfType(), ir.IntType(32), ir.IntType(16)
@@ -39,6 +42,13 @@ register_model(Vector)(lambda manager, vector: models.PrimitiveModel(manager, ve
 def _intrinsic(typer: Callable[..., Typed]) -> Callable[..., Any]:
     compiled: Callable[..., Any] = intrinsic(prefer_literal=True)(typer)
     return compiled
+
+
+@host_kernel
+def scratch(floats: int) -> NDArray[np.float32]:
+    """Room for a kernel's own use. It begins on a cache line, so that vectors straddle none."""
+    room = np.empty(floats + CACHE_LINE // 4, np.float32)
+    return room[(CACHE_LINE - np.int64(room.ctypes.data) % CACHE_LINE) // 4 :][:floats]
 
 
 @_intrinsic

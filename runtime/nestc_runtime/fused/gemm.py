@@ -13,14 +13,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from nestc_runtime.core.jit import arrays, host_kernel
-from nestc_runtime.core.simd import CACHE_LINE, load, prefetch, store, zeros
+from nestc_runtime.core.simd import CACHE_LINE, load, prefetch, scratch, store, zeros
 from nestc_runtime.core.threads import parallel_for
 
 Matrix = NDArray[np.float32]
 
 # A tile of the result fills three quarters of the vector registers.
 _ROWS, _COLUMNS = 6, 64 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 16
-_DEPTH, _WIDTH = 256, 256  # of a block of the right factor, which stays in the second-level cache
+_DEPTH, _WIDTH = 128, 512  # of a block of the right factor, which stays in the second-level cache
 _STRIP = 8 * _ROWS  # rows of a transposed left factor that are copied at once: three cache lines
 _AHEAD = 8  # how many rows before its turn one is prefetched
 _LINE = CACHE_LINE // 4  # floats
@@ -54,11 +54,10 @@ def _multiply(
     """Each place is `_ROWS` rows of the result."""
     terms, columns = a.shape[0] if a_transposed else a.shape[1], out.shape[1]
     end = min(stop * _ROWS, len(out))
-    room = np.empty(_DEPTH * _WIDTH + _LINE, np.float32)
-    panels = room[_LINE - np.int64(room.ctypes.data) // 4 % _LINE :]  # it begins on a cache line
-    strip, edge = np.empty(_DEPTH * _STRIP, np.float32), np.empty(_COLUMNS, np.float32)
+    panels, strip, edge = scratch(_DEPTH * _WIDTH), scratch(_DEPTH * _STRIP), scratch(_COLUMNS)
     for column in range(0, columns, _WIDTH):
         width = min(_WIDTH, columns - column)
+        across = -(-width // _COLUMNS)
         for term in range(0, max(terms, 1), _DEPTH):
             depth, adds = min(_DEPTH, terms - term), add or term > 0
             _pack_panels(b, b_transposed, term, depth, column, width, panels)
@@ -73,6 +72,8 @@ def _multiply(
                     if a_transposed:
                         sums = _tile(strip, within * depth, 1, _ROWS, height, panels, j, depth)
                     else:
+                        for i in range(j // _COLUMNS, _ROWS, across):  # a share of the next rows
+                            prefetch(a, (row + _ROWS + i) * terms + term, _DEPTH)
                         sums = _tile(a, row * terms + term, terms, 1, height, panels, j, depth)
                     for i in range(_ROWS):
                         if i < height:
@@ -129,12 +130,14 @@ def _pack_panels(
     if transposed:
         for j in range(width):
             source, target = (column + j) * pitch + term, (j - j % _COLUMNS) * depth + j % _COLUMNS
+            prefetch(b, source + _AHEAD * pitch, _DEPTH)
             for k in range(depth):
                 store(panels, target + k * _COLUMNS, load(b, source + k, 1))
         return
     for k in range(depth):
         source = (term + k) * pitch + column
         for j in range(0, whole, _COLUMNS):
+            prefetch(b, source + _AHEAD * pitch + j, _COLUMNS)
             store(panels, j * depth + k * _COLUMNS, load(b, source + j, _COLUMNS))
         for j in range(whole, width):
             store(panels, whole * depth + k * _COLUMNS + j - whole, load(b, source + j, 1))

@@ -36,7 +36,7 @@ def gather_sums_16(first, stop, weights, items, starts, flat, offsets):
     for i in range(first, stop):
         total = zeros(16)
         for j in range(starts[i], starts[i + 1]):
-            later = items[min(j + 32, len(items) - 1)]
+            later = items[min(j + 96, len(items) - 1)]
             prefetch(weights, later * 16, 16)
             total += load(weights, items[j] * 16, 16)
         store(flat, offsets[i], total)

@@ -36,7 +36,7 @@ def gather_sums_2(first, stop, weights, items, starts, flat, offsets):
     for i in range(first, stop):
         total = zeros(2)
         for j in range(starts[i], starts[i + 1]):
-            later = items[min(j + 32, len(items) - 1)]
+            later = items[min(j + 96, len(items) - 1)]
             prefetch(weights, later * 2, 2)
             total += load(weights, items[j] * 2, 2)
         store(flat, offsets[i], total)
@@ -101,7 +101,7 @@ def gather_sums_4(first, stop, weights, items, starts, flat, offsets):
     for i in range(first, stop):
         total = zeros(4)
         for j in range(starts[i], starts[i + 1]):
-            later = items[min(j + 32, len(items) - 1)]
+            later = items[min(j + 96, len(items) - 1)]
             prefetch(weights, later * 4, 4)
             total += load(weights, items[j] * 4, 4)
         store(flat, offsets[i], total)
