@@ -68,6 +68,26 @@ def trainer():
         yield trainer
 
 
+def test_a_feature_s_weights_fill_an_input_of_their_own():
+    text = """
+    pipeline weighted
+    input user : id
+    input seen : ids(max = 3)
+    input seen_weights : floats(max = 3)
+    table items (rows = 9, dim = 2)
+    graph { bag = sum(items[seen] * seen_weights) + items[user] }
+    loss mse(bag, 0)
+    output bag = bag
+    """
+    with build(text).Trainer() as trainer:
+        rows = trainer.state_dict()["items.weight"]
+        (found,) = trainer.predict([replace(KEYED, weights=torch.arange(9.0))])
+        with pytest.raises(BatchError, match="has 9 values, but 2 weights"):
+            list(trainer.predict([replace(KEYED, weights=torch.ones(2))]))
+    last_three = 4 * rows[2] + 5 * rows[3] + 6 * rows[4]
+    torch.testing.assert_close(found["bag"], torch.stack([rows[5], rows[6] + last_three]))
+
+
 def test_jagged_tensors_and_a_loader_of_samples_equal_a_plain_batch(trainer):
     jagged = FLOATS | IDS | {"seen": JaggedTensor([1, 2, 3, 4], [0, 4])}
     keyed = [FLOATS | {"sparse": replace(KEYED, strides=given)} for given in (None, (2,) * 4)]

@@ -1,7 +1,7 @@
 """TorchRec's batches and names, recognized by their form so that TorchRec need not be installed."""
 
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
@@ -69,16 +69,42 @@ def _features(
         yield key, entry
         return
     names: Sequence[str] = entry.keys() if hasattr(entry, "keys") else [key]
-    if any(name in inputs for name in names):
-        yield from zip(names, _split(entry, names, copy), strict=True)
-    else:
+    weights = getattr(entry, "weights_or_none", lambda: None)()
+    weighted = [name for name in names if weights is not None and f"{name}_weights" in inputs]
+    if not (weighted or any(name in inputs for name in names)):
         yield from ((name, None) for name in names)
+        return
+    features = list(_split(entry, names, copy))
+    yield from zip(names, features, strict=True)
+    if weights is not None:
+        yield from _weights_of(entry, weights, zip(names, features, strict=True), weighted)
+
+
+def _weights_of(
+    jagged: JaggedTensor,
+    weights: Tensor,
+    features: Iterable[tuple[str, Feature]],
+    wanted: Collection[str],
+) -> Iterator[tuple[str, Feature]]:
+    """The input `NAME_weights` of each wanted feature. The others' weights are passed over."""
+    what, count = f"the {type(jagged).__name__}", len(jagged.values())
+    if not wanted:
+        raise BatchError(
+            f"{what} has weights, which no input takes; those of a feature NAME need "
+            "`input NAME_weights : floats(max = n)`"
+        )
+    if weights.numel() != count:
+        raise BatchError(f"{what} has {count} values, but {weights.numel()} weights")
+    flat, start = weights.float().numpy(force=True).reshape(count), 0
+    for name, feature in features:
+        stop = start + len(feature.values)
+        if name in wanted:
+            yield f"{name}_weights", feature._replace(values=flat[start:stop].copy())
+        start = stop
 
 
 def _split(jagged: JaggedTensor, names: Sequence[str], copy: Copy) -> Iterator[Feature]:
     what = f"the {type(jagged).__name__} of `{names[0]}`"
-    if getattr(jagged, "weights_or_none", lambda: None)() is not None:
-        raise BatchError(f"{what} has weights, which a lookup does not take")
     starts, counts, longest = checked_lengths(jagged, len(names), what)
     whole = copy(names[0], jagged.values())
     is_tensor = isinstance(whole, Tensor)

@@ -11,8 +11,13 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from nestc import BatchError, ModuleError, StepError
+from nestc_runtime.batches.checking import checked
+from nestc_runtime.batches.snapshots import snapshot
 from nestc_runtime.dense.module_options import group_of, is_exact
 from nestc_runtime.dense.modules import load_module
+from nestc_runtime.devices.cpu import CpuDevice
+from nestc_runtime.model.package import LoadedPackage
+from nestc_runtime.serving.runner import Runner
 from tests.support.ranks import build, gloo_groups, hostile, on_ranks
 
 PROGRAM = """
@@ -230,3 +235,15 @@ def test_a_constructor_that_passes_keywords_on_is_spared_the_options():
 def test_a_refusal_names_the_layer_and_the_option(path, keywords, cause):
     with pytest.raises(ModuleError, match=cause):
         load_module(0, "top", path, keywords)
+
+
+def test_a_server_keeps_the_samples_of_two_requests_apart(tmp_path):
+    grouped = package("Listwise", "group = 3", micro_batches=1)
+    requests = [batch(0, 0, 2), batch(1, 0, 4)]
+    with grouped.Trainer(device="cpu") as trainer:
+        trainer.save(tmp_path)
+        expected, spec = list(trainer.predict(requests)), trainer.spec
+    runner = Runner(LoadedPackage.of(grouped, "host"), CpuDevice(), tmp_path)
+    columns = [checked(snapshot(x, list(x)), spec, spec.predict) for x in requests]
+    found = [{"score": torch.tensor(each["score"])} for each in runner.predict(columns)]
+    torch.testing.assert_close(found, expected)
