@@ -131,7 +131,6 @@ def test_ctrl_c_saves_and_leaves_no_process_and_no_folder(nestc_here, with_modul
     assert "Traceback" not in err
     assert not any(is_running(int(pid)) for pid in pids)
     assert not list(Path("scratch").glob("nestc-*"))
-    sys.modules.pop("tiny", None)  # another test's package, where this program wants its module
     epochs = steps // 100 + 1
     resumed = nestc_here(f"train {with_module} --epochs {epochs} --checkpoint run --json").json
     assert (resumed["resumed_at"], resumed["steps"]) == (steps, 100 * epochs)

@@ -151,6 +151,7 @@ def test_batch_norm_equals_ddp_through_looks_failures_and_a_resume(tmp_path, dev
         torch.testing.assert_close(found, dict(expected), atol=1e-5, rtol=0)
 
 
+@pytest.mark.slow
 def test_dropout_acts_in_training_alone():
     with package("Normed", "exact = false, p = 0.5", micro_batches=1).Trainer() as trainer:
         weights, losses = trainer.state_dict(), set()
@@ -237,6 +238,7 @@ def test_a_refusal_names_the_layer_and_the_option(path, keywords, cause):
         load_module(0, "top", path, keywords)
 
 
+@pytest.mark.slow
 def test_a_server_keeps_the_samples_of_two_requests_apart(tmp_path):
     grouped = package("Listwise", "group = 3", micro_batches=1)
     requests = [batch(0, 0, 2), batch(1, 0, 4)]
