@@ -32,7 +32,7 @@ lint: setup
 	$(BIN)/lint-imports
 
 bench: setup $(TORCHREC)/installed
-	$(BIN)/python benchmarks/speed.py --torchrec-python $(TORCHREC)/bin/python $(ARGS)
+	$(BIN)/python -m benchmarks.speed --torchrec-python $(TORCHREC)/bin/python $(ARGS)
 
 setup: .venv/installed
 

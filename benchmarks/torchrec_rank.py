@@ -5,9 +5,9 @@ lookup) for `sequence`, and `stock` and `pipelined` (TrainPipelineSparseDist) fo
 """
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import cycle, pairwise
 
 import torch
 import torch.distributed as dist
@@ -122,8 +122,10 @@ def sharded(model: nn.Module, path: str = "tables") -> DistributedModelParallel:
     )
 
 
-def steps(workload: str, form: str) -> Iterator[None]:
-    batches = workloads.batches(workload, timing.STEPS, dist.get_rank())
+def training(workload: str, form: str) -> Callable[[], Iterator[None]]:
+    """Builds the model once. Each call of the result trains it on the same batches."""
+    count = timing.WARM_UP_STEPS + timing.TIMED_STEPS
+    batches = workloads.batches(workload, count, dist.get_rank())
     if workload == "sequence":
         model = sharded(Sequence(unique=form == "unique"))
     else:
@@ -134,19 +136,23 @@ def steps(workload: str, form: str) -> Iterator[None]:
 def train(model: DistributedModelParallel, batches: list, form: str) -> Iterator[None]:
     dense = [value for name, value in model.named_parameters() if ".embedding" not in name]
     optimizer = torch.optim.SGD(dense, lr=LR)
-    if form == "pipelined":
-        pipeline, source = TrainPipelineSparseDist(model, optimizer, CPU), iter(batches)
-        yield from (pipeline.progress(source) for _ in batches)
-        return
-    for batch in batches:
-        optimizer.zero_grad()
-        model(batch)[0].backward()
-        optimizer.step()
-        yield
+
+    def plain() -> Iterator[None]:
+        for batch in batches:
+            optimizer.zero_grad()
+            model(batch)[0].backward()
+            optimizer.step()
+            yield
+
+    if form != "pipelined":
+        return plain
+    # One endless run, since a pipeline rewrites its model. So it never runs dry.
+    pipeline, source = TrainPipelineSparseDist(model, optimizer, CPU), cycle(batches)
+    return lambda: (pipeline.progress(source) for _ in batches)
 
 
 if __name__ == "__main__":
     dist.init_process_group("gloo")
-    timing.report(steps(*sys.argv[1:]))
+    timing.report(training(*sys.argv[1:]))
     dist.barrier()
     dist.destroy_process_group()

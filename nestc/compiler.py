@@ -3,16 +3,19 @@
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from nestc.cluster import DEFAULT_CLUSTER, Cluster
 from nestc.prover import Proof, prove
 from nestc.prover.separability import with_separability
 from nestc.record import record_text
-from nestc.scheduler import Settings, dependency_graph, schedule, settings_for
+from nestc.scheduler import plan_of
 from nestc.scheduler.sharding import Choice
-from nestc.scheduler.storage import Storage, tables_for, under_plan
+from nestc.scheduler.storage import Storage, stated_storage, tables_for, under_plan
+from nestc.search import Search, Space, settings_for
+from nestc.simulator.estimate import CostModel
 from nestc_codegen import render
 from nestc_dsl import load
 from nestc_dsl.program import Program
@@ -39,6 +42,7 @@ class Package:
     files: Mapping[str, str]
     sharding: Mapping[str, Choice]
     storage: Mapping[str, Storage]
+    search: Search = field(compare=False, repr=False)  # with the predicted step
 
     @property
     def name(self) -> str:
@@ -76,29 +80,34 @@ class Package:
         return target
 
 
+class Scheduled(NamedTuple):
+    search: Search
+    plan: Plan
+    proof: Proof
+
+
 def compile_program(
     program: Program, plan_path: Path | None = None, cluster: Cluster = DEFAULT_CLUSTER
 ) -> Package:
-    settings = settings_for(program, cluster)
-    plan, proof = proved_plan(program, settings, plan_path)
-    text = format_plan(plan)
+    search, plan, proof = scheduled(program, plan_path, cluster)
+    settings, text = search.settings, format_plan(plan)
     certificate = json.dumps(proof.to_json() | {"plan_sha256": plan_digest(text)}, indent=2)
     files = render(settings.placed(program, plan), text, certificate + "\n")
     files["program.json"] = record_text(program)
-    storage = under_plan(settings.storage, program, plan.tables)
-    return Package(plan, proof, files, settings.sharding, storage)
+    return Package(plan, proof, files, settings.sharding, settings.storage, search)
 
 
-def proved_plan(
-    program: Program, settings: Settings, plan_path: Path | None = None
-) -> tuple[Plan, Proof]:
-    """Schedules the program, or takes a hand-written plan. Raises `Refuted` unless it is proved."""
-    if plan_path is None:
-        plan = schedule(dependency_graph(settings, program), settings)
-    else:
-        plan = _plan_from(plan_path, program, settings)
+def scheduled(program: Program, plan_path: Path | None, cluster: Cluster) -> Scheduled:
+    """Chooses a schedule, or takes a hand-written plan. Raises `Refuted` unless it is proved."""
+    own = None if plan_path is None else _plan_from(plan_path, program)
+    search = Search(Space(program, CostModel(cluster), own))
+    plan = own or plan_of(search.settings)
+    return Scheduled(search, plan, proof_of(plan, program))
+
+
+def proof_of(plan: Plan, program: Program) -> Proof:
     evicts = any(table.evict_after for table in program.tables)
-    return plan, with_separability(prove(plan, evicts), program)
+    return with_separability(prove(plan, evicts), program)
 
 
 def prove_file(path: Path, overrides: Mapping[str, str]) -> Proof:
@@ -112,11 +121,10 @@ def prove_file(path: Path, overrides: Mapping[str, str]) -> Proof:
 
 
 def plan_for(program: Program, cluster: Cluster = DEFAULT_CLUSTER) -> Plan:
-    settings = settings_for(program, cluster)
-    return schedule(dependency_graph(settings, program), settings)
+    return plan_of(settings_for(program, cluster))
 
 
-def _plan_from(path: Path, program: Program, settings: Settings) -> Plan:
+def _plan_from(path: Path, program: Program) -> Plan:
     """Reads a hand-written plan, and checks that it has the operations this program needs."""
     plan = read_plan(path)
     if program.train.clip_norm is not None and not plan.of_kind(Kind.NORM):
@@ -124,19 +132,20 @@ def _plan_from(path: Path, program: Program, settings: Settings) -> Plan:
             f"{path} has no `norm` operation, which the program's `clip_norm` needs\n"
             "help: add `norm[t] on STREAM` after the last `gradients`, and before `allreduce[t]`"
         )
-    if settings.merges and not plan.of_kind(Kind.MERGE):
+    replicates = any(table.shard == "replicated" and not table.frozen for table in program.tables)
+    if (replicates or program.schedule.groups > 1) and not plan.of_kind(Kind.MERGE):
         raise PlanError(
             f"{path} has no `merge` operation, which `groups` and replicated tables need\n"
             "help: add `merge[t] on STREAM` after the last `gradients`, "
             "or set `shard = rows`, `groups = 1`"
         )
-    if settings.balance and not plan.balances:
+    if program.schedule.balance == "tokens" and not plan.balances:
         raise PlanError(
             f"{path} has no `balance` operation, which the program's `balance = tokens` needs\n"
             "help: add `balance[t] on STREAM` between `read` and `prefetch`, "
             "or set `balance = none`"
         )
-    needed = tables_for(under_plan(settings.storage, program, plan.tables))
+    needed = tables_for(under_plan(stated_storage(program), program, plan.tables))
     if program.tables and plan.tables not in (needed, Tables.BOTH):
         raise PlanError(
             f"{path} has `tables {plan.tables}`, but the program needs `tables {needed}`\n"

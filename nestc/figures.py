@@ -28,10 +28,27 @@ class Limits:
             return False
         return self.low <= value <= self.high and (not self.whole or value == int(value))
 
+    def typed(self, value: Any) -> float:
+        return int(value) if self.whole else float(value)
+
     def __str__(self) -> str:
         if self.whole:
             return f"a whole number from {self.low:,} to {self.high:,}"
         return f"a number from {self.low:g} to {self.high:g}"
+
+
+@dataclass(frozen=True)
+class OneOf:
+    words: tuple[str, ...]
+
+    def admit(self, value: object) -> bool:
+        return value in self.words
+
+    def typed(self, value: object) -> str:
+        return str(value)
+
+    def __str__(self) -> str:
+        return " or ".join(map(json.dumps, self.words))
 
 
 def read_figures(path: Path) -> str:
@@ -56,9 +73,9 @@ def syntax_error(source: object, language: str, text: str, error: Exception) -> 
 
 
 def checked_figures(
-    stated: Mapping[str, object], limits: Mapping[str, Limits], source: object
+    stated: Mapping[str, object], limits: Mapping[str, Limits | OneOf], source: object
 ) -> dict[str, Any]:
-    """The stated numbers, as `int` where they must be whole and otherwise as `float`."""
+    """The stated values. A number is an `int` where it must be whole, and otherwise a `float`."""
     figures: dict[str, Any] = {}
     for key, value in stated.items():
         if key not in limits:
@@ -68,8 +85,7 @@ def checked_figures(
         if not limits[key].admit(value):
             shown = _shown(json.dumps(value, default=str, ensure_ascii=False))
             raise FiguresError(f"{source}: `{key}` must be {limits[key]}, not {shown}")
-        assert isinstance(value, int | float)
-        figures[key] = int(value) if limits[key].whole else float(value)
+        figures[key] = limits[key].typed(value)
     return figures
 
 

@@ -1,4 +1,4 @@
-"""What one step asks of the tables and the dense model. The planner and the simulator share it."""
+"""What one step asks of the tables and the dense model."""
 
 from collections import defaultdict
 from dataclasses import astuple, dataclass, replace
@@ -12,9 +12,9 @@ from nestc_dsl.program import Ids as ProgramIds
 from nestc_dsl.program import Node, Program, Vector
 from nestc_runtime.job.findings import Survey, TableSurvey
 from nestc_runtime.plan import Keys, Kind, Operation, Plan
-from nestc_runtime.spec import Group, Ids, Lookup, Spec, Table, copies_on, whole_table_owners
+from nestc_runtime.spec import Group, Ids, Input, Lookup, Spec, Table, copies_on, whole_table_owners
 
-FLOAT, REQUEST_BYTES, KEY_BYTES = 4, 12, 4  # bytes
+FLOAT, KEY_BYTES = 4, 4  # bytes
 DYNAMIC_ROWS = 10**8  # how many ids a dynamic table is taken to draw from
 
 
@@ -40,6 +40,7 @@ class TableLoad:
     groups: int  # of workers, each with a copy of every table
     surveyed: TableSurvey | None = None
     is_elsewhere: bool = False  # whole, and not on the busiest worker
+    count: int = 1  # of tables alike that it stands for; ids, rows and vectors are those of all
 
     @property
     def copies(self) -> int:
@@ -57,7 +58,7 @@ class TableLoad:
 
     @property
     def ids(self) -> float:
-        return sum(bags.count * bags.length for bags in self.bags)
+        return self.count * sum(bags.count * bags.length for bags in self.bags)
 
     @property
     def vector_bytes(self) -> int:
@@ -68,6 +69,11 @@ class TableLoad:
         """As stored, with its optimizer state."""
         weight = FLOAT if self.group.dtype == "fp32" else 2
         return weight * self.group.dim + FLOAT * self.group.state_width
+
+    @property
+    def table_bytes(self) -> int:
+        """Of one table with a fixed number of rows."""
+        return (self.table.rows or 0) * self.row_bytes
 
     @property
     def sends_sums(self) -> bool:
@@ -94,7 +100,7 @@ class TableLoad:
         owners = 1 if self.is_whole else self.span
         sums = sum(b.count * owners * _hit(1 / owners, b.length) for b in self.bags)
         # A sum counts as used by every other batch, since one of its rows nearly always is.
-        return 0 if keys.unused else share * sums
+        return 0 if keys.unused else self.count * share * sums
 
     @property
     def keys_asked(self) -> float:
@@ -134,10 +140,10 @@ class TableLoad:
         others, unless = [everyone] * len(keys.used - {0}), everyone * len(keys.unused)
         in_data = self.popularity.distinct(ids, *others, unless=unless)
         if not (self.negatives and ids):
-            return in_data
+            return self.count * in_data
         rows = self.table.rows or DYNAMIC_ROWS
         could_be = self.popularity.distinct(*others, unless=unless) if keys.batches - {0} else rows
-        return in_data + max(could_be - in_data, 0) * self.negatives / rows
+        return self.count * (in_data + max(could_be - in_data, 0) * self.negatives / rows)
 
 
 @dataclass(frozen=True)
@@ -156,14 +162,22 @@ class Workload:
         owners = self.by_owner(loads)
         busiest = max(owners, key=lambda own: sum(x.ids * x.group.dim for x in own), default=[])
         elsewhere = {load.table.name for own in owners if own is not busiest for load in own}
-        return [replace(load, is_elsewhere=load.table.name in elsewhere) for load in loads]
+        return [replace(x, is_elsewhere=True) if x.table.name in elsewhere else x for x in loads]
+
+    @cached_property
+    def distinct_tables(self) -> list[TableLoad]:
+        """One load for all the tables that cost the same, since a model may have a thousand."""
+        alike = defaultdict(list)
+        for x in self.tables:
+            ids = x.table.rows, x.popularity, x.bags, x.draws, x.negatives, id(x.surveyed)
+            alike[id(x.group), x.is_elsewhere, ids].append(x)
+        return [replace(loads[0], count=len(loads)) for loads in alike.values()]
 
     def by_owner(self, loads: list[TableLoad]) -> list[list[TableLoad]]:
         """The whole tables among these, in one list for each worker that has any."""
-        owners = whole_table_owners(self.spec, self.cluster.workers)
         lists = defaultdict(list)
         for load in (load for load in loads if load.is_whole):
-            lists[owners[load.table.name]].append(load)
+            lists[self._owners[load.table.name]].append(load)
         return list(lists.values())
 
     def length(self, ids: Ids | ProgramIds | None) -> float:
@@ -173,13 +187,20 @@ class Workload:
         for derived in self.spec.train.derived:
             if derived.name == ids.input:
                 return self.length(derived.tokens)
-        declared = next((each for each in self.spec.inputs if each.name == ids.input), None)
-        whole = 1.0
+        declared, whole = self._inputs.get(ids.input), 1.0
         if declared and declared.is_list:
             measured = self.survey.lengths if self.survey else {}
             whole = measured.get(ids.input, declared.size * self.cluster.list_fill)
         kept = max(whole - ids.drop_first - ids.drop_last, 0)
         return min(kept, 1) if ids.last else kept
+
+    @cached_property
+    def _owners(self) -> dict[str, int]:
+        return whole_table_owners(self.spec, self.cluster.workers)
+
+    @cached_property
+    def _inputs(self) -> dict[str, Input]:
+        return {each.name: each for each in self.spec.inputs}
 
     def _load(self, table: Table, group: Group, lookups: list[Lookup]) -> TableLoad:
         workers = self.cluster.workers

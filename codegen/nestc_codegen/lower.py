@@ -37,7 +37,7 @@ def lower(program: ir.Program) -> Spec:
     return Spec(
         name=program.name,
         inputs=_inputs(program),
-        groups=_groups(program.tables),
+        groups=lower_groups(program.tables),
         train=train,
         evaluate=evaluate,
         predict=predict,
@@ -140,7 +140,7 @@ def _prediction(output: ir.Output) -> Prediction:
     return Prediction(output.name, vector.width, per_token=bool(follows), follows=follows)
 
 
-def _groups(tables: Iterable[ir.Table]) -> tuple[Group, ...]:
+def lower_groups(tables: Iterable[ir.Table]) -> tuple[Group, ...]:
     """Tables of one width, optimizer and storage, in order of declaration."""
     alike: dict[object, list[ir.Table]] = {}
     for table in tables:

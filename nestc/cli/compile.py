@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from nestc.cli.options import AsJson, ClusterFile, PlanFile, ProgramFile, Settings, overrides
-from nestc.cli.output import show
+from nestc.cli.output import count, show
 
 if TYPE_CHECKING:
+    from nestc.cluster import Cluster
     from nestc_codegen.prefixes import Analysis
     from nestc_dsl import Program
 
@@ -34,14 +35,21 @@ def compile_(
     from nestc.compiler import compile_program  # a wrong program need not wait for the prover
     from nestc_codegen.prefixes import analyse
 
-    package = compile_program(program, plan, read_cluster(cluster))
+    machines = read_cluster(cluster)
+    package = compile_program(program, plan, machines)
     folder = package.write(output)
     figures = ", ".join(f"{key} = {str(value).lower()}" for key, value in package.summary.items())
     tables = {name: c.way._asdict() | {"reason": c.reason} for name, c in package.sharding.items()}
     for name, (store, reason) in package.storage.items():
         tables[name] |= {"store": "device" if store == "auto" else store, "store_reason": reason}
-    lines = [f"proved and wrote {folder}", figures, *_sharding_lines(tables)]
+    step_ms, unpipelined_ms = package.search.estimate.step_ms, package.search.unpipelined_ms()
+    predicted = (
+        f"simulated on {_machines(machines, cluster)}: "
+        f"{step_ms:,.2f} ms a step, against {unpipelined_ms:,.2f} ms unpipelined"
+    )
+    lines = [f"proved and wrote {folder}", figures, predicted, *_sharding_lines(tables)]
     fields = {"name": package.name, "package": str(folder), "proved": True, **package.summary}
+    fields |= {"step_ms": step_ms, "unpipelined_step_ms": unpipelined_ms}
     lines += _rounding_advice(program)
     if program.given_up:
         lines += [f"given up: {text}" for text in program.given_up]
@@ -50,6 +58,11 @@ def compile_(
         lines += [line for analysis in analyses for line in _prefix_lines(analysis)]
         fields["prefixes"] = {analysis.name: _prefix_fields(analysis) for analysis in analyses}
     show("\n  ".join(lines), fields | {"tables": tables}, as_json)
+
+
+def _machines(cluster: "Cluster", path: Path | None) -> str:
+    workers = count(cluster.workers, "CPU worker" if cluster.device == "cpu" else "accelerator")
+    return workers if path else f"the default {workers}"
 
 
 def _prefix_lines(analysis: "Analysis") -> list[str]:

@@ -21,6 +21,7 @@ from nestc_runtime.job.folder import Blame, JobFolder, Report, death
 from nestc_runtime.job.tasks import Job, Task
 
 if TYPE_CHECKING:
+    from nestc.cli.machines import Packages
     from nestc.compiler import Package
 
 GRACE_SECONDS = 2.0  # after one rank fails, for the others to say what they know
@@ -48,17 +49,23 @@ def _launcher() -> str:
 
 def run_job(
     file: Path,
-    package: "Package",
+    package: "Package | Packages",
     task: Task,
     ranks: int,
     device: str,
     timeout: float | None = None,
 ) -> Report | None:
-    """Rank 0's report, if this command runs that rank. Raises the likeliest cause of a failure."""
+    """Rank 0's report, if this command runs that rank. Raises the likeliest cause of a failure.
+
+    Of several packages, the ranks take the one for the kind of device that they find.
+    """
     module_folders = str(Path.cwd()), str(file.resolve().parent)
     with tempfile.TemporaryDirectory(prefix="nestc-", ignore_cleanup_errors=True) as scratch:
-        folder, written = JobFolder(Path(scratch)), package.write(Path(scratch) / "package")
-        folder.put_job(Job(str(written), task, module_folders, device, ranks, timeout))
+        folder = JobFolder(Path(scratch))
+        by_kind = package if isinstance(package, Mapping) else {"accelerator": package}
+        written = {kind: str(each.write(Path(scratch) / kind)) for kind, each in by_kind.items()}
+        usual, on_cpu = written.get("accelerator") or written["cpu"], written.get("cpu")
+        folder.put_job(Job(usual, task, module_folders, device, ranks, timeout, on_cpu))
         processes: dict[int, subprocess.Popen[bytes]] = {}
         try:
             for rank, settings in _settings(ranks).items():

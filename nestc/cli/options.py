@@ -21,6 +21,10 @@ ClusterFile = Annotated[
     Path | None,
     typer.Option("--cluster", metavar="TOML", help="The machines, if not the default ones."),
 ]
+JobClusterFile = Annotated[
+    Path | None,
+    typer.Option("--cluster", metavar="TOML", help="The machines' speeds and links, to plan for."),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Make standard output one JSON object.")]
 
 

@@ -11,7 +11,17 @@ from typer import Option
 
 from nestc.cli.job_options import DATA_HELP, Device, Ranks, Trained
 from nestc.cli.launch import local_ranks, run_job
-from nestc.cli.options import AsJson, Header, ProgramFile, Quote, Settings, overrides, text_options
+from nestc.cli.machines import compile_for, job_clusters
+from nestc.cli.options import (
+    AsJson,
+    Header,
+    JobClusterFile,
+    ProgramFile,
+    Quote,
+    Settings,
+    overrides,
+    text_options,
+)
 from nestc.cli.output import count, show, show_note, torchrun_rank
 from nestc_runtime.checkpoints.reading import open_checkpoint
 from nestc_runtime.core.whole_files import whole_file
@@ -21,6 +31,7 @@ from nestc_runtime.job.tasks import Evaluation, Inference
 
 if TYPE_CHECKING:
     from nestc.compiler import Package
+    from nestc_dsl import Program
 
 Sources = Annotated[list[str], Option("--data", metavar="PATH", help=f"{DATA_HELP} Repeatable.")]
 Output = Annotated[Path, Option("-o", "--output", metavar="OUT", help="A .parquet or .csv file.")]
@@ -42,6 +53,7 @@ def evaluate(
     quote: Quote = None,
     ranks: Ranks = None,
     device: Device = "auto",
+    cluster: JobClusterFile = None,
     settings: Settings = None,
     as_json: AsJson = False,
 ) -> None:
@@ -53,10 +65,9 @@ def evaluate(
         raise NestError(f"{file} has nothing to evaluate; add a line `metric NAME = auc(...)`")
     local_files(data, show_note)  # a missing file need not wait for torch
     open_checkpoint(checkpoint.expanduser())  # the ranks choose for themselves: a run may go on
-    from nestc.compiler import compile_program
-
+    packages = compile_for(job_clusters(cluster, processes, device), program)
     task = Evaluation(str(checkpoint.expanduser()), data, **text_options(header, quote))
-    if report := run_job(file, compile_program(program), task, processes, device):
+    if report := run_job(file, packages, task, processes, device):
         width = max(map(len, report["metrics"]))
         lines = [f"evaluated {report['checkpoint']} on {count(report['samples'], 'sample')}"]
         lines += [f"  {name:{width}}  {value:.4f}" for name, value in report["metrics"].items()]
@@ -74,6 +85,7 @@ def predict(
     quote: Quote = None,
     ranks: Ranks = None,
     device: Device = "auto",
+    cluster: JobClusterFile = None,
     settings: Settings = None,
     as_json: AsJson = False,
 ) -> None:
@@ -84,11 +96,12 @@ def predict(
     if any(output.exists() and output.samefile(path) for path in local_files(data, show_note)):
         raise NestError(f"{output} is among the data, and would be overwritten")
     kept = list(dict.fromkeys(keep or ()))
-    package = trained_program(file, overrides(settings), checkpoint, only, kept)
+    program = _with_outputs(file, overrides(settings), checkpoint, only, kept)
+    packages = compile_for(job_clusters(cluster, processes, device), program)
     with nullcontext(output) if torchrun_rank() else whole_file(output) as draft:
         reading = text_options(header, quote)
         task = Inference(str(checkpoint.expanduser()), data, str(draft), kept, **reading)
-        report = run_job(file, package, task, processes, device)
+        report = run_job(file, packages, task, processes, device)
     if report:
         rows = count(report["samples"], "row")
         text = f"wrote {output}: {rows}, predicted with {report['checkpoint']}"
@@ -96,13 +109,22 @@ def predict(
 
 
 def trained_program(
+    file: Path, settings: Mapping[str, str], checkpoint: Path, only: Sequence[str] | None = None
+) -> "Package":
+    """Compiles a program with `only` some outputs, once the folder is seen to hold a checkpoint."""
+    program = _with_outputs(file, settings, checkpoint, only)
+    from nestc.compiler import compile_program
+
+    return compile_program(program)
+
+
+def _with_outputs(
     file: Path,
     settings: Mapping[str, str],
     checkpoint: Path,
-    only: Sequence[str] | None = None,
+    only: Sequence[str] | None,
     kept: Sequence[str] = (),
-) -> "Package":
-    """Compiles a program with `only` some outputs, once the folder is seen to hold a checkpoint."""
+) -> "Program":
     from nestc_dsl import load
     from nestc_dsl.errors import nearest
 
@@ -118,6 +140,4 @@ def trained_program(
         raise typer.BadParameter(problem, param_hint="'--keep'")
     outputs = tuple(output for output in program.outputs if output.name in (only or names))
     open_checkpoint(checkpoint.expanduser())  # the ranks choose for themselves: a run may go on
-    from nestc.compiler import compile_program
-
-    return compile_program(replace(program, outputs=outputs))
+    return replace(program, outputs=outputs)

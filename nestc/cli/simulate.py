@@ -23,7 +23,8 @@ from nestc.cluster import GB
 from nestc_runtime.core.whole_files import write_text
 
 if TYPE_CHECKING:
-    from nestc.simulator.prediction import Estimate, Simulator
+    from nestc.simulator.estimate import Estimate
+    from nestc.simulator.prediction import Simulator
     from nestc_dsl.program import Program
 
 File = Annotated[
@@ -97,7 +98,8 @@ def _from_costs(
 ) -> "Estimate":
     from nestc.compiler import prove_file
     from nestc.simulator.costs import read_costs, work_from
-    from nestc.simulator.prediction import Simulator, predict
+    from nestc.simulator.estimate import predict
+    from nestc.simulator.prediction import Simulator
     from nestc_dsl import load
     from nestc_runtime.plan import read_plan
 
@@ -136,7 +138,8 @@ def _report(prediction: "Estimate", title: str) -> str:
     if (memory := prediction.memory) is not None:
         for place, parts in (("device", memory.device), ("host", memory.host)):
             listed = ", ".join(f"{name} {_size(size)}" for name, size in parts.items() if size)
-            lines.append(f"{place} memory of a worker: {_size(sum(parts.values()))} ({listed})")
+            if parts:  # a CPU has no memory but its host's
+                lines.append(f"{place} memory of a worker: {_size(sum(parts.values()))} ({listed})")
     return "\n".join(lines)
 
 

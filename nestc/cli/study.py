@@ -1,6 +1,5 @@
 """What `simulate` and `tune` share: learning about the machines and the data."""
 
-import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -10,9 +9,10 @@ from typer import Option
 
 from nestc.cli.job_options import DATA_HELP
 from nestc.cli.launch import local_ranks, run_job
+from nestc.cli.machines import compile_for, job_clusters, kind_of
 from nestc.cli.options import TextOptions
-from nestc.cli.output import count, show_note
-from nestc.cluster import DEFAULT_CLUSTER, MAX_WORKERS, Cluster, read_cluster
+from nestc.cli.output import count, show_note, show_warning
+from nestc.cluster import DEFAULT_CLUSTER, MAX_WORKERS, Cluster, DeviceKind, read_cluster
 from nestc_runtime.data.paths import local_files
 from nestc_runtime.job.findings import Probe, Survey
 from nestc_runtime.job.tasks import Study
@@ -20,6 +20,8 @@ from nestc_runtime.job.tasks import Study
 if TYPE_CHECKING:
     from nestc.simulator.prediction import Simulator
     from nestc_dsl.program import Program
+
+MOST_MISSED = 0.25  # of its own short run's step, by a calibrated model that can be trusted
 
 Workers = Annotated[
     int | None, Option(metavar="N", min=1, max=MAX_WORKERS, help="If not the cluster's number.")
@@ -48,18 +50,15 @@ class Sources:
             raise typer.BadParameter("it is for --calibrate; see --workers", param_hint=hint)
 
     def machines(self) -> Cluster:
-        """The cluster to simulate. With --calibrate and no --cluster, it is the ranks that ran."""
         cluster = read_cluster(self.cluster)
-        ran = self.ranks or int(os.environ.get("WORLD_SIZE", "1"))
-        unstated = ran if self.calibrates and self.cluster is None else cluster.workers
-        return replace(cluster, workers=self.workers or unstated)
+        return replace(cluster, workers=self.workers or cluster.workers)
 
     def simulator(self, file: Path, program: "Program") -> "Simulator | None":
         """Returns None on torchrun's other ranks, which only take part in the short run."""
-        from nestc.compiler import compile_program
         from nestc.simulator.prediction import Simulator
 
-        cluster = self.machines()
+        clusters = self._clusters()
+        cluster = next(iter(clusters.values()))
         self._note_assumptions(program, cluster)
         if self.data is None and not self.calibrates:
             return Simulator(cluster)
@@ -68,16 +67,27 @@ class Sources:
         task = Study(
             self.data, -(-program.train.batch // cluster.workers), self.calibrates, **self.text
         )
-        package = compile_program(program, cluster=cluster)
-        if not (report := run_job(file, package, task, local_ranks(self.ranks), self.device)):
+        probed = _with_every_stage(program)
+        packages = compile_for(clusters, probed)
+        if not (report := run_job(file, packages, task, local_ranks(self.ranks), self.device)):
             return None
+        cluster = clusters.get(kind_of(report["device"]), cluster)
         simulator = Simulator(cluster, Survey.from_json(report["survey"]))
         if not self.calibrates:
             return simulator
         probe = Probe.from_json(report["probe"])
         show_note(_measured(probe))
-        simulator = simulator.calibrated(program, probe)
+        simulator = simulator.calibrated(probed, probe)
+        _warn_of_miss(simulator.predict_probe(probed, probe).step_ms, probe.timings[0].step_ms)
         return simulator if self.cluster else simulator.on_links_of(probe)
+
+    def _clusters(self) -> dict[DeviceKind, Cluster]:
+        """With --calibrate and no --cluster, the machines are the ranks and the device that run."""
+        if self.cluster or not self.calibrates:
+            cluster = self.machines()
+            return {cluster.device: cluster}
+        ran = job_clusters(None, local_ranks(self.ranks), self.device)
+        return {kind: replace(x, workers=self.workers or x.workers) for kind, x in ran.items()}
 
     def _note_assumptions(self, program: "Program", cluster: Cluster) -> None:
         from nestc.workload import DYNAMIC_ROWS
@@ -96,6 +106,23 @@ class Sources:
             show_note(f"{self.cluster} gives no speeds or sizes, so they are the default machines'")
         if program.modules:
             show_note("what a `module` computes is left out of the dense time; use --calibrate")
+
+
+def _with_every_stage(program: "Program") -> "Program":
+    """The short run is pipelined where the program allows, so that no kind of work goes untimed."""
+    asked = program.schedule
+    early_rows = asked.early_rows is not False
+    lookahead = 1 if asked.lookahead is None else asked.lookahead
+    return replace(program, schedule=replace(asked, lookahead=lookahead, early_rows=early_rows))
+
+
+def _warn_of_miss(predicted_ms: float, measured_ms: float) -> None:
+    if (miss := abs(predicted_ms / measured_ms - 1)) > MOST_MISSED:
+        show_warning(
+            f"the calibrated model gives {predicted_ms:,.1f} ms for the step that it measured at "
+            f"{measured_ms:,.1f} ms, a miss of {miss:.0%}, so its other predictions may be as far "
+            "out; other work on these machines is a common cause"
+        )
 
 
 def _measured(probe: Probe) -> str:

@@ -7,10 +7,11 @@ from pathlib import Path
 from nestc.cli import train_options as options
 from nestc.cli.job_options import Device, Ranks
 from nestc.cli.launch import local_ranks, run_job
+from nestc.cli.machines import compile_for, job_clusters, kind_of
 from nestc.cli.options import (
     AsJson,
-    ClusterFile,
     Header,
+    JobClusterFile,
     PlanFile,
     ProgramFile,
     Quote,
@@ -20,7 +21,7 @@ from nestc.cli.options import (
 )
 from nestc.cli.output import count, show, show_note
 from nestc.cli.results import check_writable
-from nestc.cli.viz import drawn_afterwards
+from nestc.cli.viz import draw_trace, trace_file
 from nestc_runtime.checkpoints.series import refuse_as_run
 from nestc_runtime.data.paths import local_files
 from nestc_runtime.errors import NestError
@@ -57,13 +58,12 @@ def train(
     device: Device = "auto",
     timeout: options.Timeout = None,
     plan: PlanFile = None,
-    cluster: ClusterFile = None,
+    cluster: JobClusterFile = None,
     settings: Settings = None,
     as_json: AsJson = False,
 ) -> None:
     """Compile a program, train it, and report its loss and metrics."""
     options.check_together(locals())
-    from nestc.cluster import read_cluster
     from nestc_dsl import load
 
     processes = local_ranks(ranks)
@@ -95,18 +95,20 @@ def train(
     read = [file, plan, cluster, *_check_early(task)]
     for written in (trace, log):
         check_writable(written, read)
-    from nestc.compiler import compile_program
-
-    package = compile_program(program, plan, read_cluster(cluster))
+    packages = compile_for(job_clusters(cluster, processes, device), program, plan)
     if data is None:
         show_note("there is no --data, so this trains on generated data")
     if (held_out or eval_every) and not program.metrics:
         show_note("the program has no `metric`, so --eval is not read")
-    with drawn_afterwards(trace, program, package) as written:
-        task = replace(task, trace=_text(written))
-        report = run_job(file, package, task, processes, device, timeout)
-    if report:
-        show(_summary(package.name, report, task), report | {"generated": data is None}, as_json)
+    with trace_file(trace) as traced:
+        task = replace(task, trace=_text(traced))
+        if not (report := run_job(file, packages, task, processes, device, timeout)):
+            return
+        package = packages[kind_of(report["device"])]
+        if trace and traced and traced != trace:
+            draw_trace(traced, trace, program, package)
+    fields = report | {"generated": data is None, "schedule": package.summary}
+    show(_summary(package.name, report, task), fields, as_json)
 
 
 def _text(path: Path | None) -> str | None:

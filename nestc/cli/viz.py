@@ -74,22 +74,22 @@ def viz(
 
 
 @contextmanager
-def drawn_afterwards(
-    out: Path | None, program: "Program", package: "Package"
-) -> Iterator[Path | None]:
-    """Gives the path for rank 0's JSON trace, and draws it afterwards if `out` is a picture."""
+def trace_file(out: Path | None) -> Iterator[Path | None]:
+    """The path for rank 0's JSON trace. If `out` is a picture, `draw_trace` makes it from that."""
     if out is None or not is_picture(out):
         yield out
         return
+    with tempfile.TemporaryDirectory(prefix="nestc-") as scratch:
+        yield Path(scratch) / "trace.json"
+
+
+def draw_trace(trace: Path, out: Path, program: "Program", package: "Package") -> None:
     from nestc.drawing.files import write_drawing
     from nestc.drawing.subjects import from_trace
     from nestc_runtime.plan.timeline.chrome import read_trace
 
-    with tempfile.TemporaryDirectory(prefix="nestc-") as scratch:
-        yield (trace := Path(scratch) / "trace.json")
-        if not torchrun_rank():
-            drawing = from_trace(read_trace(trace), program)
-            write_drawing(replace(drawing, sharding=package.sharding), out.expanduser())
+    drawing = from_trace(read_trace(trace), program)
+    write_drawing(replace(drawing, sharding=package.sharding), out.expanduser())
 
 
 def _refuse(beside: str, options: dict[str, object]) -> None:

@@ -8,14 +8,16 @@ from pathlib import Path
 import networkx as nx
 
 from nestc.cluster import Cluster
-from nestc.compiler import proved_plan
+from nestc.compiler import scheduled
 from nestc.drawing.model import Drawing, Panel
 from nestc.prover import Counterexample, Proof, Refuted, prove
 from nestc.prover.separability import with_separability
-from nestc.scheduler import Settings, dependency_graph, schedule, settings_for
+from nestc.scheduler import Settings, dependency_graph, schedule
+from nestc.search import settings_for
 from nestc.simulator.costs import Costs, work_from
+from nestc.simulator.estimate import Estimate, predict
 from nestc.simulator.memory import DoesNotFit
-from nestc.simulator.prediction import Estimate, Simulator, predict, unpipelined
+from nestc.simulator.prediction import Simulator, unpipelined
 from nestc_dsl.program import Program
 from nestc_runtime.errors import NestError
 from nestc_runtime.plan import Kind, Operation, Plan, read_plan
@@ -55,7 +57,7 @@ def of_program(
     costs: Costs | None,
     steps: int | None,
 ) -> Drawing:
-    settings, simulator = settings_for(program, cluster), Simulator(cluster)
+    simulator = Simulator(cluster)
 
     def timed(program: Program, plan_path: Path | None = None) -> Estimate:
         if costs is None:
@@ -63,13 +65,14 @@ def of_program(
         return simulator.from_costs(program, costs, plan_path)
 
     try:
-        plan, proof = proved_plan(program, settings, plan_path)
+        search, plan, proof = scheduled(program, plan_path, cluster)
     except Refuted as error:
         if plan_path is None:
             raise
         drawing = refuted(read_plan(plan_path), error.counterexample)
+        settings = settings_for(program, cluster)
     else:
-        beside = None
+        beside, settings = None, search.settings
         with suppress(DoesNotFit):  # one micro-batch holds all the activations at once
             beside = timed(unpipelined(program)) if _is_pipelined(plan) else None
         workers = f"simulated on {cluster.workers:,} worker{'' if cluster.workers == 1 else 's'}"

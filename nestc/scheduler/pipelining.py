@@ -2,25 +2,25 @@
 
 from collections import defaultdict
 from dataclasses import replace
+from functools import lru_cache
 
 import networkx as nx
 
 from nestc.prover.conflicts import conflicts
 from nestc.prover.order import IssueOrder, RunOrder
-from nestc.scheduler.graph import Graph
+from nestc.scheduler.graph import Graph, dependency_graph
 from nestc.scheduler.settings import Settings
+from nestc.scheduler.stages import unordered_plan
 from nestc_runtime.plan import Buffer, Kind, Operation, Plan, Wait, Work
 
 
+@lru_cache(maxsize=128)
+def plan_of(settings: Settings) -> Plan:
+    return schedule(dependency_graph(settings), settings)
+
+
 def schedule(graph: Graph, settings: Settings) -> Plan:
-    plan = Plan(
-        settings.name,
-        settings.micro_batches,
-        _issue_order(graph),
-        cluster=settings.cluster,
-        staleness=settings.staleness,
-        tables=settings.tables,
-    )
+    plan = replace(unordered_plan(settings), operations=_issue_order(graph))
     return with_waits(replace(plan, slots=_slots(graph, plan)))
 
 

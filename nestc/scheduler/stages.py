@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from nestc.scheduler.settings import Settings
-from nestc_runtime.plan import HOST, Keys, Kind, Operation
+from nestc_runtime.plan import HOST, Keys, Kind, Operation, Plan
 
 # One stream for each resource, so that stages which need different ones overlap.
 _STREAMS = {
@@ -20,6 +20,18 @@ _STREAMS = {
     "compute": (Kind.DENSE, Kind.STEP),
 }
 _STREAM_OF = {kind: stream for stream, kinds in _STREAMS.items() for kind in kinds}
+
+
+def unordered_plan(settings: Settings) -> Plan:
+    """The operations, with no slots or waits yet. It can be priced, but not run."""
+    return Plan(
+        settings.name,
+        settings.micro_batches,
+        stages(settings),
+        cluster=settings.cluster,
+        staleness=settings.staleness,
+        tables=settings.tables,
+    )
 
 
 def stages(settings: Settings) -> tuple[Operation, ...]:

@@ -6,12 +6,11 @@ from typing import NamedTuple
 
 from rich.filesize import decimal
 
-from nestc.cluster import GB, Cluster
-from nestc.workload import TableLoad, Workload
-from nestc_codegen.lower import lower
+from nestc.cluster import GB
+from nestc.workload import Workload
 from nestc_dsl.program import Program, Store
 from nestc_runtime.plan import Tables
-from nestc_runtime.spec import TABLES_SHARE_OF_DEVICE
+from nestc_runtime.spec import TABLES_SHARE_OF_DEVICE, copies_on
 
 
 class Storage(NamedTuple):
@@ -19,27 +18,41 @@ class Storage(NamedTuple):
     reason: str
 
 
-def choose_storage(program: Program, cluster: Cluster) -> dict[str, Storage]:
+def choose_storage(program: Program, workload: Workload, groups: int) -> dict[str, Storage]:
     """Of a program whose sharding is chosen. The smallest tables get the device's memory first."""
-    loads = Workload(lower(program), cluster, program.train.batch / cluster.workers).tables
-    sizes = {load.table.name: _bytes_a_worker(load) for load in loads}
+    cluster, shards = workload.cluster, {table.name: table.shard for table in program.tables}
+    span = cluster.workers // copies_on(cluster.workers, groups)
+    # Tables that lie whole count by their share too, since they are spread over the workers.
+    sizes = {
+        load.table.name: load.table_bytes / (1 if shards[load.table.name] == "replicated" else span)
+        for load in workload.tables
+    }
     room = TABLES_SHARE_OF_DEVICE * cluster.device_memory_gb * GB
     offered = f"the {decimal(int(room))} of a device that tables may take"
     room -= sum(sizes[table.name] for table in program.tables if table.store == "device")
-    chosen = {}
+    chosen = stated_storage(program)
     for table in sorted(program.tables, key=lambda table: sizes[table.name]):
+        if table.name in chosen:
+            continue
+        if cluster.device == "cpu":
+            chosen[table.name] = Storage("auto", "a CPU works on its tables in place")
+            continue
         size = sizes[table.name]
-        if table.store != "auto":
-            chosen[table.name] = Storage(table.store, "the program sets `store`")
-        elif table.rows is None:
-            chosen[table.name] = Storage("memory", "a dynamic table's index is the host's")
-        else:
-            fits, room = size <= room, room - size
-            reason = (
-                f"{decimal(int(size))} a worker {'fits' if fits else 'does not fit'} in {offered}"
-            )
-            chosen[table.name] = Storage("auto" if fits else "memory", reason)
+        fits, room = size <= room, room - size
+        reason = f"{decimal(int(size))} a worker {'fits' if fits else 'does not fit'} in {offered}"
+        chosen[table.name] = Storage("auto" if fits else "memory", reason)
     return {table.name: chosen[table.name] for table in program.tables}
+
+
+def stated_storage(program: Program) -> dict[str, Storage]:
+    """Of the tables that leave the compiler no choice."""
+    stated = {}
+    for table in program.tables:
+        if table.store != "auto":
+            stated[table.name] = Storage(table.store, "the program sets `store`")
+        elif table.rows is None:
+            stated[table.name] = Storage("memory", "a dynamic table's index is the host's")
+    return stated
 
 
 def under_plan(
@@ -53,9 +66,9 @@ def under_plan(
 
 
 def with_storage(program: Program, storage: Mapping[str, Storage]) -> Program:
-    return replace(
-        program, tables=tuple(replace(t, store=storage[t.name].store) for t in program.tables)
-    )
+    stores = ((table, storage[table.name].store) for table in program.tables)
+    tables = (table if table.store == x else replace(table, store=x) for table, x in stores)
+    return replace(program, tables=tuple(tables))
 
 
 def tables_for(storage: Mapping[str, Storage]) -> Tables:
@@ -64,8 +77,3 @@ def tables_for(storage: Mapping[str, Storage]) -> Tables:
     if stores.isdisjoint({"auto", "device"}):
         return Tables.CACHED
     return Tables.RESIDENT if stores == {"device"} else Tables.BOTH
-
-
-def _bytes_a_worker(load: TableLoad) -> float:
-    """Tables that lie whole count by their share too, since they are spread over the workers."""
-    return (load.table.rows or 0) * load.row_bytes / load.span

@@ -51,7 +51,7 @@ class Line:
 class Calibration:
     one_core: bool
     kinds: Mapping[Kind, Line]  # over kernel launches, and the formulas' local milliseconds
-    other: Line  # CPU time outside any operation: over operations issued, and bytes sent
+    other: Line  # CPU time outside any operation: over operations and handoffs, and bytes sent
 
     @classmethod
     def of(cls, probe: Probe, modelled: Sequence[Costs]) -> Self:
@@ -63,7 +63,8 @@ class Calibration:
                 launches, size = sum(c.launches for c in alike), sum(c.local_ms for c in alike)
                 kinds[kind].append(Sample(launches, size, timing.local_ms.get(kind, 0)))
             sent = sum(cost.transfer.bytes for cost in costs.values())
-            other.append(Sample(len(costs), sent, timing.other_ms))
+            starts = sum(1 + cost.handoffs for cost in costs.values())
+            other.append(Sample(starts, sent, timing.other_ms))
         lines = {kind: Line.through(samples) for kind, samples in kinds.items()}
         return cls(probe.one_core, lines, Line.through(other))
 
@@ -75,4 +76,4 @@ class Calibration:
         if not self.one_core:
             return [{cost.resource: local}, link]
         carrying = {Resource.CPU: self.other.at(0, cost.transfer.bytes)}
-        return [{Resource.CPU: local + self.other.at(1, 0)}, link | carrying]
+        return [{Resource.CPU: local + self.other.at(1 + cost.handoffs, 0)}, link | carrying]

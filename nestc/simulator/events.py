@@ -20,6 +20,7 @@ class Resource(StrEnum):
     NETWORK = "network"
     CPU = "cpu"
     BUS = "bus"
+    DISK = "disk"
     HOST_MEMORY = "host memory"
     DEVICE_MEMORY = "device memory"
 

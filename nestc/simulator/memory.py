@@ -29,6 +29,13 @@ class Memory:
             for place, parts in (("device", self.device), ("host", self.host))
         }
 
+    def fits(self, cluster: Cluster) -> bool:
+        try:
+            self.check(cluster)
+        except DoesNotFit:
+            return False
+        return True
+
     def check(self, cluster: Cluster) -> None:
         sharing = min(cluster.workers, cluster.workers_per_host)
         advice = "more workers, fewer `groups`, 16-bit tables or `store = disk`"
@@ -39,11 +46,11 @@ class Memory:
 
 def memory_of(stages: Stages) -> Memory:
     plan, workload, dense = stages.plan, stages.workload, stages.dense
-    slots, tables = plan.ring_size, [load for load in workload.tables if load.bags]
+    slots, tables = plan.ring_size, [load for load in workload.distinct_tables if load.bags]
     asked = sum(load.asked(Keys()) * load.vector_bytes for load in tables)
     served = sum(load.served(load.asked(Keys())) * load.vector_bytes for load in tables)
     cached = sum(x.owned(Keys()) * x.row_bytes for x in tables if not x.group.is_resident)
-    looked_up = sum(bags.count * load.vector_bytes for load in tables for bags in load.bags)
+    looked_up = sum(x.count * bags.count * x.vector_bytes for x in tables for bags in x.bags)
     merged = sum(x.owned(Keys()) * x.vector_bytes for x in tables if x.copies > 1)
     state = _STATE_COPIES.get(workload.spec.dense_optimizer.name, 2)
     copies = 1 + state + slots(Buffer.PARTIALS) + slots(Buffer.TOTALS)
@@ -59,7 +66,10 @@ def memory_of(stages: Stages) -> Memory:
     }
     dealt_slots = slots(Buffer.DEALT) if plan.balances else 0
     batches = (slots(Buffer.RAW) + dealt_slots + slots(Buffer.STAGED)) * stages.batch_bytes
-    return Memory(device, {"tables": _stored(workload, "memory"), "batches": batches})
+    host = {"tables": _stored(workload, "memory"), "batches": batches}
+    if workload.cluster.device == "cpu":
+        return Memory({}, {name: size + host.get(name, 0) for name, size in device.items()})
+    return Memory(device, host)
 
 
 def _stored(workload: Workload, store: str) -> float:

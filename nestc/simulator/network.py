@@ -11,9 +11,12 @@ from nestc.cluster import GB, Cluster
 class Transfer:
     bytes: float = 0  # that one worker sends
     ms: float = 0
+    messages: float = 0  # that one worker sends
 
     def __add__(self, other: Self) -> Self:
-        return type(self)(self.bytes + other.bytes, self.ms + other.ms)
+        return type(self)(
+            self.bytes + other.bytes, self.ms + other.ms, self.messages + other.messages
+        )
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,7 @@ def all_to_all(size: float, peers: Peers, cluster: Cluster) -> Transfer:
     inside = moving(each * (near - 1), cluster.intra_host_gb_s)
     between = moving(each * (peers.count - near), cluster.inter_host_gb_s)
     starting = (cluster.latency_us + cluster.message_us * (peers.count - 1)) / 1000
-    return Transfer(size - each, starting + max(inside, between))
+    return Transfer(size - each, starting + max(inside, between), peers.count - 1)
 
 
 def all_reduce(size: float, peers: Peers, cluster: Cluster) -> Transfer:
@@ -43,9 +46,9 @@ def all_reduce(size: float, peers: Peers, cluster: Cluster) -> Transfer:
     near = peers.on_a_host(cluster)
     hosts = math.ceil(peers.count / near)
     inside, between = 2 * size * (1 - 1 / near), 2 * size / near * (1 - 1 / hosts)
-    starting = 2 * math.ceil(math.log2(peers.count)) * cluster.latency_us / 1000
+    rounds = 2 * math.ceil(math.log2(peers.count))
     ms = moving(inside, cluster.intra_host_gb_s) + moving(between, cluster.inter_host_gb_s)
-    return Transfer(inside + between, starting + ms)
+    return Transfer(inside + between, rounds * cluster.latency_us / 1000 + ms, rounds)
 
 
 def moving(size: float, gb_s: float) -> float:

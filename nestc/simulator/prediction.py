@@ -1,91 +1,56 @@
 """Estimates a program's step on a cluster, and how it scales, perhaps from measurements."""
 
-from collections import defaultdict
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
 from pathlib import Path
 from typing import Self
 
-from nestc.cluster import DEFAULT_CLUSTER, Cluster
-from nestc.compiler import proved_plan
-from nestc.scheduler import settings_for
+from nestc.compiler import scheduled
 from nestc.simulator.calibration import Calibration
 from nestc.simulator.costs import Costs, work_from
-from nestc.simulator.events import Phase, Resource, Work, run
-from nestc.simulator.memory import DoesNotFit, Memory, memory_of
-from nestc.simulator.stages import Cost, Stages
-from nestc.workload import Workload, dense_size
+from nestc.simulator.estimate import CostModel, Estimate, predict
+from nestc.simulator.memory import DoesNotFit, memory_of
+from nestc.simulator.stages import Stages
+from nestc.workload import dense_size
 from nestc_codegen.lower import lower
 from nestc_dsl.program import Program
-from nestc_runtime.job.findings import Probe, Survey
-from nestc_runtime.plan import Operation, Plan
-from nestc_runtime.plan.timeline.breakdown import Breakdown, breakdown
-from nestc_runtime.plan.timeline.model import Timeline
+from nestc_runtime.job.findings import Probe
 
 
 @dataclass(frozen=True)
-class Estimate:
-    timeline: Timeline
-    steady: range  # the timeline's batches once the pipeline has settled
-    busy: Mapping[Resource, float]  # milliseconds of each step
-    memory: Memory | None = None
-
-    @cached_property
-    def breakdown(self) -> Breakdown:
-        return breakdown(self.timeline, self.steady)
-
-    @property
-    def step_ms(self) -> float:
-        return self.breakdown.step_ms
-
-    @property
-    def limit(self) -> Resource | None:
-        """The busiest resource: no schedule can make a step shorter than its time."""
-        return max(self.busy, key=self.busy.__getitem__, default=None)
-
-    def to_json(self) -> dict[str, object]:
-        memory = {"memory": self.memory.to_json()} if self.memory else {}
-        return {**self.breakdown.to_json(), "limit": self.limit, "busy_ms": self.busy, **memory}
-
-
-@dataclass(frozen=True)
-class Simulator:
-    """What is known of the machines and the data."""
-
-    cluster: Cluster = DEFAULT_CLUSTER
-    survey: Survey | None = None
-    calibration: Calibration | None = None
+class Simulator(CostModel):
+    """Simulates a program under the plan that `nestc compile` gives it for the same cluster."""
 
     def predict(self, program: Program, plan_path: Path | None = None) -> Estimate:
         """Raises `Refuted` unless the plan is proved, and `DoesNotFit` unless it fits."""
         stages = self.stages(program, plan_path)
         memory = memory_of(stages)
         memory.check(self.cluster)
-        work = {operation: self._phases(operation, c) for operation, c in stages.costs().items()}
-        return replace(predict(stages.plan, work), memory=memory)
+        return replace(predict(stages.plan, self.work(stages)), memory=memory)
 
     def from_costs(self, program: Program, costs: Costs, plan_path: Path | None = None) -> Estimate:
         stages = self.stages(program, plan_path)
-        return predict(stages.plan, work_from(costs, stages.plan, stages.workload.tables))
+        return predict(stages.plan, work_from(costs, stages.plan, stages.workload.distinct_tables))
 
     def stages(self, program: Program, plan_path: Path | None = None) -> Stages:
-        settings = settings_for(program, self.cluster)
-        plan, _ = proved_plan(program, settings, plan_path)
-        spec = lower(settings.placed(program, plan))
-        samples = -(-program.train.batch // self.cluster.workers)
-        workload = Workload(spec, self.cluster, samples, self.survey)
+        search, plan, _ = scheduled(program, plan_path, self.cluster)
+        workload = self.workload(lower(search.settings.placed(program, plan)))
         return Stages(plan, workload, dense_size(program, workload))
 
     def calibrated(self, probed: Program, probe: Probe) -> Self:
         """A simulator with the speeds that a real run of `probed` showed."""
-        stages, there = self.stages(probed), replace(self.cluster, workers=probe.ranks)
-        workloads = (
-            replace(stages.workload, cluster=there, samples=t.samples) for t in probe.timings
-        )
-        modelled = [Stages(stages.plan, workload, stages.dense).costs() for workload in workloads]
+        stages = self.stages(probed)
+        modelled = [_as_probed(stages, probe, timing.samples).costs() for timing in probe.timings]
         return replace(self, calibration=Calibration.of(probe, modelled))
+
+    def predict_probe(self, probed: Program, probe: Probe) -> Estimate:
+        """The step of that run itself, on its own ranks and link, to hold against its time."""
+        stages = self.stages(probed)
+        there = replace(stages.workload, cluster=self.on_links_of(probe).cluster)
+        stages = _as_probed(
+            Stages(stages.plan, there, stages.dense), probe, probe.timings[0].samples
+        )
+        return predict(stages.plan, self.work(stages))
 
     def on_links_of(self, probe: Probe) -> Self:
         """A simulator whose workers are all joined by the link that the run measured, if any."""
@@ -94,20 +59,11 @@ class Simulator:
         apart = replace(self.cluster, workers_per_host=1, latency_us=probe.latency_us)
         return replace(self, cluster=replace(apart, inter_host_gb_s=probe.link_gb_s))
 
-    def _phases(self, operation: Operation, cost: Cost) -> list[Phase]:
-        if self.calibration is None:
-            return cost.phases(self.cluster.launch_us)
-        return self.calibration.phases(operation, cost)
 
-
-def predict(plan: Plan, work: Work) -> Estimate:
-    busy: dict[Resource, float] = defaultdict(float)
-    for phases in work.values():
-        for phase in phases:
-            for resource, ms in phase.items():
-                busy[resource] += ms
-    timed = run(plan, work)
-    return Estimate(timed.timeline, timed.steady, {r: ms for r, ms in busy.items() if ms})
+def _as_probed(stages: Stages, probe: Probe, samples: float) -> Stages:
+    cluster = replace(stages.workload.cluster, workers=probe.ranks)
+    workload = replace(stages.workload, cluster=cluster, samples=samples)
+    return Stages(stages.plan, workload, stages.dense)
 
 
 @dataclass(frozen=True)

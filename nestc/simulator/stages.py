@@ -2,16 +2,17 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from nestc.simulator.events import Phase, Resource
+from nestc.simulator.events import Resource
 from nestc.simulator.network import Peers, Transfer, all_reduce, all_to_all, moving
-from nestc.workload import FLOAT, KEY_BYTES, REQUEST_BYTES, DenseSize, TableLoad, Workload
-from nestc_runtime.plan import Keys, Kind, Operation, Plan
+from nestc.workload import FLOAT, KEY_BYTES, DenseSize, TableLoad, Workload
+from nestc_runtime.plan import HOST, Keys, Kind, Operation, Plan
 from nestc_runtime.spec import Ids
 
 _PASSES = 3  # backward costs twice what forward does
 _INDEX = 8  # bytes
+_PAGE = 4096  # bytes, the least that a disk reads
 _HEADER = 64  # bytes of the sizes and flags that go ahead of a worker's keys
 _SORTING = 256  # bytes of device memory for a key and its place, in eight passes of a radix sort
 
@@ -26,6 +27,7 @@ class Cost:
     launches: float = 1
     local: Mapping[Resource, float] = field(default_factory=dict)  # milliseconds, taken in turn
     transfer: Transfer = field(default_factory=Transfer)
+    handoffs: int = 0  # 1 if it runs on one of several streams, which on a CPU are threads
 
     @property
     def resource(self) -> Resource:
@@ -36,23 +38,31 @@ class Cost:
     def local_ms(self) -> float:
         return sum(self.local.values())
 
-    def phases(self, launch_us: float) -> list[Phase]:
-        local = [(Resource.CPU, self.launches * launch_us / 1000), *self.local.items()]
-        return [{resource: ms} for resource, ms in [*local, (Resource.NETWORK, self.transfer.ms)]]
-
 
 class Stages:
-    def __init__(self, plan: Plan, workload: Workload, dense: DenseSize) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        workload: Workload,
+        dense: DenseSize,
+        tables: Sequence[TableLoad] | None = None,
+    ) -> None:
+        """With `tables`, it prices those in place of the workload's."""
         self.plan, self.workload, self.dense = plan, workload, dense
         self._cluster = workload.cluster
-        self._tables = [load for load in workload.tables if load.bags]
+        self._tables = [load for load in tables or workload.distinct_tables if load.bags]
         self._trained = [load for load in self._tables if not load.group.frozen]
         self._cached = [load for load in self._tables if not load.group.is_resident]
         self._kernels = max(_groups(self._tables), 1)
+        self._summing = _groups(load for load in self._tables if load.sends_sums)
         self._ids = sum(load.ids for load in self._tables)
+        self._is_split = plan.micro_batches > 1
 
     def costs(self) -> dict[Operation, Cost]:
-        return {o: _COSTS[o.kind](self, o) for o in self.plan.operations}
+        costs = {o: _COSTS[o.kind](self, o) for o in self.plan.operations}
+        if len(set(self.plan.streams) - {HOST}) < 2:
+            return costs
+        return {o: replace(cost, handoffs=int(o.stream != HOST)) for o, cost in costs.items()}
 
     @property
     def batch_bytes(self) -> float:
@@ -73,9 +83,11 @@ class Stages:
         return Cost(len(rounds), dealing, sum(rounds, Transfer()))
 
     def _prefetch(self, operation: Operation) -> Cost:
-        clusters = self.plan.cluster and self.plan.micro_batches > 1
+        clusters = self.plan.cluster and self._is_split
         clustering = self._keys_on_host(self._ids) if clusters else {}
-        return Cost(2 + 21 * self._kernels, self._keys(self._ids) | clustering)
+        each = 21 + self._is_split * (8 + 2 * self.plan.micro_batches)
+        launches = 2 + each * self._kernels + (4 + 7 * self._is_split) * self._summing
+        return Cost(launches, self._keys(self._ids) | clustering)
 
     def _h2d(self, operation: Operation) -> Cost:
         return Cost(2, {Resource.BUS: moving(self.batch_bytes, self._cluster.bus_gb_s)})
@@ -88,25 +100,35 @@ class Stages:
         """Sizes, unless they went ahead; then keys; then the keys of the other copies."""
         header = self._count(operation).transfer
         transfer = (Transfer() if self.plan.of_kind(Kind.COUNT) else header) + self._all_to_all(
-            self._tables, lambda x: x.keys_asked, lambda _: REQUEST_BYTES
+            self._tables, self._requested, lambda _: KEY_BYTES
         )
         keys, rounds = sum(load.keys_asked for load in self._tables), 2
         if heard := _by_twins(self._trained, lambda x: x.copies * x.owned_for_one_copy):
             each = (all_to_all(KEY_BYTES * n, twins, self._cluster) for twins, n in heard.items())
             transfer = sum(each, transfer + header)
             keys, rounds = keys + sum(heard.values()), rounds + 2
-        return Cost(rounds + 8 * self._kernels, self._keys(keys), transfer)
+        launches = rounds + (8 + 11 * self._is_split) * self._kernels + 4 * self._summing
+        return Cost(launches, self._keys(keys), transfer)
+
+    def _requested(self, load: TableLoad) -> float:
+        """The keys; and for each vector its length if it is a sum, and its last micro-batch."""
+        return load.keys_asked + load.asked(Keys()) * (load.sends_sums + self._is_split)
 
     def _triage(self, operation: Operation) -> Cost:
         """The keys of the first and last micro-batches are looked up, and every key answered."""
         ends = len(self.plan.of_kind(Kind.EARLY, Kind.LATE)) / self.plan.micro_batches
         keys = sum(load.served(load.keys_asked) for load in self._tables) * ends
-        answers = self._all_to_all(self._tables, lambda x: x.keys_asked, lambda _: KEY_BYTES)
-        return Cost(self._kernels, self._keys(keys), answers)
+        answers = self._all_to_all(self._tables, lambda x: x.asked(Keys()), lambda _: KEY_BYTES)
+        return Cost(62 * self._kernels, self._keys(keys), answers)
 
     def _index(self, operation: Operation) -> Cost:
         keys = sum(load.served(load.keys_asked) + load.owned(Keys()) for load in self._tables)
-        return Cost(self._kernels * (11 + self.plan.micro_batches), self._keys(keys))
+        triaged = bool(self.plan.of_kind(Kind.TRIAGE))
+        if not (self._is_split or triaged):
+            return Cost(12 * self._kernels + 2 * self._summing, self._keys(keys))
+        # The keys are sorted once more, by the exchange that carries them.
+        each = 27 + 4 * self.plan.micro_batches + 12 * triaged
+        return Cost(each * self._kernels + 8 * self._summing, self._keys(keys * 3 / 2))
 
     def _move_rows(self, operation: Operation) -> Cost:
         """Between the host's tables and the device's cache, in either direction."""
@@ -114,8 +136,11 @@ class Stages:
         tables = [load for load in self._cached if is_retrieve or not load.group.frozen]
         size = _row_bytes(tables, operation)
         sharing = min(cluster.workers, cluster.workers_per_host)
+        on_disk = [load for load in tables if is_retrieve and load.group.store == "disk"]
+        read = sum(load.owned(operation.keys) * max(load.row_bytes, _PAGE) for load in on_disk)
         local = {
             Resource.HOST_MEMORY: moving(size * sharing, cluster.host_memory_gb_s),
+            Resource.DISK: moving(read * sharing, cluster.disk_gb_s),
             Resource.BUS: moving(size, cluster.bus_gb_s),
             **self._keys_on_host(sum(load.owned(operation.keys) for load in tables)),
         }
@@ -128,11 +153,11 @@ class Stages:
     def _exchange(self, operation: Operation) -> Cost:
         sends_rows = operation.kind in (Kind.EARLY, Kind.ROWS)
         tables = self._tables if sends_rows else self._trained
-        moved = {load.table.name: load.moved(operation, self.plan) for load in tables}
-        transfer = self._all_to_all(tables, lambda x: moved[x.table.name], lambda x: x.vector_bytes)
+        moved = {id(load): load.moved(operation, self.plan) for load in tables}
+        transfer = self._all_to_all(tables, lambda x: moved[id(x)], lambda x: x.vector_bytes)
         # The owner reads every row of a sum, but each gradient is only copied.
         touched = sum(
-            load.served(moved[load.table.name])
+            load.served(moved[id(load)])
             * load.vector_bytes
             * (1 + (_rows_a_vector(load) if sends_rows else 0))
             for load in tables
@@ -177,7 +202,7 @@ class Stages:
         return Cost(3 * self._kernels, self._on_device(share * self._summed_bytes + 2 * own))
 
     def _step(self, operation: Operation) -> Cost:
-        return Cost(local=self._on_device(2 * _PASSES * FLOAT * self.dense.parameters))
+        return Cost(13, self._on_device(2 * _PASSES * FLOAT * self.dense.parameters))
 
     def _read(self, operation: Operation) -> Cost:
         copying = moving(self.batch_bytes, self._cluster.host_memory_gb_s)

@@ -24,6 +24,7 @@ train {
   sparse = adagrad(lr = 0.1)
   dense  = adam(lr = 0.02)
 }
+schedule { lookahead = 1 }  # or on a CPU no command's test would run a pipeline
 """
 
 
@@ -45,6 +46,13 @@ def program(tmp_path, monkeypatch):
     path = tmp_path / "tiny.nest"
     path.write_text(PROGRAM)
     return path
+
+
+@pytest.fixture
+def unscheduled(program):
+    """Takes the `schedule` block out of tiny.nest, and gives the text that is left."""
+    program.write_text(text := PROGRAM.partition("schedule {")[0])
+    return text
 
 
 @pytest.fixture

@@ -1,12 +1,15 @@
 import json
+from dataclasses import asdict
 from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 
+from nestc.cli import study
 from nestc_dsl import load, parse
 from nestc_runtime.data import generated
+from nestc_runtime.job.findings import Probe, Timing
 from nestc_runtime.plan.timeline.chrome import read_trace
 
 PLAIN = "--set lookahead=0 --set micro_batches=1"
@@ -113,18 +116,18 @@ def test_data_with_fewer_keys_sends_less(nestc_here, slow_link):
 
 
 @pytest.mark.slow
-def test_the_tuned_block_gives_the_step_that_it_promises(nestc, slow_link, program):
+def test_the_tuned_block_gives_the_step_that_it_promises(nestc, slow_link, program, unscheduled):
     tuned = nestc(f"tune tiny.nest --cluster {slow_link} --set lookahead=2 --json").json
     assert {each["lookahead"] for each in tuned["candidates"]} == {"2"}
     assert tuned["step_ms"] <= 1.005 * min(each["step_ms"] for each in tuned["candidates"])
     assert tuned["step_ms"] <= 1.005 * tuned["step_ms_before"]
-    program.write_text(f"{program.read_text()}\n{tuned['block']}\n")
+    program.write_text(f"{unscheduled}\n{tuned['block']}\n")
     again = nestc(f"simulate tiny.nest --cluster {slow_link} --json").json
     assert again["step_ms"] == tuned["step_ms"]
 
 
-def test_tuning_keeps_the_programs_staleness(nestc, program):
-    text = program.read_text()
+def test_tuning_keeps_the_programs_staleness(nestc, program, unscheduled):
+    text = unscheduled
     program.write_text(text + "schedule { staleness = 1 }")
     printed = nestc("tune tiny.nest --workers 1 --set micro_batches=1 --set lookahead=1").out
     assert parse(text + printed).schedule.staleness == load(program).schedule.staleness == 1
@@ -141,6 +144,21 @@ def test_calibrating_predicts_for_the_ranks_that_ran(nestc_here):
     result = nestc_here("simulate tiny.nest --calibrate --json")
     assert "ms a step on 1 rank" in result.err and "generated data" in result.err
     assert result.json["workers"] == 1 and "network" not in result.json["busy_ms"]
+
+
+@pytest.mark.parametrize(("step_ms", "warns"), [(12.0, False), (9.0, False), (14, True), (7, True)])
+def test_a_calibration_that_misses_its_own_step_warns(nestc, monkeypatch, step_ms, warns):
+    """The operations take 10 ms in all, on one core."""
+    timings = [Timing(samples, step_ms, {"dense": 10}, other_ms=0) for samples in (64, 16)]
+    report = {
+        "device": "cpu",
+        "survey": {"samples": 64, "lengths": {}, "tables": {}},
+        "probe": asdict(Probe(1, True, None, None, timings)),
+    }
+    monkeypatch.setattr(study, "run_job", lambda *_: report)
+    warnings = nestc("tune tiny.nest --calibrate --json").json["warnings"]
+    assert len(warnings) == warns
+    assert all(f"10.0 ms for the step that it measured at {step_ms:.1f} ms" in x for x in warnings)
 
 
 def test_train_writes_its_trace_and_summary(nestc_here, monkeypatch):

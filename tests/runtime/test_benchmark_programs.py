@@ -11,8 +11,9 @@ import torch
 from torch.nn import functional
 
 from benchmarks import workloads
+from nestc.cluster import read_cluster
 from nestc.compiler import plan_for
-from nestc.scheduler import settings_for
+from nestc.search import settings_for
 from nestc_dsl import parse
 from nestc_runtime.plan import format_plan
 from tests.support.ranks import build, on_ranks
@@ -59,8 +60,9 @@ def folded(column):
 @pytest.mark.parametrize("name", ["sequence", "onehot", "multihot"])
 def test_a_workload_equals_plain_pytorch(name, tmp_path):
     text = (PROGRAMS / f"{name}.nest").read_text()
-    (way,) = {choice.way for choice in settings_for(parse(text)).sharding.values()}
-    (tmp_path / "own.plan").write_text(format_plan(plan_for(parse(text))))
+    cluster = read_cluster(PROGRAMS.parent / "clusters" / "1gbit.toml")
+    (way,) = {choice.way for choice in settings_for(parse(text), cluster).sharding.values()}
+    (tmp_path / "own.plan").write_text(format_plan(plan_for(parse(text), cluster)))
     small = re.sub(r"rows = [\d_]+", f"rows = {ROWS}, init = normal(std = 0.2)", text)
     package = build(small, tmp_path / "own.plan", sparse=f"sgd(lr = {LR})", **way._asdict())
     shares = [

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from nestc.cluster import Cluster
-from nestc.scheduler import settings_for
 from nestc.scheduler.sharding import Way
+from nestc.search import settings_for
 from nestc_dsl import parse
 
 UNPOOLED = "sum(relu({}))"
@@ -70,6 +70,16 @@ def test_the_room_that_a_table_needs_is_that_of_its_stored_rows():
     assert not fits_whole(", dtype = bf16, optimizer = adagrad(lr = 1)")
 
 
-def test_micro_batches_grow_with_the_traffic_up_to_a_limit():
-    counts = [settings(10**9, length=n, use=UNPOOLED).micro_batches for n in (1, 50, 150, 1000)]
-    assert counts == [1, 2, 3, 4]
+def test_tables_that_differ_each_get_their_own_way():
+    text = """pipeline mixed
+    input long : ids(max = 500)
+    input many{1..40} : ids(max = 30)
+    input label : float
+    table pooled (rows = 1_000_000_000, dim = 64)
+    table small (rows = 2_000, dim = 256)
+    graph { logit = linear(concat(sum(pooled[long]), sum(small[many{1..40}])), 1) }
+    loss bce(logit, label)
+    train { batch = 8192 }"""
+    sharding = settings_for(parse(text), Cluster(inter_host_gb_s=0.1)).sharding
+    assert sharding["pooled"].way == Way("rows", "sums")
+    assert sharding["small"].way.send == "rows"

@@ -5,8 +5,9 @@ import functools
 import pytest
 
 from nestc.simulator.costs import work_from
+from nestc.simulator.estimate import predict
 from nestc.simulator.events import Resource
-from nestc.simulator.prediction import Simulator, predict
+from nestc.simulator.prediction import Simulator
 from nestc_dsl import load
 from nestc_runtime.errors import PlanError
 from nestc_runtime.plan import Kind, parse_plan

@@ -1,6 +1,8 @@
+from dataclasses import replace
+
 import pytest
 
-from nestc.cluster import Cluster, read_cluster
+from nestc.cluster import CPU_CLUSTER, Cluster, read_cluster
 from nestc.figures import FiguresError
 
 
@@ -12,6 +14,12 @@ def test_a_file_changes_only_the_keys_that_it_states(tmp_path, encoding):
     assert isinstance(read_cluster(path).workers, int)
 
 
+def test_the_device_decides_the_other_defaults(tmp_path):
+    path = tmp_path / "cluster.toml"
+    path.write_text('launch_us = 7\ndevice = "cpu"')
+    assert read_cluster(path) == replace(CPU_CLUSTER, launch_us=7)
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -19,6 +27,8 @@ def test_a_file_changes_only_the_keys_that_it_states(tmp_path, encoding):
         ("[network]\nlatency_us = 2", "unknown key `network`"),
         ("workers = 2.5", "`workers` must be a whole number from 1 to 1,000,000, not 2.5"),
         ("workers = true", "`workers` must be a whole number"),
+        ('device = "cuda"', '`device` must be "accelerator" or "cpu", not "cuda"'),
+        ("device = [1]", "`device` must be"),
         ("bus_gb_s = 0", "`bus_gb_s` must be a number from"),
         ("bus_gb_s = nan", "`bus_gb_s` must be a number from"),
         ("workers = inf", "`workers` must be a whole number"),

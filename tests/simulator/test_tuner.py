@@ -3,9 +3,10 @@ from itertools import product
 
 import pytest
 
-from nestc import compiler, tuner
-from nestc.cluster import Cluster
+from nestc import tuner
+from nestc.cluster import CPU_CLUSTER, Cluster
 from nestc.prover import Refuted
+from nestc.search import descent, space
 from nestc.simulator.prediction import Simulator
 from nestc_dsl import parse
 
@@ -51,7 +52,7 @@ def test_groups_are_chosen_when_they_share_most_of_their_rows(rows, is_grouped):
 
 
 def test_the_programs_own_settings_stand_when_none_searched_is_better(monkeypatch):
-    monkeypatch.setattr(tuner, "MICRO_BATCHES", (1,))
+    monkeypatch.setattr(space, "MICRO_BATCHES", (1,))
     tuning = tuned(TWO_HOSTS, BY_ROWS, TEXT + "schedule { micro_batches = 5 \n cluster = keys }")
     assert (tuning.settings["micro_batches"], tuning.settings["cluster"]) == ("5", "keys")
 
@@ -59,12 +60,12 @@ def test_the_programs_own_settings_stand_when_none_searched_is_better(monkeypatc
 @pytest.mark.slow
 def test_every_candidate_is_proved(monkeypatch):
     """The scheduler goes wrong only for one that would not have been chosen."""
-    schedule = compiler.schedule
+    plan_of = descent.plan_of
 
-    def careless(graph, settings):
-        plan = schedule(graph, settings)
-        return replace(plan, waits=plan.waits[1:]) if settings.lookahead == 3 else plan
+    def careless(settings):
+        plan = plan_of(settings)
+        return replace(plan, slots={}) if settings.lookahead else plan
 
-    monkeypatch.setattr(compiler, "schedule", careless)
+    monkeypatch.setattr(descent, "plan_of", careless)
     with pytest.raises(Refuted):
-        tuned(TWO_HOSTS, {"micro_batches": "1"})
+        tuned(replace(CPU_CLUSTER, workers=1), {"micro_batches": "1"})

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from nestc.drawing.subjects import NOMINAL_COSTS, from_trace, of_plan
 from nestc.simulator.costs import work_from
-from nestc.simulator.prediction import predict
+from nestc.simulator.estimate import predict
 from nestc_runtime.plan import Kind, read_plan
 from nestc_runtime.plan.timeline.model import Timeline
 

@@ -10,13 +10,14 @@ import sys
 import threading
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
 import nestc
-from nestc.cluster import DEFAULT_CLUSTER
+from nestc.importing import _checked
 from nestc_runtime.devices import VirtualDevice
 
 TIMEOUT = timedelta(seconds=60)
@@ -42,9 +43,15 @@ if sys.version_info < (3, 11, 8):
     ast.parse = _one_thread_at_a_time(ast.parse)
 
 
-def build(text, plan=None, machines=DEFAULT_CLUSTER, **settings):
-    """The generated package of a program, imported under a name of its own."""
-    return nestc.compile(source=text, overrides=settings, plan=plan, cluster=machines)
+def build(text, plan=None, machines=None, **settings):
+    """The generated package of a program, imported under a name of its own.
+
+    Unless told of machines, it is pipelined even where the compiler would find that not worth it.
+    """
+    program = _checked(None, text, settings)
+    if machines is None and program.schedule.lookahead is None:
+        program = replace(program, schedule=replace(program.schedule, lookahead=1))
+    return nestc.compile(program, plan=plan, cluster=machines)
 
 
 def hostile(seed=0):

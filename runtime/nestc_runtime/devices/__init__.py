@@ -10,13 +10,28 @@ from nestc_runtime.devices.vendors import VENDORS
 from nestc_runtime.devices.virtual import VirtualDevice
 from nestc_runtime.errors import DeviceError
 
-__all__ = ["Accelerator", "CpuDevice", "Device", "Event", "Stream", "VirtualDevice", "open_device"]
+__all__ = [
+    "Accelerator",
+    "CpuDevice",
+    "Device",
+    "Event",
+    "Stream",
+    "VirtualDevice",
+    "device_name",
+    "open_device",
+]
+
+
+def device_name(name: str) -> str:
+    """What `auto` stands for on this machine. Any other name stays."""
+    if name != "auto":
+        return name
+    return next((vendor.type for vendor in VENDORS.values() if vendor.present), "cpu")
 
 
 def open_device(name: str, seed: int) -> Device:
     """Only `auto` chooses. A device that is named and absent is an error."""
-    if name == "auto":
-        name = next((vendor.type for vendor in VENDORS.values() if vendor.present), "cpu")
+    name = device_name(name)
     if name == "cpu":
         return CpuDevice()
     if name == "virtual":

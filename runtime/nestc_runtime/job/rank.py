@@ -18,6 +18,7 @@ from nestc_runtime.data.reader import FileData
 from nestc_runtime.data.shared_reader import SharedFileData
 from nestc_runtime.data.shares import Share
 from nestc_runtime.dense.module_options import with_module_groups
+from nestc_runtime.devices import device_name
 from nestc_runtime.devices.cpu import CpuDevice
 from nestc_runtime.distributed.agreement import run_on_rank0
 from nestc_runtime.distributed.network import Network
@@ -34,7 +35,9 @@ class Rank:
         self.leads = network.rank == 0
         self.console = Console(stderr=True, quiet=not self.leads)
         self._job = job
-        self._package = import_package(Path(job.package))
+        self.device = device_name(job.device)
+        planned = job.cpu_package if self.device == "cpu" else None
+        self._package = import_package(Path(planned or job.package))
         self.trainer_class: type[Trainer] = self._package.Trainer
         self.spec: Spec = importlib.import_module(".spec", self._package.__name__).SPEC
         if self.spec.module_group > 1:

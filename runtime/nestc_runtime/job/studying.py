@@ -28,7 +28,8 @@ def study(rank: Rank, task: Study) -> Report:
         )
         return data.batches()
 
-    report = {"survey": asdict(survey(spec, batches(task.samples, own=0, ranks=1)))}
+    found = survey(spec, batches(task.samples, own=0, ranks=1))
+    report = {"survey": asdict(found), "device": rank.device}
     if task.calibrates:
         with rank.trainer(seed=0) as trainer:
             report["probe"] = asdict(probe(trainer, batches, task.samples))

@@ -93,6 +93,7 @@ class Job:
     device: str = "auto"
     local_ranks: int = 1  # more than one if the command starts them all, and no torchrun does
     timeout: float | None = None  # seconds; else NESTC_TIMEOUT's
+    cpu_package: str | None = None  # one planned for CPUs, which ranks on a CPU take instead
 
     def to_json(self) -> str:
         return json.dumps(asdict(self) | {"kind": type(self.task).__name__})

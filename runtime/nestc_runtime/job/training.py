@@ -45,7 +45,7 @@ def train(rank: Rank, task: Training) -> Report:
         with trainer.trace(task.trace) if task.trace else nullcontext() as trace:
             loop.train(course)
             report["seconds"] = time.monotonic() - started
-        report = loop.finish() | report | {"ranks": rank.network.size}
+        report = loop.finish() | report | {"ranks": rank.network.size, "device": rank.device}
     report |= {"given_up": rank.spec.given_up} if rank.spec.given_up else {}
     return report | ({"trace": trace.summary.to_json()} if trace else {})
 

@@ -9,7 +9,7 @@ from numba.core.dispatcher import Dispatcher
 
 from benchmarks.host_cost.rank import CLUSTER, ROOT
 from nestc.compiler import compile_program
-from nestc.scheduler.settings import settings_for
+from nestc.search import settings_for
 from nestc.simulator.stages import Stages
 from nestc.workload import Workload, dense_size
 from nestc_codegen.lower import lower
