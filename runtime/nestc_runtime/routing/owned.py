@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 from torch import Tensor
 
 from nestc_runtime.core.arrays import starts_of
-from nestc_runtime.core.indexing.backend import Distinct, IndexBackend
+from nestc_runtime.core.indexing.backend import Distinct, IndexBackend, index_kernel
 from nestc_runtime.core.jagged import Jagged
 from nestc_runtime.plan import Keys
 from nestc_runtime.routing.layouts import Layout, Placed
@@ -139,11 +139,17 @@ def _owned_group(
         order, starts = backend.counting_sort(asked.places, len(rows.keys))
     else:
         order, starts = rows.occurrences()
-    if asked.starts is not None:
-        order = backend.segment_ids(asked.starts, len(order)).index_select(0, order)
-    return OwnedGroup(
-        rows, places, sends, Jagged(inbox.offsets.index_select(0, order), starts), merged
-    )
+    if asked.starts is None:
+        offsets = inbox.offsets.index_select(0, order)
+    else:
+        sums, offsets = backend.segment_ids(asked.starts, len(order)), backend.empty(len(order))
+        backend.run(_offsets_of_sums, len(order), order, sums, inbox.offsets, offsets)
+    return OwnedGroup(rows, places, sends, Jagged(offsets, starts), merged)
+
+
+@index_kernel
+def _offsets_of_sums(i: Tensor, rows: Tensor, sums: Tensor, offsets: Tensor, found: Tensor) -> None:
+    found[i] = offsets[sums[rows[i]]]
 
 
 def _sends(

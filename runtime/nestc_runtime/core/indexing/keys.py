@@ -11,7 +11,7 @@ from nestc_runtime.core.indexing.backend import ABSENT
 from nestc_runtime.core.indexing.loops import compiled
 from nestc_runtime.core.jit import host_kernel
 from nestc_runtime.core.simd import count_bits, prefetch
-from nestc_runtime.core.threads import in_parallel
+from nestc_runtime.core.threads import in_parallel, parallel_for
 
 _mix = compiled(mix, is_kernel=False)
 Cells = NDArray[np.int32] | Ints
@@ -157,11 +157,17 @@ def counting_sort(labels: Ints, count: int) -> tuple[Ints, Ints]:
     return order, starts[: count + 1]
 
 
-@host_kernel
 def segment_ids(starts: Ints, total: int) -> Ints:
     """As `IndexBackend.segment_ids`."""
-    ids = np.full(total, len(starts) - 1, np.int64)
-    for segment in range(len(starts) - 1):
-        for place in range(starts[segment], min(starts[segment + 1], total)):
-            ids[np.uint64(place)] = segment
+    ids = np.empty(total, np.int64)
+    parallel_for(_fill_segments, 2 * total // len(starts) + 1, len(starts), starts, ids)
     return ids
+
+
+@host_kernel(allocates=False)
+def _fill_segments(first: int, stop: int, starts: Ints, ids: Ints) -> None:
+    """The first segment reaches back to the first element, and one more has all past the last."""
+    for segment in range(first, stop):
+        end = min(starts[segment + 1], len(ids)) if segment + 1 < len(starts) else len(ids)
+        for place in range(starts[segment] if segment else 0, end):
+            ids[np.uint64(place)] = segment
