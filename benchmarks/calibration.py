@@ -21,7 +21,7 @@ from statistics import median
 import torch
 
 from benchmarks import shaped, workloads
-from nestc.cluster import Cluster
+from nestc.cluster import read_cluster
 from nestc.compiler import compile_program
 from nestc.simulator.prediction import Simulator
 from nestc.tuner import tune
@@ -42,7 +42,7 @@ SCHEDULES = [
 ]
 ROUNDS = 5  # over all the schedules, so that a slow minute slows no one of them alone
 PREDICTION_BOUND, CHOICE_BOUND = 0.20, 0.10
-CLUSTER = Cluster(workers=2, workers_per_host=1)
+CLUSTER = read_cluster(Path(__file__).parent / "clusters" / "1gbit.toml")
 
 Choice = Mapping[str, str]
 

@@ -48,9 +48,9 @@ PLAIN = {"early_rows": "false"}
 UNPIPELINED, CHOSEN = "unpipelined", "the compiler's choice"
 VARIANTS = {
     UNPIPELINED: Variant(PLAIN | {"lookahead": 0, "micro_batches": 1}),
-    "DBP alone": Variant(PLAIN | {"micro_batches": 1}),
-    "FWP alone": Variant(PLAIN | {"lookahead": 0}),
-    "DBP and FWP": Variant(PLAIN),
+    "DBP alone": Variant(PLAIN | {"lookahead": 1, "micro_batches": 1}),
+    "FWP alone": Variant(PLAIN | {"lookahead": 0, "micro_batches": 3}),
+    "DBP and FWP": Variant(PLAIN | {"lookahead": 1, "micro_batches": 3}),
     CHOSEN: Variant({}),
     "that, with 1 micro-batch": Variant({"micro_batches": 1}),
     "that, with 8 micro-batches": Variant({"micro_batches": 8}),

@@ -33,7 +33,7 @@ graph {
 loss bce(logit, click)
 
 train { batch = 16, sparse = rowwise_adagrad(lr = 0.1, eps = 0.01), dense = sgd(lr = 0.1) }
-schedule { micro_batches = 2 }
+schedule { lookahead = 1, micro_batches = 2 }
 """
 
 
