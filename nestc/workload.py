@@ -1,5 +1,6 @@
 """What one step asks of the tables and the dense model."""
 
+import math
 from collections import defaultdict
 from dataclasses import astuple, dataclass, replace
 from functools import cached_property
@@ -16,6 +17,7 @@ from nestc_runtime.spec import Group, Ids, Input, Lookup, Spec, Table, copies_on
 
 FLOAT, KEY_BYTES = 4, 4  # bytes
 DYNAMIC_ROWS = 10**8  # how many ids a dynamic table is taken to draw from
+_MANY_TABLES, _SIMILAR_SIZE = 100, 1.5
 
 
 @dataclass(frozen=True)
@@ -166,12 +168,17 @@ class Workload:
 
     @cached_property
     def distinct_tables(self) -> list[TableLoad]:
-        """One load for all the tables that cost the same, since a model may have a thousand."""
-        alike = defaultdict(list)
-        for x in self.tables:
-            ids = x.table.rows, x.popularity, x.bags, x.draws, x.negatives, id(x.surveyed)
+        """One load for all the tables that cost the same, since a model may have a thousand.
+
+        Among very many, those of nearly one size count as the middle one of them.
+        """
+        alike, roughly = defaultdict(list), len(self.tables) > _MANY_TABLES
+        for x in sorted(self.tables, key=lambda load: load.table.rows or 0):
+            rows = x.table.rows
+            size = round(math.log(rows, _SIMILAR_SIZE)) if rows and roughly else rows
+            ids = size, x.bags, x.draws, x.negatives, id(x.surveyed)
             alike[id(x.group), x.is_elsewhere, ids].append(x)
-        return [replace(loads[0], count=len(loads)) for loads in alike.values()]
+        return [replace(loads[len(loads) // 2], count=len(loads)) for loads in alike.values()]
 
     def by_owner(self, loads: list[TableLoad]) -> list[list[TableLoad]]:
         """The whole tables among these, in one list for each worker that has any."""

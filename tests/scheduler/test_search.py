@@ -12,8 +12,9 @@ from nestc.search import settings_for
 from nestc.simulator.events import Resource
 from nestc.simulator.prediction import Simulator
 from nestc.simulator.stages import Stages
+from nestc_codegen.lower import lower
 from nestc_dsl import load, parse
-from nestc_runtime.plan import Kind, format_plan
+from nestc_runtime.plan import Keys, Kind, format_plan
 
 ROOT = Path(__file__).parents[2]
 TEXT = """
@@ -105,6 +106,23 @@ def test_a_hand_written_plan_with_no_merge_gets_no_replicated_table(tmp_path):
     assert compile_program(program(text, batch=8192), path, many).sharding["items"].way.shard != (
         "replicated"
     )
+
+
+def test_very_many_tables_are_priced_by_size_at_nearly_their_own_cost():
+    tables = "\n".join(f"table t{n} (rows = {int(10 * 1.07**n)}, dim = 8)" for n in range(1, 121))
+    text = f"""pipeline wide
+    input c{{1..120}} : id
+    input label : float
+    {tables}
+    graph {{ logit = linear(concat(t{{1..120}}[c{{1..120}}]), 1) }}
+    loss bce(logit, label)"""
+    workload = Simulator().workload(lower(program(text)))
+    assert len(workload.distinct_tables) < 25
+    together, apart = (
+        sum(load.owned(Keys()) for load in loads)
+        for loads in (workload.distinct_tables, workload.tables)
+    )
+    assert together == pytest.approx(apart, rel=0.02)
 
 
 @pytest.mark.parametrize("shard", ["rows", "table", "replicated"])
