@@ -37,12 +37,21 @@ class Link(NamedTuple):
 
 
 class Fusion:
-    """Its backward pass may be run once, and adds weights' gradients straight to `totals`."""
+    """Its backward pass may be run once, and adds weights' gradients straight to `totals`.
 
-    def __init__(self, backend: Backend, lookups: Lookups, totals: Mapping[Tensor, Tensor]) -> None:
+    It calls `when_added` with a weight of a chain as soon as that weight's total is complete.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        lookups: Lookups,
+        totals: Mapping[Tensor, Tensor],
+        when_added: Callable[[Tensor], None] | None = None,
+    ) -> None:
         self.lookups = lookups
         self._backend = backend
-        self._totals = totals
+        self._totals, self._when_added = totals, when_added
         self.products = torch.float32  # the type of matrix products
 
     def chain(
@@ -99,8 +108,9 @@ class Fusion:
                 total = (
                     torch.zeros_like(layer.weight) if link.shared else self._totals[layer.weight]
                 )
+                biased, when_added = link.kernel is None, None if link.shared else self._when_added
                 yield Product(
-                    layer, total, link.kernel is None, passes_back or place > 0, self.products
+                    layer, total, biased, passes_back or place > 0, self.products, when_added
                 )
             if link.kernel is None:
                 continue

@@ -1,6 +1,6 @@
 """The two kinds of step in a chain. Each works on one tile at a time, forwards and backwards."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol, cast
 
 import torch
@@ -41,13 +41,19 @@ class Product:
     """Adds its weight's gradient straight to `total`, which then stands for that gradient."""
 
     def __init__(
-        self, layer: nn.Linear, total: Tensor, biased: bool, passes_back: bool, dtype: torch.dtype
+        self,
+        layer: nn.Linear,
+        total: Tensor,
+        biased: bool,
+        passes_back: bool,
+        dtype: torch.dtype,
+        when_added: Callable[[Tensor], None] | None,
     ) -> None:
         self.dtype, self.zeros = dtype, 0
         self.inputs = [layer.weight, layer.bias] if biased else [layer.weight]
         self._weight = layer.weight.detach().to(dtype)
         self._bias = layer.bias.detach().to(dtype) if biased else None
-        self._total = total
+        self._total, self._when_added = total, when_added
         self._passes_back = passes_back
         self._factors: list[Tensor] = []  # each tile's `x`, in the product's type
         self._bias_gradient: Tensor | None = None
@@ -66,6 +72,8 @@ class Product:
             self._bias_gradient = share if so_far is None else so_far.add_(share)
         gradient = gradient.to(self.dtype)
         add_weight_gradient(self._total, self._factors.pop(), gradient)
+        if self._when_added and not self._factors:
+            self._when_added(self.inputs[0])
         return product(gradient, self._transposed) if self._passes_back else x
 
     def gradients(self) -> Sequence[Tensor | None]:

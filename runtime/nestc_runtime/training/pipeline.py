@@ -17,6 +17,7 @@ from nestc_runtime.training.engine.executor import Executor
 from nestc_runtime.training.feed import Feed, Feeds
 from nestc_runtime.training.overflow import Limits, safe_dense_gradient, safe_row_gradient
 from nestc_runtime.training.stages import STAGES
+from nestc_runtime.training.stages.buckets import Buckets
 from nestc_runtime.training.stages.cache import Resident
 from nestc_runtime.training.stages.faults import FailedStep
 from nestc_runtime.training.stages.values import Culprits, Setup, Task, Totals
@@ -188,6 +189,9 @@ class Pipeline:
         buffers = self._spare_buffers if self._paused else self._buffers
         package, location = model.package, model.device.location
         attention = package.training_attention(location) if training else package.attention
+        buckets = Buckets()
+        if training and package.fused and model.device.shares_host_memory:
+            buckets = Buckets.of(model.dense, package.plan, model.network.size)
         setup = Setup(
             model.spec,
             package.plan,
@@ -205,6 +209,7 @@ class Pipeline:
             admissions=model.shard.admissions,
             rehearsal=rehearsal,
             picks=package.picks,
+            buckets=buckets,
         )
         resident = {group: model.shard.rows[group] for group in setup.resident}
         lasting = {
@@ -232,7 +237,9 @@ class Pipeline:
         # The user's optimizer waits for each verdict, and the loop's body may look at it.
         own_step = Kind.STEP if training and model.dense.has_own_optimizer else None
         only_launches = setup.only_launches and not own_step
-        executor = Executor(package.plan, model.device, perform, alone, only_launches, own_step)
+        executor = Executor(
+            package.plan, model.device, perform, alone, only_launches, own_step, buckets.progress
+        )
         self._run = _Run(executor, executor.run(), feed, training)
         return self._run
 

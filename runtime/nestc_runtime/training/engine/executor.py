@@ -11,6 +11,7 @@ from typing import Generic, NamedTuple, TypeVar
 from nestc_runtime.devices import Device, Event, Stream
 from nestc_runtime.errors import PlanError
 from nestc_runtime.plan import HOST, Buffer, Kind, Operation, Plan, Wait, accesses, format_wait
+from nestc_runtime.training.engine.progress import Progress
 
 Result = TypeVar("Result")
 
@@ -57,13 +58,16 @@ class Executor(Generic[Result]):
         alone: bool = False,
         only_launches: bool = False,
         before_yield: Kind | None = None,
+        progress: Progress | None = None,
     ) -> None:
         """A rank that is `alone` has no collectives to keep in order with the user's.
 
         `only_launches` says that no operation works on the host or waits for the device.
         Operations of the kind `before_yield` that have been issued are finished at each yield.
+        `progress` loosens one of the plan's waits.
         """
         self._plan, self._device, self._perform = plan, device, perform
+        self._progress = progress
         open_stream = device.launching_stream if only_launches else device.stream
         self._streams = {name: open_stream(name) for name in plan.streams if name != HOST}
         self._collective_streams = [] if alone else self._streams_using(Buffer.NETWORK)
@@ -72,8 +76,13 @@ class Executor(Generic[Result]):
         awaited: dict[Operation, _Events] = {x.target: deque(maxlen=reach) for x in plan.waits}
         finished = plan.of_kind(before_yield) if before_yield else ()
         self._finished = [awaited.setdefault(x, deque(maxlen=1)) for x in finished]
+        loosened = progress.wait if progress else None
         self._lines = [
-            _Line(x, [(wait, awaited[wait.target]) for wait in plan.waits_of(x)], awaited.get(x))
+            _Line(
+                x,
+                [(w, awaited[w.target]) for w in plan.waits_of(x) if w != loosened],
+                awaited.get(x),
+            )
             for x in plan.operations
         ]
         self._first_iteration = -max(operation.lead for operation in plan.operations)
@@ -134,7 +143,10 @@ class Executor(Generic[Result]):
         else:
             for event in events:
                 stream.wait(event)
-            stream.run(job)
+            for work in (
+                self._progress.around(operation, job.batch, job) if self._progress else [job]
+            ):
+                stream.run(work)
         if line.events is not None:
             line.events.append((iteration, stream.record() if stream else None))
 

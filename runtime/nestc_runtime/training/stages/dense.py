@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from contextlib import nullcontext
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -159,7 +160,8 @@ def _losses(
     if (fused := task.setup.fused) is None:
         return weights.losses(_micro_batch(task, part, lookups.everything(), weights, own))
     backend = fused.backend.for_memory_of(own.sums.vector)
-    fusion = Fusion(backend, lookups, weights.totals_in(own.sums))
+    when_added = partial(task.setup.buckets.announce, task.operation)
+    fusion = Fusion(backend, lookups, weights.totals_in(own.sums), when_added)
     return fused.losses(weights.graph, _micro_batch(task, part, (), weights, own), fusion)
 
 

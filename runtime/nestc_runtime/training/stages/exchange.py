@@ -86,12 +86,15 @@ def merge(
 def allreduce(
     task: Task, partials: Lease[Partials], totals: Lease[Totals], network: Network
 ) -> None:
-    """Add up the dense gradients and the loss, and reach the verdict on the step."""
+    """Add up the dense gradients and the loss, and reach the verdict on the step.
+
+    It may begin during the last dense pass, so it reads `partials` only through its buckets first.
+    """
     setup, own = task.setup, partials.get()
 
     def summed(vector: Tensor) -> Totals:
-        sums = setup.sums_shape.view(vector.copy_(own.sums.vector))
-        network.all_reduce(vector)
+        setup.buckets.all_reduce(own.sums.vector, vector, task.batch, network)
+        sums = setup.sums_shape.view(vector)
         failed = _exceeds(sums, setup.limits.tensor)
         scale, norm = _clip(sums, setup.spec.clip_norm)
         told = own.sums.loss, sums.checked, sums.used, sums.named_losses, norm

@@ -24,6 +24,7 @@ from nestc_runtime.tables.kernels import GroupKernels, Rows
 from nestc_runtime.tables.placement import Placement
 from nestc_runtime.training.learning_rate import lr_factor
 from nestc_runtime.training.overflow import Limits
+from nestc_runtime.training.stages.buckets import Buckets
 
 Stage = TypeVar("Stage", bound=Callable[..., "Totals | None"])
 STAGES: dict[Kind, Callable[..., "Totals | None"]] = {}
@@ -67,6 +68,7 @@ class Setup:
     admissions: Mapping[int, Admission] = field(default_factory=dict)  # by group
     rehearsal: Culprits | None = None  # if given, updates are only tried, and noted here
     picks: KernelsByWidth = field(default_factory=dict)
+    buckets: Buckets = field(default_factory=Buckets)
 
     @property
     def training(self) -> bool:
