@@ -58,7 +58,7 @@ def _checked(
 ) -> Program:
     if (program is None) == (source is None):
         raise TypeError("nestc.compile takes either a program's path or its text as `source=`")
-    texts = {key: _as_written(value) for key, value in overrides.items()}
+    texts = {key: as_written(value) for key, value in overrides.items()}
     if isinstance(program, Program):
         if texts:
             raise TypeError("a `Program` is final: give the overrides to `nestc.load` or `parse`")
@@ -70,10 +70,10 @@ def _checked(
     return load(Path(program).expanduser(), texts)
 
 
-def _as_written(value: object) -> str:
+def as_written(value: object) -> str:
     """A Python value in the language's spelling. A string is taken to be in it already."""
     if isinstance(value, list | tuple):
-        return f"[{', '.join(map(_as_written, value))}]"
+        return f"[{', '.join(map(as_written, value))}]"
     return str(value).lower() if isinstance(value, bool) or value is None else str(value)
 
 

@@ -270,6 +270,8 @@ def dense_size(program: Program, workload: Workload) -> DenseSize:
         for node in computed
         if isinstance(node.type, Vector) and node.op != "input"
     ]
+    inside = program.module_size  # each weight is taken to be used once for a sample
+    sizes.append(DenseSize(inside.parameters, 0, inside.parameters, inside.layers))
     return DenseSize(*map(sum, zip(*map(astuple, sizes), strict=True)))
 
 

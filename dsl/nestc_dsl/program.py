@@ -201,6 +201,14 @@ class Schedule:
 
 
 @dataclass(frozen=True)
+class ModuleSize:
+    """What lies inside a program's modules, which the compiler cannot see for itself."""
+
+    parameters: int = 0
+    layers: int = 0
+
+
+@dataclass(frozen=True)
 class Program:
     name: str
     inputs: tuple[Input, ...]
@@ -214,6 +222,7 @@ class Program:
     schedule: Schedule
     span: Span = field(repr=False)  # of the pipeline's name
     overrides: Mapping[str, str] = field(default_factory=dict, compare=False)  # from `--set`
+    module_size: ModuleSize = field(default_factory=ModuleSize, compare=False)
 
     @property
     def sample_group(self) -> int:

@@ -2,11 +2,13 @@
 
 import copy
 import json
+from dataclasses import replace
 
 import pytest
 import torch
 from torch import nn
 
+from nestc.cluster import CPU_CLUSTER
 from tests.support import torchrec_models as models
 from tests.support.ranks import hostile
 from tests.support.torchrec_models import (
@@ -14,6 +16,7 @@ from tests.support.torchrec_models import (
     assert_same_weights,
     plain_loop,
     samples_of,
+    torchrec,
     trainer_of,
     with_trainers,
 )
@@ -84,6 +87,34 @@ def test_wide_layers_equal_a_plain_loop():
     with trainer_of(model, settings={"micro_batches": 1}) as trainer:
         list(trainer.train(batches))
         assert_same_weights(trainer.state_dict(), plain_loop(model, batches)[0])
+
+
+def test_the_plan_is_fitted_to_the_first_batch():
+    """Sums are the guess, but these lists have one id each, and few distinct ones."""
+    tables = [torchrec.EmbeddingBagConfig(100_000, 64, name) for name in "abcd"]
+    model = models.DLRMTrain(models.DLRM(torchrec.EmbeddingBagCollection(tables), 3, [64], [8, 1]))
+    samples = [
+        {name: [n * step % 7] for name in "abcd"} | {"dense": [n % 3, 1.0, 0], "label": n % 2}
+        for step in range(1, 5)
+        for n in range(512)
+    ]
+
+    def batch(first, size):
+        own = samples[first : first + size]
+        dense, labels = (torch.tensor([x[key] for x in own]) for key in ("dense", "label"))
+        return models.Batch(dense, models.jagged(own, list("abcd")), labels)
+
+    def train(trainer):
+        plans, sends = [trainer.plan], [trainer.spec.groups[0].send]
+        list(trainer.train(batch(at + 256 * trainer.rank, 256) for at in range(0, 2048, 512)))
+        return {*plans, trainer.plan}, [*sends, trainer.spec.groups[0].send], trainer.state_dict()
+
+    cluster = replace(CPU_CLUSTER, workers=2, workers_per_host=1, inter_host_gb_s=0.01)
+    plans, sends, weights = with_trainers(model, 2, train, cluster=cluster)[0]
+    assert (len(plans), sends) == (2, ["sums", "rows"])
+    assert_same_weights(
+        weights, plain_loop(model, [batch(at, 512) for at in range(0, 2048, 512)])[0]
+    )
 
 
 def test_a_loader_may_refill_one_batch():

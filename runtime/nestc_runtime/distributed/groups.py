@@ -48,6 +48,14 @@ def new_group(device: Device | None, timeout: timedelta) -> dist.ProcessGroup | 
     return group
 
 
+def job_size() -> int:
+    """How many ranks `new_group` will find."""
+    adopt_srun_variables()
+    if dist.is_initialized():
+        return dist.get_world_size()
+    return max(int(os.environ.get("WORLD_SIZE", "1")), 1)
+
+
 def new_subgroup(parts: Sequence[range], backend: str, timeout: timedelta) -> dist.ProcessGroup:
     """Divides all the ranks into these parts, and gives the group of this rank's."""
     with _joining(backend):

@@ -1,10 +1,10 @@
 """The model as one rank holds it: its shard of the tables, and a replica of the dense part."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -126,6 +126,12 @@ class ShardedModel:
         own = self.shard.weights_of(group, network.exchanged(rows[order].numpy(), asking, asked))
         arrived = torch.from_numpy(network.exchanged(own.float().numpy(), asked, asking))
         return arrived[order.argsort()]
+
+    def change_sends(self, sends: Sequence[Literal["rows", "sums"]]) -> None:
+        """Sets what each group's owners send, while no step is in flight. No row moves."""
+        pairs = zip(self.spec.groups, sends, strict=True)
+        self.spec = replace(self.spec, groups=tuple(replace(x, send=send) for x, send in pairs))
+        self.shard.placement.groups = self.spec.groups
 
     def resume(self, steps: int, seed: int) -> None:
         """Continues as the run with that seed would after that many steps, given its weights."""

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from nestc_runtime.batches.snapshots import Snapshot, snapshot
@@ -11,7 +11,7 @@ from nestc_runtime.distributed.groups import is_unwinding
 from nestc_runtime.errors import NestWarning, StepError
 from nestc_runtime.model.dense import SumsShape
 from nestc_runtime.model.sharded import ShardedModel
-from nestc_runtime.plan import Buffer, Kind, Operation
+from nestc_runtime.plan import Buffer, Kind, Operation, Plan
 from nestc_runtime.training.engine.buffers import Buffers
 from nestc_runtime.training.engine.executor import Executor
 from nestc_runtime.training.feed import Feed, Feeds
@@ -95,6 +95,12 @@ class Pipeline:
             with self._breaking():
                 paused.results.close()
         return self.model
+
+    def follow(self, plan: Plan) -> None:
+        """Runs later steps by another proved plan, for the same tables and with no staleness."""
+        model = self.drain()
+        model.package = replace(model.package, plan=plan)
+        self._buffers, self._spare_buffers = (Buffers(plan, model.device) for _ in range(2))
 
     def close(self) -> None:
         """After an exception nothing is finished, since the other ranks may know nothing of it."""

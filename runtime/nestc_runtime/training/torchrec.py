@@ -3,14 +3,17 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 
 from nestc_runtime.batches.nested import leaves_of, map_leaves
+from nestc_runtime.devices import Device, open_device
 from nestc_runtime.devices.base import KernelSet
 from nestc_runtime.distributed.agreement import require_same
+from nestc_runtime.distributed.groups import job_size
 from nestc_runtime.errors import ModuleError, StateError
 from nestc_runtime.model.package import LoadedPackage
 from nestc_runtime.model.torchrec.exactness import refuse_known_layers
@@ -23,6 +26,19 @@ from nestc_runtime.training.stages.values import PartResult
 from nestc_runtime.training.trainer import Step, Trainer
 
 
+class Planner(Protocol):
+    """The compiler's part. Each method gives a package, as `nestc.compile` does."""
+
+    @property
+    def text(self) -> str: ...
+
+    def first(self, ranks: int, is_cpu: bool) -> Any: ...
+
+    def refitted(
+        self, ranks: int, is_cpu: bool, samples: int, pooling_factor: float, shards: Any
+    ) -> Any: ...
+
+
 class TorchRecTrainer(Trainer):
     """Takes the batches of the model's own loader, and gives its weights their own names."""
 
@@ -30,22 +46,26 @@ class TorchRecTrainer(Trainer):
         self,
         model: nn.Module,
         embeddings: Embeddings,
-        package: Any,
-        program: str,
+        planner: Planner,
         count: Callable[[Any], object] | None,
         exact: bool,
-        seed: int,
+        seed: int = 0,
+        device: str | Device = "auto",
+        *,
+        group: ProcessGroup | None = None,
         **options: Any,
     ) -> None:
-        refuse_known_layers(model, exact)
-        template, inputs = without_tables(model, embeddings, seed), dict(embeddings.inputs)
-        self.program = program
-        """The text of the program that was made of the model."""
-        self.plan, self.proof = package.plan, package.proof
+        if exact:
+            refuse_known_layers(model)
+        template = without_tables(model, embeddings, seed)
+        self._graph = partial(TorchRecGraph, template, embeddings.inputs)
+        self._read = FeatureReader(embeddings, count)
         self._keys = {f"{table.name}.weight": table.keys for table in embeddings.tables}
-        self._compiled, self._read = package, FeatureReader(embeddings, count)
-        self._graph = partial(TorchRecGraph, template, inputs)
-        super().__init__(seed, **options)
+        opened = device if isinstance(device, Device) else open_device(str(device), seed)
+        ranks = job_size() if group is None else group.size()
+        self._planner, self._compiled = planner, planner.first(ranks, opened.location.type == "cpu")
+        super().__init__(seed, opened, group=group, **options)
+        self._is_fitted = ranks == 1 or bool(self._model.package.plan.staleness)
         shapes = {name: list(x.shape) for name, x in self._model.dense.state_dict().items()}
         require_same(self._model.network, {"number of weights": len(shapes)} | _by_weight(shapes))
         with self._model.changing("its first weights were half loaded"):
@@ -55,8 +75,42 @@ class TorchRecTrainer(Trainer):
         package, graph = LoadedPackage.of(self._compiled, kernels), self._graph
         return replace(package, dense=lambda _: graph(package.spec), fused=None, read=self._read)
 
+    @property
+    def program(self) -> str:
+        """The text of the program that was made of the model."""
+        return self._planner.text
+
+    @property
+    def plan(self) -> str:
+        """The text of the plan that the next step follows."""
+        return str(self._compiled.plan)
+
+    @property
+    def proof(self) -> Any:
+        """That plan's proof, which prints as `nestc prove` does."""
+        return self._compiled.proof
+
     def train(self, batches: Iterable[Any], *, restart: bool | None = None) -> Iterator[Step]:
-        return super().train(batches, restart=restart)
+        for step in super().train(batches, restart=restart):
+            if not self._is_fitted and step.samples and self._pipeline.recorder is None:
+                self._fit_plan(step.samples)
+            yield step
+
+    def _fit_plan(self, samples: int) -> None:
+        """A collective. Plans again for the batches as they have turned out, but moves no row."""
+        self._is_fitted, model = True, self._pipeline.drain()
+        with model.device.blocking():
+            ids, lists = model.network.all_gather_stacked(self._read.seen).sum(0).tolist()
+        before, is_cpu = model.package.spec.groups, model.device.location.type == "cpu"
+        shards = {table.name: group.shard for group in before for table in group.tables}
+        pooling_factor = max(ids, 1) / max(lists, 1)
+        compiled = self._planner.refitted(self.world_size, is_cpu, samples, pooling_factor, shards)
+        package = LoadedPackage.of(compiled, "host")
+        if _layout(package) == _layout(model.package):
+            self._compiled = compiled
+            self._pipeline.follow(package.plan)
+            model.change_sends([group.send for group in package.spec.groups])
+            self.spec = replace(self.spec, groups=package.spec.groups)
 
     def evaluate(self, batches: Iterable[Any], *, restart: bool | None = None) -> dict[str, float]:
         """The mean `loss` over all ranks' batches, with the model in `eval` mode."""
@@ -88,6 +142,11 @@ class TorchRecTrainer(Trainer):
             if strict:
                 raise StateError(f"the weights lack `{key}`; pass strict=False to load only some")
         super().load_state_dict({names.get(key, key): x for key, x in weights.items()}, strict)
+
+
+def _layout(package: LoadedPackage) -> object:
+    """All that says where the rows lie."""
+    return package.plan.tables, [replace(group, send="rows") for group in package.spec.groups]
 
 
 def _by_weight(shapes: Mapping[str, list[int]]) -> dict[str, object]:

@@ -69,14 +69,12 @@ Total = Callable[[FetchedBatch], Tensor]
 """The model's loss, times its number of terms."""
 
 
-def refuse_known_layers(model: nn.Module, exact: bool) -> None:
+def refuse_known_layers(model: nn.Module) -> None:
     for path, part in model.named_modules():
         what = f"`{path}` is a {type(part).__name__}"
-        if any(map(nn.parameter.is_lazy, part.parameters(recurse=False))):
-            raise ModuleError(f"{what} with no weights yet\nhelp: give the layer its input width")
-        if exact and part.training and isinstance(part, BatchNormBase):
+        if part.training and isinstance(part, BatchNormBase):
             raise ModuleError(f"the model mixes samples: {what}\nhelp: {_NOT_EXACT}")
-        if exact and part.training and _dropout_of(part) > 0:
+        if part.training and _dropout_of(part) > 0:
             also = "" if isinstance(part, DropoutBase) else " with dropout"
             raise ModuleError(f"the model is random: {what}{also}\nhelp: {_NOT_EXACT}")
 

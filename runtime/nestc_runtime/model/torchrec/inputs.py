@@ -19,6 +19,8 @@ class FeatureReader:
 
     def __init__(self, embeddings: Embeddings, count: Callable[[Any], object] | None) -> None:
         self._inputs, self._count = embeddings.inputs, count
+        self.seen = torch.zeros(2, dtype=torch.int64)
+        """How many ids and how many lists the first batch with any samples had."""
         rows = {table.name: len(table.weight) for table in embeddings.tables}
         self._smallest: dict[str, tuple[int, str]] = {}  # of the tables that read each feature
         for layer in sorted(embeddings.layers, key=lambda layer: -rows[layer.table]):
@@ -40,6 +42,9 @@ class FeatureReader:
             longest = int(np.diff(starts.numpy()).max(initial=0))
             self._check(feature, ids, longest)
             snapshot[self._inputs[feature]] = Feature(ids.long().numpy(), starts, longest)
+        if not self.seen[1]:
+            ids_seen = sum(len(feature.values) for feature in snapshot.values())
+            self.seen = torch.tensor([ids_seen, len(snapshot) * nested.samples])
         return snapshot
 
     def _check(self, feature: str, ids: Tensor, longest: int) -> None:

@@ -131,6 +131,11 @@ def _check_model(model: Any) -> None:
             )
         if _is_a(part, "ManagedCollisionModule"):
             raise ModuleError(f"{what}, but {CHANGED_IDS}; or use a program's `rows = dynamic`")
+        if any(_is_a(x, "UninitializedParameter") for x in part.parameters(recurse=False)):
+            raise ModuleError(
+                f"{what} with no weights yet\n"
+                "help: give the layer its input width, or run one batch through the model first"
+            )
     try:
         inspect.signature(model.forward).bind("batch")
     except TypeError as error:
