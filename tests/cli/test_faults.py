@@ -104,7 +104,7 @@ def test_a_reader_that_fails_on_one_rank(failure):
 def give_rank_1(package, rank):
     if rank == 1:
         job = JobFolder.job
-        JobFolder.job = lambda folder: replace(job(folder), package=package)
+        JobFolder.job = lambda folder: replace(job(folder), package=package, cpu_package=package)
 
 
 def test_ranks_with_different_programs_are_refused_at_the_start(failure, nestc):
