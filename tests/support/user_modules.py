@@ -154,3 +154,17 @@ class Root(nn.Module):
 
     def forward(self, x):
         return (self.w * x.abs()).sqrt()
+
+
+class Folded(nn.Module):
+    def forward(self, x):
+        return x.view(len(x), 2, x.shape[1] // 2).sum(1)
+
+
+class RowByRow(nn.Module):
+    def __init__(self, above=0):
+        super().__init__()
+        self.above = above
+
+    def forward(self, x):
+        return torch.stack([row.cumsum(0) for row in x]) if len(x) > self.above else x.cumsum(1)

@@ -13,6 +13,8 @@ NAMES = {
     "BatchNormBase": "torch.nn.modules.batchnorm:_BatchNorm",
     "DropoutBase": "torch.nn.modules.dropout:_DropoutNd",
     "abort_process_group": "torch.distributed.distributed_c10d:_abort_process_group",
+    "assert_async": "torch:_assert_async",
+    "check_sizes": "torch:_check",
     "default_store": "torch.distributed.distributed_c10d:_get_default_store",
     "disable_dynamo": "torch._compile:_disable_dynamo",
     "foreach_add_": "torch:_foreach_add_",

@@ -5,16 +5,19 @@ same bits on every run.
 
 Dynamo breaks its graph at a cached property, and warns if a tensor's method is waiting for that
 property as an argument. So torch's functions are called there instead.
+
+Under `torch.export` the number of tokens is a symbol, on which no branch may depend.
 """
 
 import math
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from nestc_runtime.dense.compiling import is_exporting
 from nestc_runtime.dense.precision import in_float32
 
 
@@ -46,7 +49,7 @@ class Lists:
 
     @cached_property
     def tokens(self) -> int:
-        return int(self.host_lengths.sum()) if self._tokens is None else self._tokens
+        return cast(int, self.host_lengths.sum().item()) if self._tokens is None else self._tokens
 
     @cached_property
     def starts(self) -> Tensor:
@@ -85,6 +88,8 @@ class Lists:
 
     @in_float32
     def sum(self, values: Tensor) -> Tensor:
+        if is_exporting():  # in ONNX, `embedding_bag` is a loop over the samples
+            return self._reduced(values, 0, "sum")
         sums: Tensor = _Sum.apply(values, self)  # type: ignore[no-untyped-call]
         return sums
 
@@ -94,9 +99,7 @@ class Lists:
     @in_float32
     def max(self, values: Tensor) -> Tensor:
         """Tokens that tie share the gradient evenly, as in `torch.amax`."""
-        lowest = values.new_full((self.lengths.shape[0], values.shape[1]), -math.inf)
-        owners = self.owners.unsqueeze(1).expand_as(values)
-        largest = lowest.scatter_reduce(0, owners, values, "amax")
+        largest = self._reduced(values, -math.inf, "amax")
         return torch.masked_fill(largest, self.empty.unsqueeze(1), 0)
 
     @in_float32
@@ -106,7 +109,9 @@ class Lists:
         return powers / self.spread(self.sum(powers))
 
     def last(self, values: Tensor) -> Tensor:
-        if not len(values):
+        if is_exporting():
+            values = functional.pad(values, (0, 0, 0, 1))  # so that there is a row to read
+        elif not len(values):
             return self.sum(values)
         lasts = torch.index_select(values, 0, (self.starts + self.lengths - 1).clamp_(min=0))
         return torch.masked_fill(lasts, self.empty.unsqueeze(1), 0)
@@ -120,6 +125,12 @@ class Lists:
     @cached_property
     def _numbers(self) -> Tensor:
         return torch.arange(self.tokens, device=self.lengths.device)
+
+    def _reduced(self, values: Tensor, start: float, reduction: str) -> Tensor:
+        results = values.new_full((self.lengths.shape[0], values.shape[1]), start)
+        return results.scatter_reduce(
+            0, self.owners.unsqueeze(1).expand_as(values), values, reduction
+        )
 
     def _heads(self, shorter: "Lists") -> Tensor:
         """The tokens that remain when each list is cut to the shorter one's length."""

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from nestc_runtime.core.internals import BatchNormBase, DropoutBase
-from nestc_runtime.dense.compiling import uncompiled
+from nestc_runtime.dense.compiling import is_exporting, uncompiled
 from nestc_runtime.dense.graph import MicroBatch, Output
 from nestc_runtime.dense.module_faults import (
     IF_RANDOM,
@@ -77,6 +77,10 @@ def call_module(
         return _run(module, statement, arguments, (rows, out))
 
     if group := group_of(module):
+        if is_exporting():
+            raise _error(
+                statement, "has a `group`, so it is called in a loop over the batch's runs"
+            )
         result, arguments = _on_each_run(module, arguments, run, group, batch)
     else:
         result = run(module, arguments)

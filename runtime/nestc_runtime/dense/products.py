@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from functools import cache
+from itertools import combinations
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from nestc_runtime.dense.compiling import uncompiled
+from nestc_runtime.dense.compiling import is_exporting, uncompiled
 from nestc_runtime.dense.precision import in_float32
 
 
@@ -20,6 +21,10 @@ def dot(a: Tensor, b: Tensor) -> Tensor:
 def dot_interaction(vectors: Sequence[Tensor]) -> Tensor:
     """Every pair's dot product, in the order of `torch.triu_indices(n, n, 1)`."""
     stacked = torch.stack(list(vectors), dim=1)
+    if is_exporting():  # `_triangle` must not cache a trace's tensors
+        n = len(vectors)
+        cells = [row * n + column for row, column in combinations(range(n), 2)]
+        return torch.bmm(stacked, stacked.mT).flatten(1)[:, cells]
     products: Tensor = _Pairs.apply(stacked)  # type: ignore[no-untyped-call]
     return products
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from nestc_runtime.export.tables import tables_in
 from nestc_runtime.spec import Spec
 
 
@@ -16,7 +17,7 @@ def changes_between(
     A dynamic table also has the ids that were `evicted`.
     """
     changes = dict(new)
-    for table in (table for group in spec.groups for table in group.tables):
+    for table in tables_in(spec, new):
         ids, weight = f"{table.name}.ids", f"{table.name}.weight"
         if table.rows is None:
             stays = torch.isin(old[ids], new[ids])

@@ -14,26 +14,24 @@ from nestc_runtime.dense.graph import DenseGraph, Output
 from nestc_runtime.dense.state import graph_state, load_graph_state
 from nestc_runtime.dense.whole_batch import looked_up
 from nestc_runtime.errors import NestError, StateError
-from nestc_runtime.export.tables import DynamicTable, FixedTable
+from nestc_runtime.export.tables import DynamicTable, FixedTable, tables_in
 from nestc_runtime.sequences.queries import Search, best_rows
-from nestc_runtime.spec import Prediction, Spec, Table
+from nestc_runtime.spec import Prediction, Spec
 
 
-class ExportedModel(nn.Module):
-    """Takes a batch, and gives what the trainer's `predict` gives for it."""
+class WholeModel(nn.Module):
+    """A program's dense graph and whole tables, from weights under their saved names."""
 
-    def __init__(self, spec: Spec, dense: Callable[[int], DenseGraph], weights: Path) -> None:
+    def __init__(
+        self, spec: Spec, dense: Callable[[int], DenseGraph], saved: Mapping[str, Tensor], seed: int
+    ) -> None:
         super().__init__()
-        saved, facts = _read(weights)
-        if "since" in facts:
-            raise StateError(f"{weights} holds only changes; give it to `apply_changes`")
-        seed, self._checkpoint = int(facts["seed"]), facts.get("checkpoint")
-        self.step = int(facts["steps"])
-        """How many steps of training the weights hold."""
-        tables = [table for group in spec.groups for table in group.tables]
-        tables = [table for table in tables if f"{table.name}.weight" in saved]  # with --only, some
+        tables = tables_in(spec, saved)
         self.spec = spec
-        self.tables = nn.ModuleList(_table(table, saved, seed) for table in tables)
+        self.tables = nn.ModuleList(
+            DynamicTable(table, saved, seed) if table.rows is None else FixedTable(table, saved)
+            for table in tables
+        )
         self.dense = dense(seed).requires_grad_(False)
         load_graph_state(self.dense, {name: saved[name] for name in graph_state(self.dense)})
         self._table_places = {table.name: place for place, table in enumerate(tables)}
@@ -42,6 +40,22 @@ class ExportedModel(nn.Module):
     def train(self, mode: bool = True) -> Self:
         """It only predicts, so it has no training mode."""
         return super().train(False)
+
+    def table(self, name: str) -> FixedTable:
+        return cast(FixedTable, self.tables[self._table_places[name]])
+
+
+class ExportedModel(WholeModel):
+    """Takes a batch, and gives what the trainer's `predict` gives for it."""
+
+    def __init__(self, spec: Spec, dense: Callable[[int], DenseGraph], weights: Path) -> None:
+        saved, facts = _read(weights)
+        if "since" in facts:
+            raise StateError(f"{weights} holds only changes; give it to `apply_changes`")
+        super().__init__(spec, dense, saved, int(facts["seed"]))
+        self._checkpoint, self._table_format = facts.get("checkpoint"), facts.get("tables")
+        self.step = int(facts["steps"])
+        """How many steps of training the weights hold."""
 
     def apply_changes(self, changes: str | Path) -> None:
         """Takes up a file of `nestc export --since`, in place. No call may be running meanwhile."""
@@ -56,11 +70,11 @@ class ExportedModel(nn.Module):
             )
         if lacking := [name for name in self._table_places if f"{name}.ids" not in saved]:
             raise StateError(f"{changes} lacks table `{lacking[0]}`; export with the same --only")
+        if facts.get("tables") != self._table_format:
+            raise StateError(f"{changes} has rows of another type; export with the same --tables")
         load_graph_state(self.dense, saved)
-        for name, place in self._table_places.items():
-            ids = saved[f"{name}.ids"]
-            given = ids, saved[f"{name}.weight"], saved.get(f"{name}.evicted", ids[:0])
-            cast(FixedTable, self.tables[place]).update(*(x.to(self._device) for x in given))
+        for name in self._table_places:
+            self.table(name).update(saved)
         self.step, self._checkpoint = int(facts["steps"]), facts["checkpoint"]
 
     def forward(self, batch: object) -> dict[str, Output]:
@@ -80,13 +94,12 @@ class ExportedModel(nn.Module):
         """The dense graph gives only the queries of a `top_k`. They are ranked on the host."""
         if not (top_k := declared.top_k):
             return output
-        table = cast(FixedTable, self.tables[self._table_places[top_k.table]])
         search = Search.unpack(output[0].cpu(), output[1].cpu(), top_k.dim)
-        ids = table.ids if isinstance(table, DynamicTable) else torch.arange(len(table.weight))
-        return best_rows(search, [(ids.cpu(), table.weight.cpu())], top_k.k).ids.to(self._device)
+        ids, rows = self.table(top_k.table).whole()
+        return best_rows(search, [(ids.cpu(), rows.cpu())], top_k.k).ids.to(self._device)
 
     def _rows(self, table: str, ids: Tensor) -> Tensor:
-        rows: Tensor = self.tables[self._table_places[table]](ids.to(self._device))
+        rows: Tensor = self.table(table)(ids.to(self._device))
         return rows
 
     @property
@@ -98,13 +111,6 @@ def _read(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
     with safe_open(path, "pt") as file:
         tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         return tensors, file.metadata() or {}
-
-
-def _table(table: Table, saved: Mapping[str, Tensor], seed: int) -> nn.Module:
-    weight = saved[f"{table.name}.weight"]
-    if table.rows is None:
-        return DynamicTable(weight, saved[f"{table.name}.ids"], table, seed)
-    return FixedTable(weight)
 
 
 def _nothing(output: Prediction) -> Output:

@@ -64,9 +64,11 @@ class Inference(Reading):
 @dataclass(frozen=True)
 class Export:
     checkpoint: str
-    output: str  # the file of weights
+    output: str  # a package's file of weights, or a graph's file
     all_tables: bool = True  # or else those that the outputs read
     since: str | None = None  # a checkpoint, if only the changes since then are wanted
+    format: Literal["package", "pt2", "onnx"] = "package"
+    int8: bool = False  # the tables' rows
 
 
 @dataclass(frozen=True)

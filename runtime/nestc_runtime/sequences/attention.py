@@ -10,10 +10,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from nestc_runtime.dense.attention_kernels import KernelsByShape
-from nestc_runtime.dense.compiling import uncompiled
+from nestc_runtime.dense.compiling import is_exporting, uncompiled
 from nestc_runtime.dense.lists import Lists
 from nestc_runtime.sequences.kernels import Launch, tiles_of
-from nestc_runtime.sequences.tiles import Tile, Tiling, bundles, rows_at
+from nestc_runtime.sequences.tiles import Tile, Tiling, bundles, one_tile, rows_at, with_spare_row
+from nestc_runtime.spec import GAP_BUCKETS
 
 Kind = Literal["hstu", "fuxi", "softmax"]
 
@@ -86,10 +87,16 @@ def attend(
         scale = dim**-0.5 if kind == "softmax" else 1 / timeline.longest
         launch = Launch(kernels, tiled, timeline.times, scale, width, kind == "softmax")
         return launch(q, k, v, *biases)
-    groups = bundles(timeline.lists, lambda rows, length: heads * rows * length)
+    lists, times = timeline.lists, None if by_gap is None else timeline.times
+    compute = partial(_attend_tile, kind, timeline.longest, by_distance is not None)
+    if is_exporting():
+        tile = one_tile(lists, lists)
+        padded = (rows_at(with_spare_row(each), tile.keys) for each in (q, k, v))
+        times = None if times is None else with_spare_row(times)
+        return compute(times, tile, *padded, *biases)[lists.owners, lists.positions]
+    groups = bundles(lists, lambda rows, length: heads * rows * length)
     tiles = [tile for bundle in groups for tile in bundle.tiles()]
-    compute = partial(_attend_tile, kind, timeline, by_distance is not None, by_gap is not None)
-    return Tiling(lambda: tiles, compute, channels * heads * dim)(q, [k, v], biases)
+    return Tiling(lambda: tiles, partial(compute, times), channels * heads * dim)(q, [k, v], biases)
 
 
 def gap_buckets(gaps: Tensor) -> Tensor:
@@ -97,8 +104,11 @@ def gap_buckets(gaps: Tensor) -> Tensor:
 
     They are read from the bits of a float32. A logarithm would round differently on each device.
     """
-    bits = gaps.float().abs_().add_(1).view(torch.int32)
-    return bits.bitwise_right_shift_(22).sub_(2 * 127)
+    sizes = gaps.float().abs_().add_(1)
+    if is_exporting():  # ONNX cannot read a float's bits
+        firsts = [2.0 ** (n // 2) * (1 + n % 2 / 2) for n in range(1, GAP_BUCKETS)]
+        return torch.searchsorted(sizes.new_tensor(firsts), sizes, right=True)
+    return sizes.view(torch.int32).bitwise_right_shift_(22).sub_(2 * 127)
 
 
 def gap_biases(by_gap: Tensor, now: Tensor, then: Tensor) -> Tensor:
@@ -141,19 +151,19 @@ def silu(scores: Tensor) -> Tensor:
 
 def _attend_tile(
     kind: Kind,
-    timeline: Timeline,
+    longest: int,
     has_distance: bool,
-    has_gap: bool,
+    times: Tensor | None,
     tile: Tile,
     q: Tensor,
     k: Tensor,
     v: Tensor,
     *biases: Tensor,
 ) -> Tensor:
-    gaps, times = None, timeline.times
-    if has_gap and times is not None:
+    gaps = None
+    if times is not None:
         gaps = gap_biases(biases[-1], rows_at(times, tile.queries), rows_at(times, tile.keys))
-    return attend_last(kind, q, k, v, biases[0] if has_distance else None, gaps, timeline.longest)
+    return attend_last(kind, q, k, v, biases[0] if has_distance else None, gaps, longest)
 
 
 def _mix(weights: Tensor, v: Tensor) -> Tensor:
@@ -162,5 +172,9 @@ def _mix(weights: Tensor, v: Tensor) -> Tensor:
 
 def _by_distance(bias: Tensor, rows: int, columns: int, future: float) -> Tensor:
     """`[rows, columns]`. Each row is a window on one vector, so no index is needed."""
+    if is_exporting():  # a window's size cannot be a symbol
+        keys = torch.arange(columns, device=bias.device)
+        distances = keys[columns - rows :, None] - keys
+        return bias[distances.clamp(0, len(bias) - 1)].masked_fill(distances < 0, future)
     line = functional.pad(bias[:columns].flip(0), (0, rows - 1), value=future)
     return line.unfold(0, columns, 1).flip(0)

@@ -4,12 +4,19 @@ from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from nestc_runtime.dense.compiling import uncompiled
+from nestc_runtime.dense.compiling import is_exporting, uncompiled
 from nestc_runtime.dense.lists import Lists
 from nestc_runtime.sequences.attention import HIDDEN, Attention, gap_biases, silu
-from nestc_runtime.sequences.tiles import Tile, Tiling, rows_at, tile_size
+from nestc_runtime.sequences.tiles import (
+    Tile,
+    Tiling,
+    one_tile,
+    padded_tokens,
+    rows_at,
+    tile_size,
+    with_spare_row,
+)
 
 
 @uncompiled
@@ -28,9 +35,9 @@ def attend_candidates(
     """
     _, heads, dim = qkv[0].shape
     # Short histories are padded with one more token, of zeros, which no candidate sees.
-    padded = [functional.pad(each, (0, 0, 0, 0, 0, 1)) for each in keys_values]
-    then = None if times is None else functional.pad(times, (0, 1))
-    moments = None if now is None else now[candidates.owners]
+    padded = [with_spare_row(each) for each in keys_values]
+    then = None if times is None else with_spare_row(times)
+    moments = None if now is None else with_spare_row(now[candidates.owners])
 
     def compute(tile: Tile, own: Tensor, keys: Tensor, values: Tensor, *shared: Tensor) -> Tensor:
         of_tile, biases = attention.with_biases(shared), []
@@ -44,9 +51,21 @@ def attend_candidates(
         keys, values = keys.transpose(1, 2), values.transpose(1, 2)
         return attend_alone(of_tile, own.unbind(2), keys, values, biases, hidden)
 
+    queries = torch.stack(list(qkv), 1)
+    if is_exporting():
+        tile = one_tile(candidates, history)
+        own, met = (
+            rows_at(with_spare_row(queries), tile.queries),
+            (rows_at(x, tile.keys) for x in padded),
+        )
+        # A candidate's `positions` are those after its history, not those in its own list.
+        places = (
+            torch.arange(len(queries), device=queries.device) - candidates.starts[candidates.owners]
+        )
+        return compute(tile, own, *met, *attention.biases)[candidates.owners, places]
     tiles = list(_tiles(candidates, history, heads))
     tiling = Tiling(lambda: tiles, compute, attention.channels * heads * dim)
-    return tiling(torch.stack(list(qkv), 1), padded, attention.biases)
+    return tiling(queries, padded, attention.biases)
 
 
 def attend_alone(
@@ -95,14 +114,8 @@ def _tiles(candidates: Lists, history: Lists, heads: int) -> Iterator[Tile]:
         longest = max(lengths[first], 1)
         stop = first + max(1, size.floats // (heads * rows * longest))
         members, most = order[first:stop], max(counts[first:stop])
-        keys, tokens = _padded(history, members, longest), _padded(candidates, members, most)
+        keys = padded_tokens(history, members, longest)
+        tokens = padded_tokens(candidates, members, most)
         for results in tokens.split(size.rows, 1) if most else ():
             yield Tile(results.clamp(max=candidates.tokens - 1), results, keys)
         first = stop
-
-
-def _padded(lists: Lists, members: Tensor, length: int) -> Tensor:
-    """`[members, length]`: their tokens, and then one past the last token of all."""
-    positions = torch.arange(length, device=members.device)
-    tokens = lists.starts[members, None] + positions
-    return tokens.masked_fill(positions >= lists.lengths[members, None], lists.tokens)

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from nestc_runtime.dense.compiling import is_exporting
 from nestc_runtime.dense.lists import Lists
 
 NO_ID = -1  # fills a `top_k` for which the table has too few rows
@@ -76,9 +77,11 @@ class Search(NamedTuple):
     @staticmethod
     def pack(
         vectors: Tensor, exclude: tuple[Tensor, Tensor] | None = None
-    ) -> tuple[Tensor, Tensor]:
+    ) -> "tuple[Tensor, Tensor] | Search":
         none = vectors.new_zeros(len(vectors), dtype=torch.int64)
-        excluded, lengths = exclude or (none[:0], none)
+        excluded, lengths = exclude or (none.new_empty(0), none)
+        if is_exporting():  # the graph goes on to `best_ids`
+            return Search(vectors, excluded, lengths)
         lists = Lists(vectors.shape[1] + 2 * lengths)
         packed = vectors.new_empty(lists.tokens, dtype=torch.float32)
         in_vector = lists.positions < vectors.shape[1]
@@ -128,6 +131,29 @@ def best_rows(search: Search, pieces: Pieces, k: int) -> Ranked:
             best[block] = best[block].merged(waiting.pop(block))
     merged = (ranked.merged(waiting[block]) for block, ranked in enumerate(best))
     return Ranked(*map(torch.cat, zip(*merged, strict=True)))
+
+
+def best_ids(search: Search, sorted_ids: Tensor, rows: Tensor, k: int) -> Tensor:
+    """The ids of `best_rows`, from one matrix of all the scores, which can be traced."""
+    count = len(sorted_ids)
+    if not count:
+        return sorted_ids.new_full((len(search.vectors), k), NO_ID)
+    # The spare columns fill a short answer, and take the exclusions of ids that have no row.
+    scores = functional.pad(_whole(search.vectors) @ _whole(rows).T, (0, k), value=-math.inf)
+    columns, is_here = _columns(sorted_ids, search.excluded)
+    excluded = (
+        Lists(search.excluded_lengths, tokens=len(columns)).owners,
+        columns.where(is_here, count),
+    )
+    scores = scores.index_put(excluded, scores.new_full(columns.shape, -math.inf))
+    # `topk` breaks ties as it likes. So it finds the kth score, and then ranks keys that never tie.
+    bar, earlier = scores.topk(k).values[:, -1:], torch.arange(count + k, 0, -1, device=rows.device)
+    columns = (
+        torch.where(scores > bar, earlier + count + k, earlier * (scores == bar)).topk(k).indices
+    )
+    best, order = scores.gather(1, columns).sort(descending=True, stable=True)
+    ids = sorted_ids[columns.gather(1, order).clamp(max=count - 1)]
+    return ids.masked_fill(best == -math.inf, NO_ID)
 
 
 def rows_ahead(queries: Queries, pieces: Pieces) -> Tensor:

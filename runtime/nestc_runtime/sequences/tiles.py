@@ -5,12 +5,13 @@ The backward pass computes each tile again. Memory follows the tokens, and one t
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from nestc_runtime.core.internals import check_sizes
 from nestc_runtime.dense.lists import Lists
 from nestc_runtime.dense.precision import in_float32
 
@@ -79,6 +80,34 @@ def _end_of_bundle(
         if waste > size.waste:
             return place
     return limit
+
+
+def padded_tokens(lists: Lists, members: Tensor | slice, length: int) -> Tensor:
+    """`[members, length]`: their tokens, and then one past the last token of all."""
+    positions = torch.arange(length, device=lists.lengths.device)
+    tokens = lists.starts[members, None] + positions
+    return tokens.masked_fill(positions >= lists.lengths[members, None], lists.tokens)
+
+
+def one_tile(queries: Lists, keys: Lists) -> Tile:
+    """All the lists, padded to the longest. A traced graph cannot loop over tiles, so it has this.
+
+    What the tile indexes needs a `with_spare_row`, since there may be no token to repeat.
+    """
+
+    def padded(lists: Lists) -> Tensor:
+        # From 2 up, the trace need not ask whether an axis is empty or is broadcast.
+        longest = cast(int, functional.pad(lists.lengths, (0, 1), value=2).max().item())
+        check_sizes(longest >= 2)
+        return padded_tokens(lists, slice(None), longest)
+
+    tokens = padded(queries)
+    return Tile(tokens, tokens, tokens if keys is queries else padded(keys))
+
+
+def with_spare_row(values: Tensor) -> Tensor:
+    """One more token, of zeros, for padding to read."""
+    return torch.cat([values, values.new_zeros(1, *values.shape[1:])])
 
 
 @dataclass(frozen=True)

@@ -49,7 +49,7 @@ output best = top_k(last(past), users, 3, exclude = seen)
 def export(tmp_path, monkeypatch):
     """The model that `nestc export` makes of a program and a checkpoint."""
 
-    def exported(text, checkpoint):
+    def exported(text, checkpoint, *options):
         (tmp_path / "model.nest").write_text(text)
         line = [
             "export",
@@ -58,6 +58,7 @@ def export(tmp_path, monkeypatch):
             checkpoint,
             "-o",
             tmp_path / "to",
+            *options,
         ]
         assert app.run(list(map(str, line))) == 0
         (folder,) = (tmp_path / "to").iterdir()
@@ -170,3 +171,30 @@ def test_changes_bring_an_export_to_a_later_step_of_its_own_lineage(export, tmp_
         trainer.save(run.name(5))
     with pytest.raises(Exception, match="since another checkpoint of step 5"):
         model.apply_changes(changes_since(5)["changes"])
+
+
+@pytest.mark.slow
+def test_int8_rows_are_within_half_a_level_and_take_up_changes(export, tmp_path):
+    text = PROGRAM.replace("rows = ROWS,", "rows = dynamic, evict_after = 2,")
+    text += "output near = top_k(users[user], cities, 1)\n"
+    run = Series(tmp_path / "run")
+    with build(text).Trainer() as trainer:
+        for first, stop in ((0, 2), (2, 5)):
+            train(trainer, first, stop)
+            trainer.save(run.name(stop))
+        asked = batches(trainer, 9, 10)
+        (wanted,), weights = list(trainer.predict(asked)), trainer.state_dict()
+    model = export(text, run.name(2), "--tables", "int8")
+    line = f"export {tmp_path}/model.nest --checkpoint {run.folder} -o {tmp_path}/to --since 2"
+    changes = tmp_path / "to/resumable/changes-2-5.safetensors"
+    app.run(line.split())
+    with pytest.raises(Exception, match="export with the same --tables"):
+        model.apply_changes(changes)
+    app.run(f"{line} --tables int8".split())
+    model.apply_changes(changes)
+    for name in ("users", "cities"):
+        table, rows = model.table(name), weights[f"{name}.weight"]
+        half_a_level = (rows.amax(1) - rows.amin(1))[:, None] / 510
+        assert table.weight.dtype == torch.uint8
+        assert ((table.whole()[1] - rows).abs() <= half_a_level + 1e-6).all()
+    assert_same(model(asked[0]), wanted, 0.01)
