@@ -25,7 +25,8 @@ def test_a_name_is_documented_and_known_to_type_checkers(name):
 
 
 def test_every_error_of_the_runtime_is_exported():
-    classes = {name for name, value in vars(errors).items() if isinstance(value, type)}
+    own = (x for x in vars(errors).values() if isinstance(x, type) and issubclass(x, Exception))
+    classes = {each.__name__ for each in own}
     assert classes <= set(nestc.__all__)
 
 

@@ -1,4 +1,5 @@
 import importlib.util
+import json
 import os
 import re
 import sys
@@ -75,7 +76,7 @@ def serve(
         raise NestError("serving needs the extra `serve`: pip install 'nestc[serve]'")
     package = trained_program(file, overrides(settings), checkpoint)
     written = package.write(Path(tempfile.mkdtemp(prefix="nestc-")))
-    arguments = map(str, (asked.to_json(), written, Path.cwd(), file.resolve().parent))
+    arguments = map(str, (json.dumps(vars(asked)), written, Path.cwd(), file.resolve().parent))
     sys.stdout.flush()
     # The server takes this process's place, so it gets the signals, and keeps none of the compiler.
     os.execv(sys.executable, [sys.executable, "-P", "-m", "nestc_runtime.serving", *arguments])

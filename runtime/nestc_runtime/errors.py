@@ -1,5 +1,9 @@
 """Errors and warnings that a user can cause and mend. Each stands alone, with no traceback."""
 
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 def printable(text: str) -> str:
     """The text, with whatever could drive a terminal spelled out, as in `\\x1b`.
@@ -12,7 +16,7 @@ def printable(text: str) -> str:
 class NestWarning(UserWarning):
     """The work goes on, but probably not as the user meant it to.
 
-    Raise one with `warnings.warn`, on any rank and any thread. A command shows each distinct
+    Raise one with `warn`, on any rank and any thread. A command shows each distinct
     message once, on standard error and under `warnings` in its JSON.
     """
 
@@ -81,3 +85,16 @@ class RankError(NestError):
 
 class StepError(NestError):
     """A step was abandoned, on every rank, because of a fault on some rank."""
+
+
+def warn(text: str) -> None:
+    warnings.warn(text, NestWarning, stacklevel=2)
+
+
+@contextmanager
+def reporting_os_errors(subject: object, kind: type[NestError] = NestError) -> Iterator[None]:
+    """Turns the system's refusal into an error of that kind, which reads "subject: cause"."""
+    try:
+        yield
+    except OSError as error:
+        raise kind(f"{subject}: {error.strerror or error}") from error

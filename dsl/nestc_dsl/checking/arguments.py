@@ -1,6 +1,7 @@
 """Matches a call's arguments to its signature, and reads the constant ones."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from nestc_dsl.checking.constants import Constants
 from nestc_dsl.checking.names import check_unique
@@ -64,7 +65,7 @@ def read_options(
     given: Mapping[str, Expression],
     constants: Constants,
     owner: Name | None = None,
-) -> dict[str, Constant]:
+) -> dict[str, Any]:
     """Every option that is not fixed, from `given` or by default. `owner` must give the rest."""
     values: dict[str, Constant] = {}
     for option in options:

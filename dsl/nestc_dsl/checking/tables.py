@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal, cast
+from typing import cast
 
 from nestc_dsl import settings
 from nestc_dsl.checking.arguments import default_call, match_arguments, read_call, read_options
@@ -10,7 +10,7 @@ from nestc_dsl.checking.constants import Constants
 from nestc_dsl.errors import ProgramError
 from nestc_dsl.parsing import syntax
 from nestc_dsl.parsing.syntax import Argument, Expression, Name, Statement
-from nestc_dsl.program import Call, DType, Schedule, Send, Shard, Store, Table
+from nestc_dsl.program import Call, Schedule, Table
 
 
 def read_table(
@@ -23,22 +23,10 @@ def read_table(
     options = read_options(settings.TABLE, given, constants, statement.name)
     if "optimizer" in given:
         sparse = read_call(settings.SPARSE_OPTIMIZERS, given["optimizer"], constants)
-    table = Table(
-        name=statement.name.text,
-        rows=cast(int | None, options["rows"]),
-        dim=cast(int, options["dim"]),
-        init=_read_init(given.get("init"), constants),
-        optimizer=sparse,
-        dtype=cast(DType, options["dtype"]),
-        store=cast(Store, options["store"] if "store" in given else schedule.store),
-        shard=cast(Shard | None, options["shard"] if "shard" in given else schedule.shard),
-        send=cast(Send | None, options["send"] if "send" in given else schedule.send),
-        frozen=cast(bool, options["frozen"]),
-        evict_after=cast(int | None, options["evict_after"]),
-        span=statement.name.span,
-        rounding=cast(Literal["nearest", "stochastic"], options["rounding"]),
-        admit_after=cast(int, options["admit_after"]),
-    )
+    for key in {"store", "shard", "send"} - given.keys():
+        options[key] = getattr(schedule, key)
+    name, init = statement.name, _read_init(given.get("init"), constants)
+    table = Table(name.text, init=init, optimizer=sparse, span=name.span, **options)
     if table.admit_after > 1 and (table.rows is not None or table.frozen):
         cause = "`admit_after` is for a table with `rows = dynamic` that is not `frozen`"
         raise ProgramError(cause, given["admit_after"].span)

@@ -93,7 +93,6 @@ ALL = (
         _X,
         options=(GROUP, _EPS, Option("momentum", FRACTION, 0.1)),
         has_parameters=True,
-        mixes_samples=True,
     ),
     Operation("linear", _X, linear, (Option("n", WIDTH),), has_parameters=True),
     Operation(

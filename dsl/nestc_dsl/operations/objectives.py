@@ -124,7 +124,6 @@ ALL = (
         in_batch_softmax,
         options=(GROUP, _TEMPERATURE, _WEIGHT),
         keywords=(Keyword("ids", "id"), Keyword("log_q"), *_PER_TERM),
-        mixes_samples=True,
     ),
     # Their nodes have options["table"], and the targets' rows after the targets.
     Operation(
@@ -145,7 +144,6 @@ ALL = (
         keywords=_PER_TERM,
         scores_table=True,
         is_random=True,
-        mixes_samples=True,
     ),
     *(
         _metric(

@@ -124,7 +124,6 @@ class Operation:
     has_parameters: bool = False  # then it takes `like = NAME`
     is_random: bool = False
     mixes_tokens: bool = False  # a token's result may depend on others, unless `over = width`
-    mixes_samples: bool = False  # then it has the option `group`
     best: Literal["max", "min", "one"] | None = None  # of a metric's values; if None, users say
 
     @property

@@ -1,13 +1,12 @@
 """Decides whether a save may be an increment, which holds only the rows that have changed."""
 
 import os
-import warnings
 from contextlib import ExitStack
 from pathlib import Path
 
 from nestc_runtime.checkpoints.manifest import Base
 from nestc_runtime.checkpoints.reading import reading
-from nestc_runtime.errors import NestWarning, StateError
+from nestc_runtime.errors import StateError, warn
 from nestc_runtime.model.sharded import ShardedModel
 
 LONGEST_CHAIN = 100  # increments, since each save and load reads all their manifests
@@ -30,8 +29,7 @@ def choose_base(model: ShardedModel, given: Path, folder: Path, held: ExitStack)
         if folder.resolve() in (link.folder.resolve() for link in chain):
             raise StateError("the save replaces what it would add to")
     except StateError as error:
-        cause = f"{folder} is saved whole, and not as an increment to {given}: {error}"
-        warnings.warn(cause, NestWarning, stacklevel=1)
+        warn(f"{folder} is saved whole, and not as an increment to {given}: {error}")
         return None
     outweighs = sum(link.manifest.bytes for link in increments) >= whole.manifest.bytes
     if outweighs or len(increments) >= LONGEST_CHAIN:

@@ -1,7 +1,6 @@
 """Loads a checkpoint into a model. Each function is a collective, and a refusal changes nothing."""
 
 import logging
-import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from nestc_runtime.checkpoints.increments import begin_changes
 from nestc_runtime.checkpoints.reading import Checkpoint
 from nestc_runtime.checkpoints.source import Source, reading_together
 from nestc_runtime.distributed.agreement import together
-from nestc_runtime.errors import NestWarning, StateError
+from nestc_runtime.errors import StateError, warn
 from nestc_runtime.model.dense import DenseModel
 from nestc_runtime.model.sharded import ShardedModel
 from nestc_runtime.tables.shard import LAST_USED
@@ -127,7 +126,7 @@ def _check(model: ShardedModel, checkpoint: Checkpoint, weights_only: bool) -> N
         if saved.overrides != own.overrides:
             options = f"; it was saved with {saved.options or 'no --set'}"
         cause = f"{folder} was saved by a program that computes something else"
-        warnings.warn(f"{cause}: {difference}{options}", NestWarning, stacklevel=1)
+        warn(f"{cause}: {difference}{options}")
     if changes := list(own.changed_settings(saved)):
         if (others := len(changes) - _NOTED_SETTINGS) > 0:
             changes[_NOTED_SETTINGS:] = [f"{others} more differ"]

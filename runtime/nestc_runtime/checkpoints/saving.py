@@ -1,7 +1,6 @@
 """Each rank writes its own rows beside the checkpoint before; then rank 0 replaces the manifest."""
 
 import json
-import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import asdict
@@ -15,7 +14,7 @@ from nestc_runtime.checkpoints.manifest import Base, Manifest, Part, read_manife
 from nestc_runtime.checkpoints.parts import COUNTERS, OPTIMIZER, OWN_OPTIMIZER, WEIGHTS, PartWriter
 from nestc_runtime.checkpoints.series import PARTIAL, Series, is_step_folder, is_step_name
 from nestc_runtime.distributed.agreement import require_same, run_on_rank0, together
-from nestc_runtime.errors import NestWarning, StateError
+from nestc_runtime.errors import StateError, warn
 from nestc_runtime.model.dense import DenseModel
 from nestc_runtime.model.sharded import ShardedModel
 
@@ -66,8 +65,7 @@ def _begin(folder: Path, position: object, steps: int, held: ExitStack) -> tuple
         except StateError as error:
             raise StateError(f"{error}; remove it, or save to another folder") from error
     if later := [path for path, n in Series(folder).step_folders().items() if n > steps]:
-        passed_over = f"loading {folder} will give {later[-1]}, which has more steps than this save"
-        warnings.warn(passed_over, NestWarning, stacklevel=1)
+        warn(f"loading {folder} will give {later[-1]}, which has more steps than this save")
     if is_new_step := series.folder != folder and not folder.exists():
         series.remove_partial()
         held.callback(series.remove_partial)

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from nestc_runtime.core.locks import locked
-from nestc_runtime.errors import NestError
+from nestc_runtime.errors import reporting_os_errors
 
 
 def write_text(text: str, path: Path) -> None:
@@ -34,7 +34,7 @@ def whole_file(path: Path) -> Iterator[Path]:
     Ranks can be killed outright, so a command enters this itself and hands them the draft.
     """
     target = Path(os.path.realpath(path))
-    with _reported_as(path):
+    with reporting_os_errors(f"cannot write {path}"):
         if path.is_char_device() or path.is_fifo():  # such as /dev/stdout, which must stay
             yield path
             return
@@ -47,7 +47,8 @@ def whole_file(path: Path) -> Iterator[Path]:
 @contextmanager
 def whole_folder(path: Path) -> Iterator[Path]:
     """Gives a folder to fill, whose files go into `path` if all goes well. Others there stay."""
-    with _reported_as(path), _scratch_in(path if path.is_dir() else path.parent) as draft:
+    parent = path if os.path.isdir(path) else path.parent  # noqa: PTH112 (it never raises)
+    with reporting_os_errors(f"cannot write {path}"), _scratch_in(parent) as draft:
         yield draft
         for file in _files_in(draft):
             sync(file)
@@ -90,11 +91,3 @@ def _scratch_in(parent: Path) -> Iterator[Path]:
         yield scratch
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
-
-
-@contextmanager
-def _reported_as(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise NestError(f"cannot write {path}: {error.strerror or error}") from error

@@ -157,15 +157,12 @@ WHOLE = Part()
 class DataFile(Protocol):
     """A file whose columns have been matched to the needed inputs."""
 
+    estimated_rows: int
+    is_text: bool
+
     @property
     def names(self) -> Sequence[str] | None:
         """Of its columns; None if it has no header."""
-
-    @property
-    def estimated_rows(self) -> int: ...
-
-    @property
-    def is_text(self) -> bool: ...
 
     def part_starts(self, part_bytes: int) -> list[int]:
         """Where it can be cut into parts of about that size, from 0."""

@@ -1,6 +1,5 @@
 """Turns chunks into the inputs' values, and warns of cells that look wrong."""
 
-import warnings
 from collections.abc import Sequence
 from functools import partial
 
@@ -9,7 +8,7 @@ import pyarrow as pa
 from nestc_runtime.data.chunk import Chunk, Values
 from nestc_runtime.data.columns import read_column
 from nestc_runtime.data.doubts import Check, checks_for, find_changed_key, find_unescaped
-from nestc_runtime.errors import NestWarning
+from nestc_runtime.errors import warn
 from nestc_runtime.spec import Input
 
 
@@ -51,5 +50,5 @@ class Converter:
     def _warns(self, chunk: Chunk, column: int, cells: pa.Array, check: Check) -> bool:
         declared = self._inputs[column]
         if doubt := check(cells, declared):
-            warnings.warn(chunk.describe(column, declared.name, doubt), NestWarning, stacklevel=1)
+            warn(chunk.describe(column, declared.name, doubt))
         return doubt is not None

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from nestc_runtime.core.arrays import Ints
 from nestc_runtime.data.shares import Batch, Share
 from nestc_runtime.spec import Input, Spec
 
@@ -18,8 +19,6 @@ HELD_OUT_STEPS = 20
 _ID_AGREEMENT = 0.85  # how often an id's parity is the kind
 _LABEL_AGREEMENT = 0.95
 _ANY_ID = 1 << 20  # bounds the ids of an input that nothing else bounds
-
-Integers = NDArray[np.int64]
 
 
 class GeneratedData:
@@ -63,8 +62,8 @@ class GeneratedData:
                 batch[name] = torch.from_numpy(_floats(random, kinds, declared)[mine])
         return batch
 
-    def _lengths(self, random: np.random.Generator) -> dict[str, Integers]:
-        lengths: dict[str, Integers] = {}
+    def _lengths(self, random: np.random.Generator) -> dict[str, Ints]:
+        lengths: dict[str, Ints] = {}
         for leader in dict.fromkeys(leader for leader, _ in self._leaders.values()):
             extra = {each: more for each, (its, more) in self._leaders.items() if its == leader}
             longest = max(min(each.size - more for each, more in extra.items()), 0)
@@ -76,15 +75,15 @@ class GeneratedData:
         return lengths
 
 
-def _ids(random: np.random.Generator, kinds: Integers, limit: int) -> Integers:
+def _ids(random: np.random.Generator, kinds: Ints, limit: int) -> Ints:
     """Ids from 0 to limit - 1, where id k is about as frequent as 1 / (k + 1)."""
     skewed = np.exp(random.random(len(kinds)) * np.log(limit + 1)).astype(np.int64) - 1
     parity = kinds ^ (random.random(len(kinds)) > _ID_AGREEMENT)
-    ids: Integers = np.minimum(skewed & ~1 | parity, limit - 1)
+    ids: Ints = np.minimum(skewed & ~1 | parity, limit - 1)
     return ids
 
 
-def _floats(random: np.random.Generator, kinds: Integers, declared: Input) -> NDArray[np.float32]:
+def _floats(random: np.random.Generator, kinds: Ints, declared: Input) -> NDArray[np.float32]:
     """Labels are 0 or 1. Other floats are positive, and so safe to divide by or take logs of."""
     if declared.kind == "floats":
         kinds = kinds[:, None].repeat(declared.size, axis=1)
@@ -95,19 +94,10 @@ def _floats(random: np.random.Generator, kinds: Integers, declared: Input) -> ND
 
 def _id_limits(spec: Spec) -> Mapping[str, int]:
     rows = {table.name: table.rows or _ANY_ID for group in spec.groups for table in group.tables}
-    uses = [
-        *(
-            (use.ids.input, rows[use.table])
-            for p in (spec.train, spec.evaluate)
-            for use in p.lookups
-        ),
-        *(
-            (use.ids.input, use.classes)
-            for p in (spec.train, spec.evaluate)
-            for use in p.targets
-            if use.classes
-        ),
-    ]
+    uses = []
+    for needs in (spec.train, spec.evaluate):
+        uses += [(use.ids.input, rows[use.table]) for use in needs.lookups]
+        uses += [(use.ids.input, use.classes) for use in needs.targets if use.classes]
     return {
         each.name: min((limit for name, limit in uses if name == each.name), default=_ANY_ID)
         for each in spec.inputs

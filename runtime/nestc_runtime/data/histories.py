@@ -15,7 +15,7 @@ from nestc_runtime.core.locks import locked
 from nestc_runtime.core.whole_files import whole_file
 from nestc_runtime.data.log import keys_of
 from nestc_runtime.data.values import read_each
-from nestc_runtime.errors import DataError
+from nestc_runtime.errors import DataError, reporting_os_errors
 
 _MARK = {b"writer": b"nestc histories"}
 _ITEMS, _TRAIN, _TEST = "items.parquet", "train.parquet", "test.parquet"
@@ -49,7 +49,7 @@ def write_histories(log: pa.Table, folder: Path, shortest: int, longest: int) ->
         lists = {"history": _lists(ids[kept], sizes), "times": _lists(times[kept], sizes)}
         return pa.table({"user": names} | lists)
 
-    try:
+    with reporting_os_errors(f"cannot write {folder}", DataError):
         folder.mkdir(parents=True, exist_ok=True)
         with locked(folder):  # two commands must not give one id to two items
             for name in (_ITEMS, _TRAIN, _TEST):
@@ -57,8 +57,6 @@ def write_histories(log: pa.Table, folder: Path, shortest: int, longest: int) ->
             items, ids = _numbered(log, _earlier_items(folder / _ITEMS))
             test = histories(ids, held_out=0).append_column("seen", _lists(ids[order], lengths))
             _write(folder, {_ITEMS: items, _TRAIN: histories(ids, held_out=1), _TEST: test})
-    except OSError as error:
-        raise DataError(f"cannot write {folder}: {error.strerror or error}") from error
     return Summary(len(lengths), len(items), len(order), len(counts) - len(lengths), most)
 
 

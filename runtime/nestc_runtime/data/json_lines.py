@@ -8,6 +8,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import closing
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -128,9 +129,5 @@ def _is_too_deep(text: str) -> bool:
     if text.count("[") + text.count("{") <= limits.NESTING:
         return False
     brackets = re.sub(r"[^\[\]{}]++", "", _STRING.sub("", text))
-    depth = 0
-    for bracket in brackets:
-        depth += 1 if bracket in "[{" else -1
-        if depth > limits.NESTING:
-            return True
-    return False
+    depths = accumulate(1 if bracket in "[{" else -1 for bracket in brackets)
+    return any(depth > limits.NESTING for depth in depths)

@@ -1,7 +1,6 @@
 """Works out a text file's separator, header and columns from its first lines."""
 
 import re
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -20,7 +19,7 @@ from nestc_runtime.data.records import (
     unclosed_quote,
 )
 from nestc_runtime.data.request import Request
-from nestc_runtime.errors import DataError, NestWarning
+from nestc_runtime.errors import DataError, warn
 from nestc_runtime.spec import Input
 
 Samples = dict[Dialect, list[Record]]  # the records that are not blank, under each separator
@@ -51,7 +50,7 @@ def find_layout(path: DataPath, block: Block, request: Request) -> Layout:
     """The layout of a file that starts with this block, which is not blank."""
     samples, too_wide = {}, None
     for separator in SEPARATORS:
-        dialect = Dialect(separator, request.text.quotes)
+        dialect = Dialect(separator, request.quotes)
         try:
             samples[dialect] = sample_records(path, block, dialect)
         except TooManyColumnsError as error:  # perhaps only a long list, under a wrong separator
@@ -87,7 +86,7 @@ def _first_written_line(block: Block) -> int:
 
 
 def _best_layout(path: DataPath, block: Block, samples: Samples, request: Request) -> Layout:
-    has_header = request.text.header
+    has_header = request.header
     if has_header is not False and (found := _find_header(samples, request)):
         dialect, place = found
         return _with_header(path, dialect, samples[dialect], place, request)
@@ -129,11 +128,9 @@ def _starts_with_header(path: DataPath, records: list[Record], request: Request)
     if _is_words(first) and not all(map(_takes_text, request.declared)):
         return True
     if _is_words(first) and above_numbers:
-        warnings.warn(
+        warn(
             f"{path}:{first.line}: this line looks like a header, but it names no input, so it is "
-            "read as a row; give the inputs their `column`, or confirm it with --header no",
-            NestWarning,
-            stacklevel=1,
+            "read as a row; give the inputs their `column`, or confirm it with --header no"
         )
     return False
 
@@ -244,7 +241,7 @@ def _is_words(record: Record) -> bool:
 
 def _is_title(record: Record, request: Request) -> bool:
     width = len(_declared_columns(request))
-    if width <= 1 or request.text.header is False:
+    if width <= 1 or request.header is False:
         return False
     could_be_row = _takes_text(request.declared[0]) and len(record.cells) >= width
     return _width(record) == 1 and _is_words(record) and not could_be_row

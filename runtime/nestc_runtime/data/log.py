@@ -1,6 +1,5 @@
 """Reads an interaction log: a row for each time that a user met an item."""
 
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -22,9 +21,9 @@ from nestc_runtime.data.moments import (
 from nestc_runtime.data.names import plain
 from nestc_runtime.data.opening import open_files
 from nestc_runtime.data.paths import Sources, describe
-from nestc_runtime.data.request import Request, TextOptions
+from nestc_runtime.data.request import Request
 from nestc_runtime.data.values import as_text, read_values, refuse, simplified
-from nestc_runtime.errors import DataError, NestWarning
+from nestc_runtime.errors import DataError, warn
 from nestc_runtime.spec import Input
 
 _USER, _ITEM, _TIME = range(3)
@@ -55,7 +54,7 @@ def read_log(
     """
     check_time_format(columns.time_format)
     inputs = _inputs(columns)
-    request = Request(inputs, inputs, TextOptions(header, quotes), numbering=_NUMBERING)
+    request = Request(inputs, inputs, header, quotes, numbering=_NUMBERING)
     converter, tables, kinds, count = Converter(inputs), [], set(), 0
     for chunk in _chunks(source, request, columns):
         moments = _moments(chunk, inputs, columns, count)
@@ -103,7 +102,7 @@ def _inputs(columns: LogColumns) -> list[Input]:
 
 def _chunks(source: Sources, request: Request, columns: LogColumns) -> Iterator[Chunk]:
     files = open_files(find_files(source), request)
-    if any(file.names is None for file in files):
+    if any(each.file.names is None for each in files):
         _check_names_without_header(source, request, columns)
     last, only = len(request.needed) - 1, request.needed[-1]
     for chunk in (chunk for file in files for chunk in file.chunks()):
@@ -122,8 +121,7 @@ def _check_names_without_header(source: Sources, request: Request, columns: LogC
         raise DataError(f"{where} to find `{columns.only}` in; {_NUMBERING}")
     if not set(map(plain, names)) <= {"user", "item", "time"}:
         order = ", ".join(f"`{name}`" for name in names)
-        cause = f"{where}, so the columns are taken to be {order}, in that order; {_NUMBERING}"
-        warnings.warn(cause, NestWarning, stacklevel=1)
+        warn(f"{where}, so the columns are taken to be {order}, in that order; {_NUMBERING}")
 
 
 def _moments(chunk: Chunk, inputs: list[Input], columns: LogColumns, rows_before: int) -> Moments:

@@ -2,7 +2,6 @@
 
 import math
 import re
-import warnings
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
@@ -15,7 +14,7 @@ from numpy.typing import NDArray
 from nestc_runtime.core.arrays import Ints
 from nestc_runtime.data.numbers import has_lost_digits, is_number, read_exactly
 from nestc_runtime.data.values import CellError, as_text, read_each, refuse, simplified
-from nestc_runtime.errors import DataError, NestWarning
+from nestc_runtime.errors import DataError, warn
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _YEAR_FIRST = re.compile(r"^(\d{4})[/.](\d\d)[/.](\d\d)")
@@ -77,7 +76,7 @@ def warn_of_mixed_units(where: str, times: Ints) -> None:
         return
     first, second = (f"{_UNITS[unit]}, such as {times[inside[unit]][0]}" for unit in units[:2])
     cause = f"the times seem to mix {first}, with {second}, which puts events out of order"
-    warnings.warn(f"{where}: {cause}", NestWarning, stacklevel=1)
+    warn(f"{where}: {cause}")
 
 
 def _numbers(cells: pa.Array) -> Moments:

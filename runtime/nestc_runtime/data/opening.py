@@ -1,8 +1,8 @@
 """Opens each data file in its format, and sees that it does not change while it is in use."""
 
-import warnings
 import zlib
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from nestc_runtime.data import parquet
@@ -14,15 +14,15 @@ from nestc_runtime.data.json_lines import JsonLinesFile, is_json_lines
 from nestc_runtime.data.layout import Layout, find_layout
 from nestc_runtime.data.names import ColumnNames
 from nestc_runtime.data.other_formats import explain_format, refuse_lookalikes
-from nestc_runtime.data.partitions import PartitionedFile, partition_values
+from nestc_runtime.data.partitions import partition_values, with_values
 from nestc_runtime.data.request import Request
-from nestc_runtime.errors import DataError, NestWarning
+from nestc_runtime.errors import DataError, reporting_os_errors, warn
 from nestc_runtime.spec import Input
 
 _HEAD_BYTES = 1 << 12
 
 
-def open_files(paths: Sequence[DataPath], request: Request) -> list[DataFile]:
+def open_files(paths: Sequence[DataPath], request: Request) -> list["OpenFile"]:
     """Checks each file's columns, and leaves out those that hold nothing but blank lines."""
     opener = Opener(request, paths)
     files = [file for path in paths if (file := opener.open(path))]
@@ -40,16 +40,14 @@ class Opener:
         self._json_path: DataPath | None = None  # the first
         self._from_paths: set[Input] = set()
 
-    def open(self, path: DataPath) -> DataFile | None:
-        try:
+    def open(self, path: DataPath) -> "OpenFile | None":
+        with reporting_os_errors(path, DataError):
             status, head = _status(path), _head(path)
-        except OSError as error:
-            raise DataError(f"{path}: {error.strerror or error}") from error
         try:
-            file = self._with_partitions(path, head, self._request)
+            file, values = self._with_partitions(path, head, self._request)
         except DataError as error:
             raise (not head.startswith(parquet.MAGIC) and explain_format(path)) or error from None
-        return file and _UnchangedFile(path, file, status, zlib.crc32(head))
+        return file and OpenFile(path, file, self._request.needed, values, status, zlib.crc32(head))
 
     def check_json_keys(self) -> None:
         """Any row may lack a key, but one that no file starts with is probably misspelt."""
@@ -63,8 +61,7 @@ class Opener:
             absent = self._json_names().describe_absent(declared)
             if declared.missing is None and not declared.is_list:
                 raise DataError(absent)
-            cause = f"`{declared.name}` is empty in the first rows of every file: {absent}"
-            warnings.warn(cause, NestWarning, stacklevel=1)
+            warn(f"`{declared.name}` is empty in the first rows of every file: {absent}")
 
     def _lacking_json_keys(self) -> list[Input]:
         if self._json_path is None:
@@ -75,25 +72,25 @@ class Opener:
     def _json_names(self) -> ColumnNames:
         return ColumnNames(str(self._json_path), list(self._json_keys), self._request)
 
-    def _with_partitions(self, path: DataPath, head: bytes, request: Request) -> DataFile | None:
-        """A column of the file's own comes before a folder of that name."""
+    def _with_partitions(
+        self, path: DataPath, head: bytes, request: Request
+    ) -> tuple[DataFile | None, dict[Input, str]]:
+        """The file, and the inputs that only its path holds. Its own columns come first."""
         if not (values := partition_values(path, request)):
-            return self._in_its_format(path, head, request)
+            return self._in_its_format(path, head, request), {}
         self._from_paths.update(values)
         try:
             file = self._in_its_format(path, head, request.without(values))
         except DataError as error:
             try:  # with no header, it may hold all the inputs
-                return self._in_its_format(path, head, request)
+                return self._in_its_format(path, head, request), {}
             except DataError:
                 raise error from None
-        if file is None:
-            return None
-        names = ColumnNames(str(path), file.names or (), request)
+        names = ColumnNames(str(path), (file and file.names) or (), request)
         absent = {each: value for each, value in values.items() if names.find(each) is None}
         if len(absent) < len(values):
             file = self._in_its_format(path, head, request.without(absent))
-        return file and PartitionedFile(path, file, request.needed, absent)
+        return file, absent
 
     def _in_its_format(self, path: DataPath, head: bytes, request: Request) -> DataFile | None:
         if head.startswith(parquet.MAGIC):
@@ -108,33 +105,30 @@ class Opener:
             return file
         inputs = tuple(each.name for each in (*request.declared, *request.needed))
         if not (inputs in self._layouts and self._layouts[inputs].suits(first)):
-            if request.text.header is None:
+            if request.header is None:
                 refuse_lookalikes(path, first)
             self._layouts[inputs] = find_layout(path, first, request)
         return DelimitedFile(path, request, self._layouts[inputs], first, is_cut)
 
 
-class _UnchangedFile:
+@dataclass(frozen=True)
+class OpenFile:
     """Its columns were found once, so a file that has changed since must not be read by them."""
 
-    def __init__(self, path: DataPath, file: DataFile, status: tuple[int, int], head: int) -> None:
-        self._path, self._file, self._status, self._head = path, file, status, head
-        self.names, self.estimated_rows, self.is_text = (
-            file.names,
-            file.estimated_rows,
-            file.is_text,
-        )
-
-    def part_starts(self, part_bytes: int) -> list[int]:
-        return self._file.part_starts(part_bytes)
+    path: DataPath
+    file: DataFile
+    needed: Sequence[Input]
+    from_path: dict[Input, str]
+    status: tuple[int, int]
+    head: int  # a checksum
 
     def chunks(self, part: Part = WHOLE) -> Iterator[Chunk]:
         self._check(with_head=True)
         try:
-            for chunk in self._file.chunks(part):
-                if isinstance(self._path, Path):  # elsewhere it would cost a request
+            for chunk in self.file.chunks(part):
+                if isinstance(self.path, Path):  # elsewhere it would cost a request
                     self._check()
-                yield chunk
+                yield with_values(chunk, self.path, self.needed, self.from_path)
         except DataError:
             self._check()
             raise
@@ -142,15 +136,15 @@ class _UnchangedFile:
 
     def _check(self, with_head: bool = False) -> None:
         try:
-            same = _status(self._path) == self._status
-            same = same and not (with_head and zlib.crc32(_head(self._path)) != self._head)
+            same = _status(self.path) == self.status
+            same = same and not (with_head and zlib.crc32(_head(self.path)) != self.head)
         except FileNotFoundError:
             same = False
         except OSError as error:
-            raise DataError(f"{self._path}: {error.strerror or error}") from error
+            raise DataError(f"{self.path}: {error.strerror or error}") from error
         if not same:
             raise DataError(
-                f"{self._path}: the file has changed since this run first opened it; "
+                f"{self.path}: the file has changed since this run first opened it; "
                 "write new rows to a new file"
             )
 

@@ -1,12 +1,12 @@
 """Columns that a file's path holds, as in `logs/day=1/part-0.parquet`."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from urllib.parse import unquote
 
 import pyarrow as pa
 
-from nestc_runtime.data.chunk import WHOLE, Cells, Chunk, DataFile, Part, Rows, Values
+from nestc_runtime.data.chunk import Cells, Chunk, Rows, Values
 from nestc_runtime.data.files import DataPath
 from nestc_runtime.data.names import ColumnNames, column_number
 from nestc_runtime.data.request import Request
@@ -30,27 +30,13 @@ def _cell(value: str) -> pa.StringScalar:
     return pa.scalar(b"" if value == _NULL else value.encode(errors="replace"), pa.string())
 
 
-class PartitionedFile:
-    """`file` has the needed inputs that are not among `values`."""
-
-    def __init__(
-        self, path: DataPath, file: DataFile, needed: Sequence[Input], values: Mapping[Input, str]
-    ) -> None:
-        self._path, self._file = path, file
-        self._values = {n: _cell(values[each]) for n, each in enumerate(needed) if each in values}
-        self._in_file = [n for n, each in enumerate(needed) if each not in values]
-        self.names, self.estimated_rows, self.is_text = (
-            file.names,
-            file.estimated_rows,
-            file.is_text,
-        )
-
-    def part_starts(self, part_bytes: int) -> list[int]:
-        return self._file.part_starts(part_bytes)
-
-    def chunks(self, part: Part = WHOLE) -> Iterator[Chunk]:
-        for chunk in self._file.chunks(part):
-            yield replace(chunk, cells=_Cells(self._path, chunk.cells, self._in_file, self._values))
+def with_values(
+    chunk: Chunk, path: DataPath, needed: Sequence[Input], values: Mapping[Input, str]
+) -> Chunk:
+    """`chunk` has the needed inputs that are not among `values`."""
+    cells = {n: _cell(values[each]) for n, each in enumerate(needed) if each in values}
+    in_file = [n for n in range(len(needed)) if n not in cells]
+    return replace(chunk, cells=_Cells(path, chunk.cells, in_file, cells)) if cells else chunk
 
 
 @dataclass(frozen=True)

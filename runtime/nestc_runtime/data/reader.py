@@ -19,7 +19,7 @@ from nestc_runtime.data.converter import Converter
 from nestc_runtime.data.files import find_files
 from nestc_runtime.data.opening import open_files
 from nestc_runtime.data.paths import Sources, describe
-from nestc_runtime.data.request import Request, TextOptions
+from nestc_runtime.data.request import Request
 from nestc_runtime.data.shares import Batch, Share
 from nestc_runtime.errors import NoDataError
 from nestc_runtime.spec import Input
@@ -59,7 +59,7 @@ class FileData:
         self._row_values = max(sum(each.size for each in needed), 1)
         self._converter = Converter(needed)
         keeps_empty_rows = for_prediction and all(each.missing is not None for each in needed)
-        self.request = Request(declared, needed, TextOptions(header, quotes), keeps_empty_rows)
+        self.request = Request(declared, needed, header, quotes, keeps_empty_rows)
         self.paths = find_files(source)
         if not self._open():
             raise NoDataError(f"{describe(source)}: there are no rows")
@@ -96,8 +96,8 @@ class FileData:
     def _open(self) -> bool:
         """Checks each file's columns, and says whether there is any row."""
         self._files = open_files(self.paths, self.request)
-        self._estimated_rows = sum(file.estimated_rows for file in self._files)
-        self.has_headers = all(file.names is not None for file in self._files)
+        self._estimated_rows = sum(each.file.estimated_rows for each in self._files)
+        self.has_headers = all(each.file.names is not None for each in self._files)
         return any(len(chunk) for file in self._files for chunk in file.chunks())
 
     def _random(self, epoch: int) -> np.random.Generator | None:

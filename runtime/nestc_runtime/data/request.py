@@ -8,18 +8,11 @@ from nestc_runtime.spec import Input
 
 
 @dataclass(frozen=True)
-class TextOptions:
-    """What the user has settled about delimited text."""
-
-    header: bool | None = None  # whether each file has one; None finds out
-    quotes: bool = True  # False reads `"` as text
-
-
-@dataclass(frozen=True)
 class Request:
     declared: Sequence[Input]  # all the inputs, in the order of a file with no header
     needed: Sequence[Input]  # those to read
-    text: TextOptions
+    header: bool | None  # whether each text file has one; None finds out
+    quotes: bool  # False reads `"` as text
     keeps_empty_rows: bool = False  # a line of bare separators is a row
     numbering: str = "give each input its `column = N`"  # how a user picks columns by number
 

@@ -15,8 +15,8 @@ import numpy as np
 import pyarrow as pa
 
 from nestc_runtime.core.arrays import Ints, starts_of
-from nestc_runtime.data.chunk import DataFile, Part, joined
-from nestc_runtime.data.opening import Opener
+from nestc_runtime.data.chunk import Part, joined
+from nestc_runtime.data.opening import Opener, OpenFile
 from nestc_runtime.data.paths import Sources
 from nestc_runtime.data.reader import FileData, order_of
 from nestc_runtime.data.row_stream import Ending, RowStream, Unit
@@ -98,7 +98,7 @@ class SharedFileData(FileData):
         loads = [(0, rank) for rank in range(network.size)]
         openers = {file: _assign(loads, sizes[file]) for file in largest_first}
         self._opener = Opener(self.request, self.paths)
-        self._opened: dict[int, DataFile] = {}
+        self._opened: dict[int, OpenFile] = {}
         own = [file for file in range(len(sizes)) if openers[file] == network.rank]
         found = self._open_together(own, part_bytes)
         self._units = _units(found, sizes, openers, network.size)
@@ -116,9 +116,9 @@ class SharedFileData(FileData):
         try:
             for file in own:
                 if opened := self._opener.open(self.paths[file]):
-                    self._opened[file] = opened
-                    cuts = opened.part_starts(part_bytes), opened.is_text
-                    found.append(_Found(file, opened.estimated_rows, bool(opened.names), *cuts))
+                    self._opened[file], it = opened, opened.file
+                    cuts = it.part_starts(part_bytes), it.is_text
+                    found.append(_Found(file, it.estimated_rows, bool(it.names), *cuts))
             self._opener.check_json_keys()
         except DataError as error:
             failures.append((file, str(error)))

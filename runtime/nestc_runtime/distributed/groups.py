@@ -5,7 +5,6 @@ import ctypes
 import os
 import sys
 import threading
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from datetime import timedelta
@@ -18,7 +17,7 @@ from nestc_runtime.core.slurm import adopt_srun_variables
 from nestc_runtime.devices import Accelerator, Device
 from nestc_runtime.devices.vendors import identity_of
 from nestc_runtime.distributed.rendezvous import any_two_alike, start_default_group
-from nestc_runtime.errors import NestWarning, NetworkError
+from nestc_runtime.errors import NetworkError, warn
 
 GRACE_SECONDS = 5.0  # for each part of shutting down after an exception
 # torch's watchdog ends the process that it runs in, so it must be later than nestc's own.
@@ -117,11 +116,9 @@ def _use_gloo_if_shared(device: Accelerator, timeout: timedelta) -> None:
     store, rank = internals.default_store(), dist.get_rank()
     if any_two_alike(store, rank, dist.get_world_size(), identity_of(device.location), timeout):
         device.backend = "gloo"
-        warnings.warn(
+        warn(
             "some ranks share a GPU, so all exchange through host memory, which is slow; "
-            "for speed, start one rank for each GPU",
-            NestWarning,
-            stacklevel=1,
+            "for speed, start one rank for each GPU"
         )
 
 

@@ -1,6 +1,5 @@
 """What `nestc train` goes through: epochs of one set of data. See also `new_files`."""
 
-import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,7 +12,7 @@ from nestc_runtime.data.generated import GeneratedData
 from nestc_runtime.data.reader import FileData
 from nestc_runtime.data.shared_reader import SharedFileData
 from nestc_runtime.data.shares import Batch, Data
-from nestc_runtime.errors import NestWarning, StateError
+from nestc_runtime.errors import StateError, warn
 from nestc_runtime.job.identity import content_of, fingerprint, identify
 from nestc_runtime.job.position import GENERATED, Position
 from nestc_runtime.job.rank import Rank
@@ -125,8 +124,7 @@ def refuse_generated_data(folder: Path, saved: Manifest, task: Training) -> None
     else:
         trained = "was trained in a loop of your own"
         if task.eval is None:
-            harm = f"{folder} {trained}, and now trains on generated data, since there is no --data"
-            warnings.warn(harm, NestWarning, stacklevel=1)
+            warn(f"{folder} {trained}, and now trains on generated data, since there is no --data")
             return
     raise StateError(
         f"{folder} {trained}, and with no --data it would now train on generated data\n"

@@ -4,7 +4,7 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from nestc_runtime.errors import NestError
+from nestc_runtime.errors import reporting_os_errors
 from nestc_runtime.spec import Spec
 from nestc_runtime.training.trainer import Step
 
@@ -18,10 +18,8 @@ class Curves:
         """Hides whatever a run that was cut short logged after that many steps."""
         from torch.utils.tensorboard import SummaryWriter
 
-        try:
+        with reporting_os_errors(f"cannot write {folder}"):
             self._writer = SummaryWriter(str(folder), purge_step=steps + 1)
-        except OSError as error:
-            raise NestError(f"cannot write {folder}: {error.strerror or error}") from error
         self._schedule = spec.lr_schedule
         self._waiting: list[tuple[Step, float]] = []
         self._flushed_at = time.time()

@@ -1,12 +1,13 @@
 """The folder through which the command line and its ranks talk: a job in, outcomes out."""
 
-import json
 import os
+import pickle
 import time
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass
 from enum import IntEnum
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from nestc_runtime.errors import NestError
 from nestc_runtime.job.tasks import Job
@@ -41,42 +42,44 @@ class JobFolder:
     path: Path
 
     def put_job(self, job: Job) -> None:
-        self._put("job.json", job.to_json())
+        self._put("job", job)
 
     def job(self) -> Job:
-        return Job.from_json((self.path / "job.json").read_text(encoding="utf-8"))
+        return cast(Job, _read(self.path / "job"))
 
     def put_report(self, report: Report) -> None:
-        self._put("report.json", json.dumps(report))
+        self._put("report", report)
 
     def report(self) -> Report | None:
         """Only rank 0 writes one."""
-        path = self.path / "report.json"
-        return json.loads(path.read_bytes()) if path.exists() else None
+        return next(map(_read, self.path.glob("report")), None)
 
     def put_failure(self, failure: Failure) -> None:
-        self._put(f"failure-{failure.rank}.json", json.dumps(asdict(failure)))
+        self._put(f"failure-{failure.rank}", failure)
 
     def failures(self) -> list[Failure]:
-        return [Failure(**json.loads(p.read_bytes())) for p in self.path.glob("failure-*.json")]
+        return list(map(_read, self.path.glob("failure-*")))
 
     def put_warning(self, text: str) -> None:
         """The names sort by time, and no two writers share one."""
-        self._put(f"warning-{time.monotonic_ns():020}-{os.getpid()}.json", json.dumps(text))
+        self._put(f"warning-{time.monotonic_ns():020}-{os.getpid()}", text)
 
-    def take_warnings(self) -> list[str]:
+    def take_warnings(self) -> Iterator[str]:
         """Those that ranks have put since the last call, oldest first."""
-        paths = sorted(self.path.glob("warning-*.json"))
-        texts = [json.loads(path.read_bytes()) for path in paths]
-        for path in paths:
+        for path in sorted(self.path.glob("warning-*")):
+            yield _read(path)
             path.unlink()
-        return texts
 
-    def _put(self, name: str, text: str) -> None:
+    def _put(self, name: str, value: object) -> None:
         # A rank can be killed at any moment, so a file appears whole.
         draft = self.path / f".{name}"
-        draft.write_text(text, encoding="utf-8")
+        draft.write_bytes(pickle.dumps(value))
         draft.replace(self.path / name)
+
+
+def _read(path: Path) -> Any:
+    """The folder is private to one command, so it holds no stranger's pickle."""
+    return pickle.loads(path.read_bytes())
 
 
 def death(rank: int, status: int) -> Failure:

@@ -1,7 +1,6 @@
 """`--new-only` and `--follow`: each file is trained on once, as an epoch of its own."""
 
 import os
-import warnings
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,7 +8,7 @@ from dataclasses import replace
 from nestc_runtime.checkpoints.lineage import Lineage, TrainedFile
 from nestc_runtime.checkpoints.manifest import Manifest
 from nestc_runtime.data.files import DataPath, data_path, find_files
-from nestc_runtime.errors import DataError, NestWarning, NoDataError
+from nestc_runtime.errors import DataError, NoDataError, warn
 from nestc_runtime.job.course import Epoch, start_of, training_files
 from nestc_runtime.job.identity import content_of, identify, running_fingerprints, stamp_of
 from nestc_runtime.job.position import GENERATED, Position
@@ -128,8 +127,7 @@ class NewFiles:
                 self._renewed[moved_from, file.sha256] = replace(file, finished=True)
                 continue
             if twins and file.bytes:
-                copy = f"{path} holds the same bytes as {twins[0]}, so those rows are trained twice"
-                warnings.warn(copy, NestWarning, stacklevel=1)
+                warn(f"{path} holds the same bytes as {twins[0]}, so those rows are trained twice")
             twins.append(file.path)
             self._waiting.append((path, file))
 
@@ -151,5 +149,4 @@ class NewFiles:
             if found == earlier.data:
                 self._passed += self._files[:count]
                 return
-        unknown = "the checkpoint does not list the files that it was trained on, so all are new"
-        warnings.warn(unknown, NestWarning, stacklevel=1)
+        warn("the checkpoint does not list the files that it was trained on, so all are new")

@@ -15,7 +15,7 @@ from torch import Tensor
 from nestc_runtime.core.arrays import starts_of
 from nestc_runtime.data.columns import is_list
 from nestc_runtime.dense.graph import Output
-from nestc_runtime.errors import NestError
+from nestc_runtime.errors import NestError, reporting_os_errors
 
 _BYTES_AT_ONCE = 16 << 20
 
@@ -83,13 +83,10 @@ class OutputFile:
 @contextmanager
 def output_file(path: Path) -> Iterator[OutputFile]:
     """CSV if its name ends so, and otherwise Parquet. The command moves it into place."""
-    try:
-        with path.open("wb") as file:
-            output = OutputFile(file, as_text=path.suffix.lower() == ".csv")
-            try:
-                yield output
-                output.flush()
-            finally:
-                output.close()
-    except OSError as error:
-        raise NestError(f"cannot write the predictions: {error.strerror or error}") from error
+    with reporting_os_errors("cannot write the predictions"), path.open("wb") as file:
+        output = OutputFile(file, as_text=path.suffix.lower() == ".csv")
+        try:
+            yield output
+            output.flush()
+        finally:
+            output.close()

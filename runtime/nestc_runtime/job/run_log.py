@@ -1,12 +1,11 @@
 """`--log FILE`: a line of JSON for each event of a run."""
 
 import json
-import math
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from pathlib import Path
 
-from nestc_runtime.errors import NestError
+from nestc_runtime.errors import reporting_os_errors
 
 
 class RunLog:
@@ -19,22 +18,12 @@ class RunLog:
         if self._path is None:
             return
         now = datetime.now(UTC).isoformat(timespec="milliseconds")
-        try:
+        with reporting_os_errors(f"cannot write {self._path}"):
             self._path.parent.mkdir(parents=True, exist_ok=True)
             with self._path.open("ab", buffering=0) as file:  # one write, so lines never mix
                 file.write(f"{json_text({'event': event, 'time': now, **fields})}\n".encode())
-        except OSError as error:
-            raise NestError(f"cannot write {self._path}: {error.strerror}") from error
 
 
 def json_text(fields: Mapping[str, object]) -> str:
     """JSON has no NaN or infinity, so they become null."""
-    return json.dumps(_finite(fields), allow_nan=False)
-
-
-def _finite(value: object) -> object:
-    if isinstance(value, Mapping):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(_finite, value))
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    return json.dumps(json.loads(json.dumps(fields), parse_constant=lambda _: None))

@@ -1,9 +1,8 @@
 """What a command asks of its ranks."""
 
-import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
-from typing import Literal, Self, get_args
+from dataclasses import dataclass
+from typing import Literal
 
 KEEP = 3
 SAVE_SECONDS = 600.0
@@ -84,7 +83,6 @@ class Diagnosis:
 
 
 Task = Training | Evaluation | Inference | Export | Study | Diagnosis
-_TASKS = {task.__name__: task for task in get_args(Task)}
 
 
 @dataclass(frozen=True)
@@ -96,12 +94,3 @@ class Job:
     local_ranks: int = 1  # more than one if the command starts them all, and no torchrun does
     timeout: float | None = None  # seconds; else NESTC_TIMEOUT's
     cpu_package: str | None = None  # one planned for CPUs, which ranks on a CPU take instead
-
-    def to_json(self) -> str:
-        return json.dumps(asdict(self) | {"kind": type(self.task).__name__})
-
-    @classmethod
-    def from_json(cls, text: str) -> Self:
-        fields = json.loads(text)
-        task = _TASKS[fields.pop("kind")](**fields.pop("task"))
-        return cls(task=task, module_folders=tuple(fields.pop("module_folders")), **fields)

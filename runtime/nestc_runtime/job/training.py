@@ -1,7 +1,6 @@
 """`nestc train` on one rank: check the data, take up any checkpoint, train, and evaluate."""
 
 import time
-import warnings
 from contextlib import ExitStack, closing, nullcontext
 from dataclasses import asdict
 from pathlib import Path
@@ -9,7 +8,7 @@ from pathlib import Path
 from nestc_runtime.checkpoints.reading import Checkpoint
 from nestc_runtime.checkpoints.source import reading_together
 from nestc_runtime.distributed.agreement import require_same
-from nestc_runtime.errors import NestWarning
+from nestc_runtime.errors import warn
 from nestc_runtime.job.course import Course, Epochs, refuse_generated_data
 from nestc_runtime.job.curves import Curves
 from nestc_runtime.job.folder import Report
@@ -56,8 +55,7 @@ def _take_up(rank: Rank, trainer: Trainer, task: Training, saved: Checkpoint | N
         if not task.data:
             refuse_generated_data(saved.folder, saved.manifest, task)
         if task.warm_start and not saved.manifest.lineage.warm_start:
-            unused = f"--warm-start is not used, because {saved.folder} is there to resume from"
-            warnings.warn(unused, NestWarning, stacklevel=1)
+            warn(f"--warm-start is not used, because {saved.folder} is there to resume from")
         rank.took_weights_from(saved)
         rank.note(f"resuming from {saved.folder}")
     if saved or task.warm_start is None:

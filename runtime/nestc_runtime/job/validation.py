@@ -5,7 +5,6 @@ import functools
 import hashlib
 import json
 import math
-import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -16,7 +15,7 @@ from nestc_runtime.checkpoints.reading import Scores
 from nestc_runtime.data.files import DataPath, find_files
 from nestc_runtime.data.generated import GeneratedData
 from nestc_runtime.data.shares import Data
-from nestc_runtime.errors import NestWarning
+from nestc_runtime.errors import warn
 from nestc_runtime.job.identity import checksum, content_of, fingerprint, identify
 from nestc_runtime.job.position import GENERATED, Position
 from nestc_runtime.job.rank import Rank
@@ -67,11 +66,7 @@ def _have_same_bytes(first: DataPath, second: DataPath) -> bool:
 
 def _warn_of_training_on(held_out: DataPath, trained: DataPath | str) -> None:
     also = "" if str(held_out.resolve()) == str(trained) else f", as {trained}"
-    warnings.warn(
-        f"the --eval file {held_out} is also trained on{also}, so the metrics are too good",
-        NestWarning,
-        stacklevel=1,
-    )
+    warn(f"the --eval file {held_out} is also trained on{also}, so the metrics are too good")
 
 
 class Validator:

@@ -5,28 +5,27 @@ must not see is taken out first, which waits for the device. Compiling the progr
 that cost.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from nestc_runtime.core.jagged import Jagged
-from nestc_runtime.dense.attention_kernels import AttentionKernels
 from nestc_runtime.spec import Precision
-from nestc_runtime.tables.kernels import GroupKernels, Rows
+from nestc_runtime.tables.kernels import Rows
 
 
 @dataclass(frozen=True)
-class CompactingKernels:
-    kernels: GroupKernels
+class _Adapter:
+    kernels: Any
 
-    def copy(self, source: Rows, index: Tensor, target: Rows, target_index: Tensor) -> None:
-        self.kernels.copy(source, index, target, target_index)
+    def __getattr__(self, name: str) -> Any:
+        """What is not adapted has kept its meaning."""
+        return getattr(self.kernels, name)
 
-    def gather(self, weights: Tensor, index: Tensor, flat: Tensor, offsets: Tensor) -> None:
-        self.kernels.gather(weights, index, flat, offsets)
 
+class CompactingKernels(_Adapter):
     def gather_sums(self, weights: Tensor, lists: Jagged, flat: Tensor, offsets: Tensor) -> None:
         self.kernels.gather_sums(weights, _trimmed(lists), flat, offsets)
 
@@ -55,28 +54,10 @@ class CompactingKernels:
         self.kernels.update(rows, index[wanted], flat, _selected(arrivals, wanted), scale, lr, step)
 
 
-@dataclass(frozen=True)
-class Float32Attention:
+class Float32Attention(_Adapter):
     """Attention kernels that have one precision, and do not name it."""
 
-    kernels: AttentionKernels
     precision: Precision = "fp32"
-
-    @property
-    def rows(self) -> int:
-        return self.kernels.rows
-
-    def forward(self, operands: Sequence[Tensor | float], out: Tensor) -> None:
-        self.kernels.forward(operands, out)
-
-    def backward(
-        self,
-        operands: Sequence[Tensor | float],
-        out_gradient: Tensor,
-        qkv_gradient: Tensor,
-        sums: Sequence[Tensor],
-    ) -> None:
-        self.kernels.backward(operands, out_gradient, qkv_gradient, sums)
 
 
 def _trimmed(lists: Jagged) -> Jagged:

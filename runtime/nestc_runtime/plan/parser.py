@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from nestc_runtime.errors import PlanError
+from nestc_runtime.errors import PlanError, reporting_os_errors
 from nestc_runtime.plan.kinds import Buffer, Kind, Work
 from nestc_runtime.plan.model import HOST, Keys, Operation, Plan, Tables, Wait
 from nestc_runtime.plan.printer import FORMAT, lines_of
@@ -238,10 +238,7 @@ def parse_plan(text: str, file: str = "<plan>") -> Plan:
 
 
 def read_plan(path: Path) -> Plan:
-    try:
-        with path.open("rb") as file:
-            data = file.read(4 * MAX_CHARACTERS + 4)
-    except OSError as error:
-        raise PlanError(f"cannot read {path}: {error.strerror}") from error
+    with reporting_os_errors(f"cannot read {path}", PlanError), path.open("rb") as file:
+        data = file.read(4 * MAX_CHARACTERS + 4)
     # Like JSON, a plan begins with ASCII. Only its comments may hold more, in whatever encoding.
     return parse_plan(data.decode(json.detect_encoding(data), "replace"), str(path))

@@ -6,6 +6,7 @@ arguments are folders where the program's `module(...)` may be.
 
 import asyncio
 import gc
+import json
 import logging
 import shutil
 import signal
@@ -64,4 +65,4 @@ async def _serve(server: "Server") -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(main(Settings.from_json(sys.argv[1]), Path(sys.argv[2]), sys.argv[3:]))
+    sys.exit(main(Settings(**json.loads(sys.argv[1])), Path(sys.argv[2]), sys.argv[3:]))

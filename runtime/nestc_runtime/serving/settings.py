@@ -1,8 +1,6 @@
 """What `nestc serve` tells its server, and the server's fixed limits. It imports no torch."""
 
-import json
-from dataclasses import asdict, dataclass
-from typing import Self
+from dataclasses import dataclass
 
 BODY_BYTES = 16 * 2**20  # of one request, once decompressed
 HELD_BYTES = 8 * BODY_BYTES  # of all the requests that are being read or answered
@@ -27,10 +25,3 @@ class Settings:
     lifetime: float = 10.0  # seconds for which an admitted prefix is reserved
     queue: float = 2.0  # seconds that a request may wait; one that would wait longer is refused
     watch: bool = False
-
-    def to_json(self) -> str:
-        return json.dumps(asdict(self))
-
-    @classmethod
-    def from_json(cls, text: str) -> Self:
-        return cls(**json.loads(text))
