@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from nestc_dsl.checking.checker import check
-from nestc_dsl.checking.overrides import Overrides
+from nestc_dsl.checking.constants import Overrides
 from nestc_dsl.errors import ProgramError
 from nestc_dsl.parsing.files import read_text, source_of
 from nestc_dsl.parsing.parser import parse_program

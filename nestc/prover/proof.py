@@ -2,11 +2,10 @@
 
 import textwrap
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from nestc.prover.counterexample import Obligation, Refuted
+from nestc.prover.counterexample import Counterexample, Obligation, Refuted
 from nestc.prover.dataflow import early_reads, miscounted_work, misplaced_updates
-from nestc.prover.eviction import missed_renewal
 from nestc.prover.freshness import find_invariant
 from nestc.prover.induction import is_inductive
 from nestc.prover.races import early_waits, races
@@ -103,3 +102,29 @@ def _obligations(plan: Plan) -> dict[Obligation, str]:
 def _wrapped(head: str, text: str, indent: int | None = None) -> str:
     margin = " " * (len(head) if indent is None else indent)
     return textwrap.fill(text, 100, initial_indent=head, subsequent_indent=margin)
+
+
+def missed_renewal(plan: Plan) -> Counterexample | None:
+    """A stale read that lacks an update, and so may take a row that is still alive for evicted.
+
+    A copy of a row judges its eviction at the first of the last `Plan.renewals_seen` batches that
+    uses it, or else at its own. If the row lacks no update from before those batches, that is its
+    next use, which is where a plain loop judges it. No later use can find it evicted, since
+    `evict_after` exceeds the staleness. So it is enough to prove freshness again with that tighter
+    bound.
+    """
+    if plan.renewals_seen == plan.staleness or not plan.tables.cached:
+        return None
+    tighter, unseen = replace(plan, staleness=plan.renewals_seen), plan.renewals_seen + 1
+    try:
+        invariant = find_invariant(tighter)
+    except Refuted as refuted:
+        return replace(
+            refuted.counterexample,
+            summary="batch t can take a row for evicted that an earlier batch has renewed",
+            help=f"let a copy of rows select keys by batch t-{unseen}, as sync.{unseen}[t] does; "
+            "or do without `evict_after`",
+        )
+    if not is_inductive(tighter, invariant):
+        raise AssertionError("the prover is at fault: sympy rejects the invariant that it found")
+    return None

@@ -14,7 +14,7 @@ import torch
 from safetensors.torch import load_file
 
 from nestc.cli import launch
-from nestc_runtime.job.output_file import output_file
+from nestc_runtime.job.predicting import output_file
 from tests.support.ranks import build
 
 SEEN = [[row % 3, row % 7, 4, 5][: row % 5] for row in range(70)]

@@ -7,7 +7,7 @@ from datetime import timedelta
 import pytest
 import torch.distributed as dist
 
-from nestc_runtime.distributed.rendezvous import store_of_this_attempt
+from nestc_runtime.distributed.groups import store_of_this_attempt
 
 
 def meet(store, ranks, size, late=None):

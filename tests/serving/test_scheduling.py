@@ -10,8 +10,8 @@ import pytest
 
 from nestc_runtime.serving import backlog, scheduler
 from nestc_runtime.serving.cache import PrefixCache
-from nestc_runtime.serving.history import History
 from nestc_runtime.serving.protocol import Refusal
+from nestc_runtime.serving.samples import History
 from tests.support.rankers import LONGEST, sample
 from tests.support.servers import Gate, as_json, eventually, served
 

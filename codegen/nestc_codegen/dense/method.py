@@ -1,7 +1,7 @@
 """The body of one method of a generated `Dense`."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from nestc_codegen.names import LONGEST, Namespace
@@ -27,6 +27,7 @@ from nestc_runtime.spec import Lookup, Target
 
 BODY = INDENT * 2
 _LONGEST_INLINE = 72  # a longer operand gets a line and a name of its own
+PAST, PASTS = Expression("past"), Expression("pasts")
 
 
 @dataclass(frozen=True)
@@ -191,3 +192,36 @@ def unpacking(targets: Sequence[Expression], source: Expression) -> list[str]:
     if len(targets) > 1 and len(bare) <= LINE_LENGTH:
         return [bare]
     return list(literal(tuple(targets)).lines(BODY, tail=tail))
+
+
+class ExtendMethod(Method):
+    """Computes a block's input for one sample's new events, and adds them to its past."""
+
+    @property
+    def lines(self) -> list[str]:
+        (block,) = self._part.roots
+        times = map(self.supplied, block.args[1:])
+        method = attribute(self.layer(block), "extend")
+        extending = call(method, self.value(block.args[0]), BATCH, PAST, *times)
+        self.imports |= extending.imports
+        *computing, returning = self.returning({})
+        return [*computing, *extending.lines(BODY), returning]
+
+    def _expression(self, node: Node) -> Expression:
+        return PAST if node in self._roots else super()._expression(node)
+
+
+class RankMethod(Method):
+    """Computes the outputs, with those blocks' prefixes taken from each sample's past."""
+
+    def __init__(self, part: Slice, names: Names, blocks: Collection[Node]) -> None:
+        self._blocks = blocks
+        super().__init__(part, names)
+
+    def _reads(self, node: Node) -> Sequence[Node]:
+        return () if node in self._blocks else node.args
+
+    def _expression(self, node: Node) -> Expression:
+        if node not in self._blocks:
+            return super()._expression(node)
+        return call(attribute(self.layer(node), "cached"), subscript(PASTS, node.statement))

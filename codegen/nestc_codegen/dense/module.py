@@ -4,8 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from nestc_codegen.dense.cached import PAST, PASTS, ExtendMethod, RankMethod
-from nestc_codegen.dense.method import BODY, Method, Names
+from nestc_codegen.dense.method import BODY, PAST, PASTS, ExtendMethod, Method, Names, RankMethod
 from nestc_codegen.names import MODULE_ATTRIBUTES, Namespace
 from nestc_codegen.operations import LOWERINGS
 from nestc_codegen.operations.record import SEED, value_of

@@ -5,13 +5,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import cast
 
-from nestc_dsl.checking.constants import Constants
-from nestc_dsl.checking.declarations import read_input, read_schedule, read_train
+from nestc_dsl.checking.constants import Constants, Overrides
+from nestc_dsl.checking.declarations import read_input, read_schedule, read_table, read_train
 from nestc_dsl.checking.graph import Graph
 from nestc_dsl.checking.names import check_importable, check_unique
-from nestc_dsl.checking.overrides import Overrides
 from nestc_dsl.checking.ranges import Ranges
-from nestc_dsl.checking.tables import read_table
 from nestc_dsl.errors import ProgramError, nearest
 from nestc_dsl.parsing.syntax import Expression, Name, Statement
 from nestc_dsl.program import Loss, Metric, Output, Program

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from nestc_runtime.checkpoints import parts
 from nestc_runtime.checkpoints.fit import WEIGHTS_ONLY, check_fit, describe, program_of
-from nestc_runtime.checkpoints.increments import begin_changes
 from nestc_runtime.checkpoints.reading import Checkpoint
+from nestc_runtime.checkpoints.saving import begin_changes
 from nestc_runtime.checkpoints.source import Source, reading_together
 from nestc_runtime.distributed.agreement import together
 from nestc_runtime.errors import StateError, warn

@@ -1,6 +1,7 @@
 """Each rank writes its own rows beside the checkpoint before; then rank 0 replaces the manifest."""
 
 import json
+import os
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import asdict
@@ -8,15 +9,17 @@ from pathlib import Path
 
 from nestc_runtime.checkpoints import files
 from nestc_runtime.checkpoints.fit import describe, program_of
-from nestc_runtime.checkpoints.increments import begin_changes, choose_base
 from nestc_runtime.checkpoints.lineage import Lineage
 from nestc_runtime.checkpoints.manifest import Base, Manifest, Part, read_manifest, write_manifest
 from nestc_runtime.checkpoints.parts import COUNTERS, OPTIMIZER, OWN_OPTIMIZER, WEIGHTS, PartWriter
+from nestc_runtime.checkpoints.reading import reading
 from nestc_runtime.checkpoints.series import PARTIAL, Series, is_step_folder, is_step_name
 from nestc_runtime.distributed.agreement import require_same, run_on_rank0, together
 from nestc_runtime.errors import StateError, warn
 from nestc_runtime.model.dense import DenseModel
 from nestc_runtime.model.sharded import ShardedModel
+
+LONGEST_CHAIN = 100  # increments, since each save and load reads all their manifests
 
 
 def save(
@@ -145,3 +148,28 @@ def _tidy(folder: Path) -> None:
     with suppress(OSError, StateError):
         saved = (folder / files.MANIFEST).exists()
         files.remove_parts(folder, but=read_manifest(folder).generation if saved else None)
+
+
+def begin_changes(model: ShardedModel, folder: Path, sha256: str) -> None:
+    """The model is now that checkpoint, so a later save may add to it."""
+    with model.device.blocking():
+        model.shard.changes.begin(folder.resolve(), sha256, model.steps)
+
+
+def choose_base(model: ShardedModel, given: Path, folder: Path, held: ExitStack) -> Base | None:
+    """What a save in `folder` is to add to. If it cannot, a whole save loses nothing."""
+    try:
+        base = held.enter_context(reading(given))
+        base.check_sizes()
+        whole, *increments = chain = base.chain()
+        if not model.shard.changes.knows(base.manifest.sha256):
+            raise StateError("this trainer has not lately saved or loaded it, or its rows were set")
+        if folder.resolve() in (link.folder.resolve() for link in chain):
+            raise StateError("the save replaces what it would add to")
+    except StateError as error:
+        warn(f"{folder} is saved whole, and not as an increment to {given}: {error}")
+        return None
+    outweighs = sum(link.manifest.bytes for link in increments) >= whole.manifest.bytes
+    if outweighs or len(increments) >= LONGEST_CHAIN:
+        return None
+    return Base(os.path.relpath(base.folder.resolve(), folder.resolve()), base.manifest.sha256)

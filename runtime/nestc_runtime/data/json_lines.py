@@ -18,8 +18,7 @@ from nestc_runtime.data import limits
 from nestc_runtime.data.blocks import Block, locate_line, read_blocks
 from nestc_runtime.data.chunk import WHOLE, ArrowCells, Chunk, Part
 from nestc_runtime.data.files import DataPath
-from nestc_runtime.data.names import ColumnNames, column_name, column_number
-from nestc_runtime.data.request import Request
+from nestc_runtime.data.request import ColumnNames, Request, column_name, column_number
 from nestc_runtime.errors import DataError
 from nestc_runtime.spec import Input
 

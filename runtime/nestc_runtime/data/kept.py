@@ -6,9 +6,9 @@ from dataclasses import replace
 import pyarrow as pa
 
 from nestc_runtime.data.chunk import Chunk
-from nestc_runtime.data.names import column_number
 from nestc_runtime.data.opening import open_files
 from nestc_runtime.data.reader import FileData
+from nestc_runtime.data.request import column_number
 from nestc_runtime.errors import DataError
 from nestc_runtime.spec import Input
 

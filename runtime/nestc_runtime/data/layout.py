@@ -8,7 +8,6 @@ from statistics import mode
 
 from nestc_runtime.data.blocks import SAMPLE_LINES, Block
 from nestc_runtime.data.files import DataPath
-from nestc_runtime.data.names import ColumnNames, column_name, column_number, loose
 from nestc_runtime.data.numbers import is_number
 from nestc_runtime.data.records import (
     SEPARATORS,
@@ -18,7 +17,7 @@ from nestc_runtime.data.records import (
     split_records,
     unclosed_quote,
 )
-from nestc_runtime.data.request import Request
+from nestc_runtime.data.request import ColumnNames, Request, column_name, column_number, loose
 from nestc_runtime.errors import DataError, warn
 from nestc_runtime.spec import Input
 

@@ -18,10 +18,9 @@ from nestc_runtime.data.moments import (
     refuse_missing,
     warn_of_mixed_units,
 )
-from nestc_runtime.data.names import plain
 from nestc_runtime.data.opening import open_files
 from nestc_runtime.data.paths import Sources, describe
-from nestc_runtime.data.request import Request
+from nestc_runtime.data.request import Request, plain
 from nestc_runtime.data.values import as_text, read_values, refuse, simplified
 from nestc_runtime.errors import DataError, warn
 from nestc_runtime.spec import Input

@@ -12,10 +12,9 @@ from nestc_runtime.data.delimited import DelimitedFile
 from nestc_runtime.data.files import DataPath
 from nestc_runtime.data.json_lines import JsonLinesFile, is_json_lines
 from nestc_runtime.data.layout import Layout, find_layout
-from nestc_runtime.data.names import ColumnNames
 from nestc_runtime.data.other_formats import explain_format, refuse_lookalikes
 from nestc_runtime.data.partitions import partition_values, with_values
-from nestc_runtime.data.request import Request
+from nestc_runtime.data.request import ColumnNames, Request
 from nestc_runtime.errors import DataError, reporting_os_errors, warn
 from nestc_runtime.spec import Input
 
@@ -47,7 +46,9 @@ class Opener:
             file, values = self._with_partitions(path, head, self._request)
         except DataError as error:
             raise (not head.startswith(parquet.MAGIC) and explain_format(path)) or error from None
-        return file and OpenFile(path, file, self._request.needed, values, status, zlib.crc32(head))
+        if file is None:
+            return None
+        return OpenFile(path, file, self._request.needed, values, status, zlib.crc32(head))
 
     def check_json_keys(self) -> None:
         """Any row may lack a key, but one that no file starts with is probably misspelt."""

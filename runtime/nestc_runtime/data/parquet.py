@@ -12,8 +12,7 @@ import pyarrow.parquet as pq
 from nestc_runtime.data import limits
 from nestc_runtime.data.chunk import WHOLE, ArrowCells, Chunk, Part
 from nestc_runtime.data.files import DataPath
-from nestc_runtime.data.names import ColumnNames
-from nestc_runtime.data.request import Request
+from nestc_runtime.data.request import ColumnNames, Request
 from nestc_runtime.errors import DataError
 
 MAGIC = b"PAR1\x15"  # with the start of a Thrift header

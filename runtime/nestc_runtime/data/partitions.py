@@ -8,8 +8,7 @@ import pyarrow as pa
 
 from nestc_runtime.data.chunk import Cells, Chunk, Rows, Values
 from nestc_runtime.data.files import DataPath
-from nestc_runtime.data.names import ColumnNames, column_number
-from nestc_runtime.data.request import Request
+from nestc_runtime.data.request import ColumnNames, Request, column_number
 from nestc_runtime.spec import Input
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"

@@ -4,8 +4,7 @@ from torch import Tensor, nn
 
 from nestc_runtime.dense.graph import MicroBatch
 from nestc_runtime.dense.lists import Lists
-from nestc_runtime.dense.randomness import random_words, streams
-from nestc_runtime.dense.seeds import derive
+from nestc_runtime.dense.seeds import derive, random_words, streams
 
 
 class Dropout(nn.Module):

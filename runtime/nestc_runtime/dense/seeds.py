@@ -1,4 +1,7 @@
-"""Randomness that depends on the seed and a name, and on nothing that ran before."""
+"""Randomness that depends on the seed and a name, and on nothing that ran before.
+
+In a step, random numbers are a hash, so that no split or order of the samples changes them.
+"""
 
 import hashlib
 import random
@@ -8,8 +11,15 @@ from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import torch
+from torch import Tensor
+
+from nestc_runtime.core.hashing import GOLDEN, finalize
+from nestc_runtime.dense.graph import MicroBatch
+from nestc_runtime.dense.lists import Lists
 
 _generators = threading.RLock()  # they are global, and trainers may be built on several threads
+# The rounds of MurmurHash3's finalizer, with multipliers as the signed numbers that torch has.
+_MIX_32 = ((16, 0x85EBCA6B - 2**32), (13, 0xC2B2AE35 - 2**32))
 
 
 def derive(*parts: int | str) -> int:
@@ -36,3 +46,24 @@ def seeded(seed: int, name: str) -> Iterator[None]:
         np.random.seed(derived % 2**32)
         random.seed(derived)
         yield
+
+
+def streams(key: int, batch: MicroBatch, lists: Lists | None = None) -> Tensor:
+    """A key for each sample or token: a hash of `key`, the step, the place and the position."""
+    keys: Tensor = finalize(batch.places * GOLDEN + derive(key, batch.step))
+    return keys if lists is None else finalize(keys[lists.owners] + lists.positions * GOLDEN)
+
+
+def random_words(keys: Tensor, width: int) -> Tensor:
+    """`[keys, width]` of int32: each key's halves are the start and stride of its own sequence."""
+    starts, strides = (keys >> 32).int(), (keys << 32 >> 32).int() | 1
+    columns = torch.arange(width, dtype=torch.int32, device=keys.device)
+    return _mix((strides.unsqueeze(1) * columns).add_(starts.unsqueeze(1)))
+
+
+def _mix(words: Tensor) -> Tensor:
+    """Scrambles in place. The mask makes torch's arithmetic shift a logical one."""
+    for shift, multiplier in _MIX_32:
+        words ^= (words >> shift).bitwise_and_((1 << (32 - shift)) - 1)
+        words *= multiplier
+    return words

@@ -13,9 +13,8 @@ from nestc_runtime.dense.graph import MicroBatch
 from nestc_runtime.dense.lists import Lengths, Lists
 from nestc_runtime.dense.losses import Weighting, total
 from nestc_runtime.dense.pick_kernels import PickKernels
-from nestc_runtime.dense.randomness import random_words, streams
-from nestc_runtime.dense.seeds import derive
-from nestc_runtime.sequences.picks import picked_products
+from nestc_runtime.dense.seeds import derive, random_words, streams
+from nestc_runtime.sequences.kernels import picked_products
 from nestc_runtime.sequences.tiles import Tile, Tiling, bundles, rows_at, tile_size
 
 _EPS = 1e-6

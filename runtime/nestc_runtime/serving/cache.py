@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from nestc_runtime.sequences.past import Past
-from nestc_runtime.serving.history import History
+from nestc_runtime.serving.samples import History
 
 Pasts = Mapping[str, Past]
 """By block."""

@@ -18,9 +18,8 @@ from nestc_runtime.model.package import LoadedPackage
 from nestc_runtime.model.sharded import ShardedModel
 from nestc_runtime.sequences.past import Past
 from nestc_runtime.serving.cache import Pasts
-from nestc_runtime.serving.history import History, room_for
 from nestc_runtime.serving.protocol import Array
-from nestc_runtime.serving.samples import joined, trimmed
+from nestc_runtime.serving.samples import History, joined, room_for, trimmed
 from nestc_runtime.serving.signature import LENGTHS
 from nestc_runtime.spec import RANK
 

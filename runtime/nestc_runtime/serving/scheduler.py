@@ -17,9 +17,9 @@ from typing import Literal, TypeVar, TypeVarTuple
 from nestc_runtime.batches.columns import Columns
 from nestc_runtime.serving.backlog import Backlog, overloaded
 from nestc_runtime.serving.cache import Entry, PrefixCache
-from nestc_runtime.serving.history import Histories
 from nestc_runtime.serving.metrics import Metrics
 from nestc_runtime.serving.runner import Outputs, Runner
+from nestc_runtime.serving.samples import Histories
 from nestc_runtime.serving.settings import Settings
 from nestc_runtime.serving.timings import Timings
 from nestc_runtime.serving.trigger import Trigger, Verdict

@@ -14,10 +14,9 @@ import numpy as np
 from nestc_runtime.batches.checking import checked
 from nestc_runtime.batches.columns import Columns
 from nestc_runtime.serving.cache import Pasts
-from nestc_runtime.serving.history import Histories, History
 from nestc_runtime.serving.protocol import Array
 from nestc_runtime.serving.runner import Runner
-from nestc_runtime.serving.samples import joined, lengths_of
+from nestc_runtime.serving.samples import Histories, History, joined, lengths_of
 from nestc_runtime.spec import RANK, Cost, Spec
 
 _LONG_ENOUGH = 0.01  # seconds: a probe this slow shows the cost of work, so none larger is run

@@ -3,7 +3,7 @@
 from enum import StrEnum
 
 from nestc_runtime.serving.cache import Entry, PrefixCache
-from nestc_runtime.serving.history import History
+from nestc_runtime.serving.samples import History
 from nestc_runtime.serving.settings import Settings
 from nestc_runtime.serving.timings import Timings
 

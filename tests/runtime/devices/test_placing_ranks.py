@@ -14,8 +14,8 @@ from nestc_runtime.devices import open_device
 from nestc_runtime.devices.vendors import identity_of
 from nestc_runtime.devices.virtual.driver import VirtualDriver
 from nestc_runtime.distributed import groups
+from nestc_runtime.distributed.groups import any_two_alike
 from nestc_runtime.distributed.network import Network
-from nestc_runtime.distributed.rendezvous import any_two_alike
 from nestc_runtime.errors import NestWarning, StorageError
 from nestc_runtime.model.package import LoadedPackage
 from nestc_runtime.tables.memory import refuse_too_large

@@ -6,7 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from nestc_runtime.dense.lists import Lists
-from nestc_runtime.dense.randomness import streams
+from nestc_runtime.dense.seeds import streams
 from nestc_runtime.sequences import tiles
 from nestc_runtime.sequences.softmax import SampledSoftmax
 from nestc_runtime.spec import Draw
