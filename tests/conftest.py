@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from pathlib import Path
@@ -24,6 +25,29 @@ def pytest_configure(config):
         os.environ["TRITON_INTERPRET"] = "1"
         # So `auto` must mean the CPU, even on a machine with a GPU.
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Importing makes millions of lasting objects, which every full collection would walk again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _freeze_what_lasts():
+    """So do the imports inside tests, and compiled kernels."""
+    yield
+    gc.collect()
+    gc.freeze()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or libraries report their frozen objects as leaks
 
 
 def pytest_ignore_collect(collection_path, config):
