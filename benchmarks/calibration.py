@@ -28,7 +28,7 @@ from nestc.tuner import tune
 from nestc_dsl import Program, load
 from nestc_runtime.data.shares import Batch
 from nestc_runtime.distributed.network import Network
-from nestc_runtime.job.findings import Probe
+from nestc_runtime.job.findings import Probe, Timing
 from nestc_runtime.job.probing import probe
 from nestc_runtime.job.surveying import survey
 from nestc_runtime.training.trainer import Trainer
@@ -65,7 +65,7 @@ class Bench:
             own = probe(trainer, self._batches_of, program.train.batch // 2)
         first = json.loads(self.network.all_gather_text(json.dumps(asdict(own)))[0])
         found = survey(trainer.spec, workloads.batches(self._workload, 64, rank=0))
-        measured = Probe.from_json(first)
+        measured = Probe(**first | {"timings": [Timing(**each) for each in first["timings"]]})
         return Simulator(CLUSTER, found).calibrated(program, measured).on_links_of(measured)
 
     def step_ms(self, choice: Choice) -> dict[int, float]:

@@ -12,11 +12,11 @@ from nestc.cli.doctor import doctor
 from nestc.cli.export import export
 from nestc.cli.histories import histories
 from nestc.cli.inspect import inspect
+from nestc.cli.launch import Signalled, stopping_on
 from nestc.cli.output import show_error, showing_warnings
 from nestc.cli.predict import evaluate, predict
 from nestc.cli.prove import prove
 from nestc.cli.serve import serve
-from nestc.cli.signals import Signalled, stopping_on
 from nestc.cli.simulate import simulate
 from nestc.cli.train import train
 from nestc.cli.tune import tune

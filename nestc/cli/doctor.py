@@ -7,9 +7,8 @@ from pathlib import Path
 
 import typer
 
-from nestc.cli.job_options import Device, Ranks
 from nestc.cli.launch import local_ranks, run_job
-from nestc.cli.options import AsJson
+from nestc.cli.options import AsJson, Device, Ranks
 from nestc.cli.output import show
 from nestc_runtime.errors import NestError
 from nestc_runtime.job.folder import Report

@@ -9,9 +9,8 @@ from typing import Annotated
 
 from typer import BadParameter, Option
 
-from nestc.cli.job_options import Trained
 from nestc.cli.launch import run_job
-from nestc.cli.options import AsJson, ProgramFile, Settings, overrides
+from nestc.cli.options import AsJson, ProgramFile, Settings, Trained, overrides
 from nestc.cli.output import show, torchrun_rank
 from nestc.cli.predict import Only, trained_program
 from nestc_runtime.checkpoints.series import Series, is_step_name

@@ -7,7 +7,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,7 +16,6 @@ from typing import TYPE_CHECKING
 import typer
 
 from nestc.cli.output import show_warning, torchrun_rank
-from nestc.cli.signals import Signalled
 from nestc_runtime.errors import NestError
 from nestc_runtime.job.folder import Blame, JobFolder, Report, death
 from nestc_runtime.job.tasks import Job, Task
@@ -31,6 +31,31 @@ _PR_SET_PDEATHSIG = 1
 _RESTORE_TERMINAL = "\r\x1b[2K\x1b[?25h"  # clears the progress bar, and shows the cursor
 
 Processes = Mapping[int, subprocess.Popen[bytes]]
+
+
+class Signalled(BaseException):
+    """A signal asked the command to stop."""
+
+    def __init__(self, number: int) -> None:
+        self.signal = signal.Signals(number)
+        super().__init__(f"stopped by {self.signal.name}")
+
+
+@contextmanager
+def stopping_on(*signals: signal.Signals) -> Iterator[None]:
+    """Turns a signal to stop into an exception, so that a command cleans up and says so."""
+
+    def stop(number: int, _frame: object) -> None:
+        raise Signalled(number)
+
+    # Under `nohup`, SIGHUP is to stay ignored.
+    heard = [s for s in signals if s != signal.SIGHUP or signal.getsignal(s) != signal.SIG_IGN]
+    before = {each: signal.signal(each, stop) for each in heard}
+    try:
+        yield
+    finally:
+        for each, handler in before.items():
+            signal.signal(each, handler)
 
 
 def local_ranks(asked: int | None) -> int:

@@ -26,6 +26,14 @@ JobClusterFile = Annotated[
     typer.Option("--cluster", metavar="TOML", help="The machines' speeds and links, to plan for."),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Make standard output one JSON object.")]
+DATA_HELP = "Parquet, delimited text or JSON Lines: a file, a folder, a quoted glob or a URL."
+Ranks = Annotated[
+    int | None, typer.Option(metavar="N", min=1, help="Processes on this machine; one if left out.")
+]
+Device = Annotated[str, typer.Option(metavar="D", help="The device of the generated Trainer.")]
+Trained = Annotated[
+    Path, typer.Option("--checkpoint", metavar="DIR", help="From `nestc train`, or `Trainer.save`.")
+]
 
 
 class _YesOrNo(StrEnum):

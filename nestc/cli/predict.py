@@ -9,16 +9,19 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Option
 
-from nestc.cli.job_options import DATA_HELP, Device, Ranks, Trained
 from nestc.cli.launch import local_ranks, run_job
 from nestc.cli.machines import compile_for, job_clusters
 from nestc.cli.options import (
+    DATA_HELP,
     AsJson,
+    Device,
     Header,
     JobClusterFile,
     ProgramFile,
     Quote,
+    Ranks,
     Settings,
+    Trained,
     overrides,
     text_options,
 )

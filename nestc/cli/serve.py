@@ -12,8 +12,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from nestc.cli.job_options import Device, Trained
-from nestc.cli.options import ProgramFile, Settings, overrides
+from nestc.cli.options import Device, ProgramFile, Settings, Trained, overrides
 from nestc.cli.predict import trained_program
 from nestc_runtime.errors import NestError
 from nestc_runtime.serving import settings as serving

@@ -5,19 +5,19 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Option
 
-from nestc.cli.job_options import Device, Ranks
 from nestc.cli.options import (
     AsJson,
     ClusterFile,
+    Device,
     Header,
     PlanFile,
     Quote,
+    Ranks,
     Settings,
     overrides,
     text_options,
 )
-from nestc.cli.output import count, show, show_note
-from nestc.cli.results import check_writable, is_picture
+from nestc.cli.output import check_writable, count, is_picture, show, show_note
 from nestc.cli.study import Calibrate, Data, Sources, Workers
 from nestc.cluster import GB
 from nestc_runtime.core.whole_files import write_text

@@ -7,14 +7,13 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Option
 
-from nestc.cli.job_options import DATA_HELP
 from nestc.cli.launch import local_ranks, run_job
 from nestc.cli.machines import compile_for, job_clusters, kind_of
-from nestc.cli.options import TextOptions
+from nestc.cli.options import DATA_HELP, TextOptions
 from nestc.cli.output import count, show_note, show_warning
 from nestc.cluster import DEFAULT_CLUSTER, MAX_WORKERS, Cluster, DeviceKind, read_cluster
 from nestc_runtime.data.paths import local_files
-from nestc_runtime.job.findings import Probe, Survey
+from nestc_runtime.job.findings import Probe
 from nestc_runtime.job.tasks import Study
 
 if TYPE_CHECKING:
@@ -72,10 +71,10 @@ class Sources:
         if not (report := run_job(file, packages, task, local_ranks(self.ranks), self.device)):
             return None
         cluster = clusters.get(kind_of(report["device"]), cluster)
-        simulator = Simulator(cluster, Survey.from_json(report["survey"]))
+        simulator = Simulator(cluster, report["survey"])
         if not self.calibrates:
             return simulator
-        probe = Probe.from_json(report["probe"])
+        probe: Probe = report["probe"]
         show_note(_measured(probe))
         simulator = simulator.calibrated(probed, probe)
         _warn_of_miss(simulator.predict_probe(probed, probe).step_ms, probe.timings[0].step_ms)

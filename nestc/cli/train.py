@@ -5,22 +5,22 @@ from dataclasses import replace
 from pathlib import Path
 
 from nestc.cli import train_options as options
-from nestc.cli.job_options import Device, Ranks
 from nestc.cli.launch import local_ranks, run_job
 from nestc.cli.machines import compile_for, job_clusters, kind_of
 from nestc.cli.options import (
     AsJson,
+    Device,
     Header,
     JobClusterFile,
     PlanFile,
     ProgramFile,
     Quote,
+    Ranks,
     Settings,
     overrides,
     text_options,
 )
-from nestc.cli.output import count, show, show_note
-from nestc.cli.results import check_writable
+from nestc.cli.output import check_writable, count, show, show_note
 from nestc.cli.viz import draw_trace, trace_file
 from nestc_runtime.checkpoints.series import refuse_as_run
 from nestc_runtime.data.paths import local_files

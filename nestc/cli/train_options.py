@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, cast
 import typer
 from typer import Option
 
-from nestc.cli.job_options import DATA_HELP
+from nestc.cli.options import DATA_HELP
 from nestc.cli.output import show_note
 from nestc_runtime.job.tasks import KEEP, Best
 

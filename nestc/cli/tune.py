@@ -1,12 +1,13 @@
 from typing import TYPE_CHECKING
 
-from nestc.cli.job_options import Device, Ranks
 from nestc.cli.options import (
     AsJson,
     ClusterFile,
+    Device,
     Header,
     ProgramFile,
     Quote,
+    Ranks,
     Settings,
     overrides,
     text_options,

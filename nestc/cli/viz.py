@@ -10,8 +10,7 @@ import typer
 from typer import Option
 
 from nestc.cli.options import AsJson, ClusterFile, PlanFile, Settings, overrides
-from nestc.cli.output import show, show_note, torchrun_rank
-from nestc.cli.results import check_writable, is_picture
+from nestc.cli.output import check_writable, is_picture, show, show_note, torchrun_rank
 from nestc.cli.simulate import Costs
 from nestc.cli.study import Workers
 

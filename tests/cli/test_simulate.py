@@ -1,5 +1,4 @@
 import json
-from dataclasses import asdict
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -9,7 +8,7 @@ import pytest
 from nestc.cli import study
 from nestc_dsl import load, parse
 from nestc_runtime.data import generated
-from nestc_runtime.job.findings import Probe, Timing
+from nestc_runtime.job.findings import Probe, Survey, Timing
 from nestc_runtime.plan.timeline.chrome import read_trace
 
 PLAIN = "--set lookahead=0 --set micro_batches=1"
@@ -152,8 +151,8 @@ def test_a_calibration_that_misses_its_own_step_warns(nestc, monkeypatch, step_m
     timings = [Timing(samples, step_ms, {"dense": 10}, other_ms=0) for samples in (64, 16)]
     report = {
         "device": "cpu",
-        "survey": {"samples": 64, "lengths": {}, "tables": {}},
-        "probe": asdict(Probe(1, True, None, None, timings)),
+        "survey": Survey(64, {}, {}),
+        "probe": Probe(1, True, None, None, timings),
     }
     monkeypatch.setattr(study, "run_job", lambda *_: report)
     warnings = nestc("tune tiny.nest --calibrate --json").json["warnings"]

@@ -1,9 +1,8 @@
 """What the simulator counts, against what the real runtime sends and holds."""
 
 import importlib
-import json
 from collections import Counter
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -14,7 +13,7 @@ from nestc.simulator.calibration import Line, Sample
 from nestc.simulator.events import Resource
 from nestc.simulator.prediction import Simulator
 from nestc_dsl import parse
-from nestc_runtime.job.findings import Probe, Survey, Timing
+from nestc_runtime.job.findings import Probe, Timing
 from nestc_runtime.job.probing import probe
 from nestc_runtime.job.surveying import survey
 from nestc_runtime.plan import Kind
@@ -70,9 +69,7 @@ def test_each_exchange_carries_the_bytes_predicted(monkeypatch, changes):
     simulator = Simulator(Cluster(workers=RANKS, workers_per_host=1, skew=1, list_fill=0.75))
     if "cluster" in changes:
         found = survey(importlib.import_module(f"{package.__name__}.spec").SPEC, batches(200))
-        simulator = replace(
-            simulator, survey=Survey.from_json(json.loads(json.dumps(asdict(found))))
-        )
+        simulator = replace(simulator, survey=found)
     kinds = (Kind.EARLY, Kind.ROWS, Kind.GRADIENTS, Kind.LATE, Kind.MERGE)
     costs = simulator.stages(program_with(settings)).costs()
     predicted = {o.name: cost.transfer.bytes for o, cost in costs.items() if o.kind in kinds}

@@ -1,10 +1,9 @@
 """Matches a call's arguments to its signature, and reads the constant ones."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from nestc_dsl.checking.constants import Constants
-from nestc_dsl.checking.names import check_unique
 from nestc_dsl.errors import ProgramError, did_you_mean, expected, nearest, quote
 from nestc_dsl.options import Option, Required, as_number
 from nestc_dsl.parsing import syntax
@@ -12,6 +11,17 @@ from nestc_dsl.parsing.syntax import Expression, Name
 from nestc_dsl.program import Call, Constant
 from nestc_dsl.settings import Family
 from nestc_dsl.source import Span
+
+
+def check_unique(names: Iterable[Name], verb: str = "defined") -> None:
+    seen: dict[str, Name] = {}
+    for name in sorted(names, key=lambda name: name.span.start):
+        if name.text in seen:
+            cause = f"`{name.text}` is {verb} twice"
+            raise ProgramError(
+                cause, name.span, f"the first is on line {seen[name.text].span.line}"
+            )
+        seen[name.text] = name
 
 
 def split_arguments(call: syntax.Call) -> tuple[list[Expression], list[tuple[Name, Expression]]]:

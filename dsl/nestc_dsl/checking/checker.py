@@ -1,20 +1,28 @@
 """Puts a program together from its statements, which may come in any order."""
 
+import keyword
+import sys
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import cast
 
+from nestc_dsl.checking.arguments import check_unique
 from nestc_dsl.checking.constants import Constants, Overrides
 from nestc_dsl.checking.declarations import read_input, read_schedule, read_table, read_train
 from nestc_dsl.checking.graph import Graph
-from nestc_dsl.checking.names import check_importable, check_unique
 from nestc_dsl.checking.ranges import Ranges
 from nestc_dsl.errors import ProgramError, nearest
 from nestc_dsl.parsing.syntax import Expression, Name, Statement
 from nestc_dsl.program import Loss, Metric, Output, Program
 from nestc_dsl.settings import BLOCKS
 from nestc_dsl.source import Source, Span
+
+# The packages that a generated one runs on: sharing a name would hide one of the two.
+_IN_USE = frozenset(
+    {"nestc", "nestc_codegen", "nestc_dsl", "nestc_runtime"}
+    | {"llvmlite", "numba", "numpy", "pyarrow", "safetensors", "torch", "triton"}
+)
 
 
 def check(source: Source, statements: Sequence[Statement], overrides: Overrides) -> Program:
@@ -69,7 +77,7 @@ def _pipeline_name(source: Source, statements: Sequence[Statement]) -> Name:
     if len(names) > 1:
         help = f"the first is on line {names[0].span.line}"
         raise ProgramError("a file holds only one pipeline", names[1].span, help)
-    check_importable(names[0])
+    _check_importable(names[0])
     return names[0]
 
 
@@ -111,3 +119,19 @@ def _settings(entries: Sequence[Statement]) -> dict[str, Expression]:
 def _loss(statement: Statement, graph: Graph) -> Loss:
     node = graph.score(statement.value, "loss")
     return Loss(node, cast(float, node.options["weight"]), node.span, statement.name.text or None)
+
+
+def _check_importable(name: Name) -> None:
+    if keyword.iskeyword(name.text) or (name.text.startswith("__") and name.text.endswith("__")):
+        reason = "Python reserves that name"
+    elif name.text in sys.stdlib_module_names:
+        reason = "Python's standard library has a module of that name"
+    elif name.text in _IN_USE:
+        reason = "the generated code needs the package of that name"
+    else:
+        return
+    raise ProgramError(
+        f"a package named `{name.text}` could not be imported: {reason}",
+        name.span,
+        f"choose another name, such as `{name.text.strip('_') or 'my'}_model`",
+    )

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -17,10 +17,9 @@ import pyarrow as pa
 from nestc_runtime.core.arrays import Ints, starts_of
 from nestc_runtime.data.chunk import Part, joined
 from nestc_runtime.data.opening import Opener, OpenFile
-from nestc_runtime.data.paths import Sources
 from nestc_runtime.data.reader import FileData, order_of
 from nestc_runtime.data.row_stream import Ending, RowStream, Unit
-from nestc_runtime.data.shares import Batch, Share
+from nestc_runtime.data.shares import Batch
 from nestc_runtime.distributed.agreement import require_same
 from nestc_runtime.distributed.network import Network
 from nestc_runtime.errors import DataError
@@ -50,25 +49,12 @@ class SharedFileData(FileData):
     another. So call `read_ahead` after each step: then taking a batch never waits for a rank.
     """
 
-    def __init__(
-        self,
-        source: Sources,
-        declared: Sequence[Input],
-        needed: Sequence[Input],
-        share: Share,
-        shuffle_seed: int | None = None,
-        *,
-        network: Network,
-        header: bool | None = None,
-        quotes: bool = True,
-    ) -> None:
+    def __init__(self, *arguments: Any, network: Network, **options: Any) -> None:
+        """The other arguments are `FileData`'s."""
         self._network = network
-        self._schema = pa.schema({each.name: _arrow_type(each) for each in needed})
         self._source: Iterator[Batch] = iter(())
         self._ahead: deque[Batch | DataError] = deque()
-        super().__init__(
-            source, declared, needed, share, shuffle_seed, header=header, quotes=quotes
-        )
+        super().__init__(*arguments, **options)
 
     def batches(self, epoch: int = 0, start: int = 0) -> Iterator[Batch]:
         self._source = self._exchanged_batches(epoch, start)
@@ -97,6 +83,7 @@ class SharedFileData(FileData):
         largest_first = sorted(range(len(sizes)), key=lambda file: -sizes[file])
         loads = [(0, rank) for rank in range(network.size)]
         openers = {file: _assign(loads, sizes[file]) for file in largest_first}
+        self._schema = pa.schema({each.name: _arrow_type(each) for each in self._needed})
         self._opener = Opener(self.request, self.paths)
         self._opened: dict[int, OpenFile] = {}
         own = [file for file in range(len(sizes)) if openers[file] == network.rank]

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
 
 
 @dataclass(frozen=True)
@@ -25,14 +24,6 @@ class Survey:
     lengths: Mapping[str, float]  # the mean, for each list
     tables: Mapping[str, TableSurvey]
 
-    @classmethod
-    def from_json(cls, fields: Mapping[str, Any]) -> Self:
-        tables = {
-            name: TableSurvey(**{k: {int(n): x for n, x in v.items()} for k, v in table.items()})
-            for name, table in fields["tables"].items()
-        }
-        return cls(fields["samples"], fields["lengths"], tables)
-
 
 @dataclass(frozen=True)
 class Timing:
@@ -53,8 +44,3 @@ class Probe:
     link_gb_s: float | None
     latency_us: float | None
     timings: Sequence[Timing]
-
-    @classmethod
-    def from_json(cls, fields: Mapping[str, Any]) -> Self:
-        timings = [Timing(**timing) for timing in fields["timings"]]
-        return cls(**{**fields, "timings": timings})

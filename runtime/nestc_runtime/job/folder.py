@@ -13,7 +13,7 @@ from nestc_runtime.errors import NestError
 from nestc_runtime.job.tasks import Job
 
 Report = dict[str, Any]
-"""The keys of a command's `--json`."""
+"""What rank 0 tells its command: mostly the keys of `--json`."""
 
 
 class Stopped(NestError):

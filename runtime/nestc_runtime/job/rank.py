@@ -4,6 +4,7 @@ import importlib.util
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 from weakref import WeakSet
@@ -57,41 +58,37 @@ class Rank:
         return run_on_rank0(self.network, failing, work)
 
     def files(
-        self, task: Reading, sources: Sources, needs: Pass, shuffle_seed: int | None = None
+        self,
+        task: Reading,
+        sources: Sources,
+        needs: Pass,
+        shuffle_seed: int | None = None,
+        kind: Callable[..., FileData] = FileData,
     ) -> FileData:
         """This rank's share of the inputs that a pass needs."""
-        data = FileData(
+        data = kind(
             *(sources, self.spec.inputs, self.spec.inputs_of(needs), self.share, shuffle_seed),
             header=task.header,
             quotes=task.quotes,
             for_prediction=isinstance(task, Inference),
         )
-        return self._noted(data)
-
-    def training_files(self, task: Reading, sources: Sources, shuffle_seed: int | None) -> FileData:
-        """The same for training, where several ranks share the reading. A collective."""
-        spec = self.spec
-        if self.network.size == 1:
-            return self.files(task, sources, spec.train, shuffle_seed)
-        # The job's own network connects only a few pairs of ranks.
-        self._readers = self._readers or Network.join(CpuDevice(), self._job.timeout)
-        data = SharedFileData(
-            *(sources, spec.inputs, spec.inputs_of(spec.train), self.share, shuffle_seed),
-            network=self._readers,
-            header=task.header,
-            quotes=task.quotes,
-        )
-        return self._noted(data)
-
-    def close(self) -> None:
-        if self._readers:
-            self._readers.close()
-
-    def _noted(self, data: FileData) -> FileData:
         if self._has_old_keys:
             data.warn_of_changed_keys()
         self._open_files.add(data)
         return data
+
+    def training_files(self, task: Reading, sources: Sources, shuffle_seed: int | None) -> FileData:
+        """The same for training, where several ranks share the reading. A collective."""
+        if self.network.size == 1:
+            return self.files(task, sources, self.spec.train, shuffle_seed)
+        # The job's own network connects only a few pairs of ranks.
+        self._readers = self._readers or Network.join(CpuDevice(), self._job.timeout)
+        shared = partial(SharedFileData, network=self._readers)
+        return self.files(task, sources, self.spec.train, shuffle_seed, shared)
+
+    def close(self) -> None:
+        if self._readers:
+            self._readers.close()
 
     def took_weights_from(self, checkpoint: Checkpoint) -> None:
         """nestc 0.1.0, which recorded no program, gave a few kinds of cells other keys."""

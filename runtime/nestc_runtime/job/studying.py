@@ -1,7 +1,6 @@
 """`nestc simulate` and `nestc tune` on one rank: look at the data, and perhaps time some steps."""
 
 from collections.abc import Iterator
-from dataclasses import asdict
 
 from nestc_runtime.data.generated import GeneratedData
 from nestc_runtime.data.reader import FileData
@@ -29,8 +28,8 @@ def study(rank: Rank, task: Study) -> Report:
         return data.batches()
 
     found = survey(spec, batches(task.samples, own=0, ranks=1))
-    report = {"survey": asdict(found), "device": rank.device}
+    report: Report = {"survey": found, "device": rank.device}
     if task.calibrates:
         with rank.trainer(seed=0) as trainer:
-            report["probe"] = asdict(probe(trainer, batches, task.samples))
+            report["probe"] = probe(trainer, batches, task.samples)
     return report
