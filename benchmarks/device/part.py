@@ -1,6 +1,7 @@
 """Runs one part: `python -m benchmarks.device.part PART DEVICE FILE SECONDS DATA`."""
 
 import faulthandler
+import gc
 import os
 import sys
 from collections.abc import Iterator
@@ -34,6 +35,7 @@ def findings_of(part: str, device: str, data: str) -> Iterator[Finding]:
 
 
 def main(part: str, device: str, file: str, seconds: str, data: str) -> None:
+    gc.set_threshold(700, 10, 1000)  # as a rank of `nestc train` has
     faulthandler.enable()
     faulthandler.dump_traceback_later(max(float(seconds), 0.001), exit=True)
     if device == "virtual":  # Triton fixes its mode when torch imports it

@@ -1,5 +1,6 @@
 """One rank of a command: `python -m nestc_runtime.job FOLDER`."""
 
+import gc
 import os
 import signal
 import sys
@@ -61,6 +62,7 @@ def _follow_command() -> None:
 
 
 if __name__ == "__main__":
+    gc.set_threshold(700, 10, 1000)  # full collections would take a tenth of importing torch
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     threading.Thread(target=_follow_command, daemon=True).start()
     main(JobFolder(Path(sys.argv[1])))
