@@ -90,5 +90,4 @@ def checked_figures(
 
 
 def _shown(text: str) -> str:
-    cut = text if len(text) <= 200 else f"{text[:200]}..."
-    return "".join(c if c.isprintable() else " " for c in cut)
+    return text if len(text) <= 200 else f"{text[:200]}..."

@@ -66,3 +66,10 @@ def test_a_file_that_cannot_be_read(tmp_path):
         load(tmp_path / "absent.nest")
     with pytest.raises(ProgramError, match=r"cannot read .*: Is a directory"):
         load(tmp_path)
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
+def test_a_string_means_the_same_however_it_was_saved(tmp_path, encoding):
+    text = PRELUDE + 'input paid : float(positive = ["5 €", "sí"])\nloss mse(paid, 1)\n'
+    (path := tmp_path / "demo.nest").write_bytes(text.encode(encoding))
+    assert load(path).inputs[-1].positive == ("5 €", "sí")

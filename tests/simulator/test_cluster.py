@@ -48,3 +48,9 @@ def test_an_error_names_the_key(tmp_path, text, message):
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(FiguresError, match=r"cannot read .*none\.toml"):
         read_cluster(tmp_path / "none.toml")
+
+
+def test_a_character_that_looks_like_a_space_is_shown_for_what_it_is(tmp_path):
+    (path := tmp_path / "cluster.toml").write_text("workers\u00a0= 4\n", encoding="utf-8")
+    with pytest.raises(FiguresError, match=r"\| workers\\xa0= 4"):
+        read_cluster(path)

@@ -41,4 +41,4 @@ def _decode(data: bytes) -> str:
     try:
         return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError:
-        return data.decode("latin-1")  # only comments and strings may hold more than ASCII
+        return data.decode("cp1252", "replace")  # as data files are, whose text its strings name
