@@ -13,10 +13,12 @@ from nestc.simulator.network import moving
 from nestc.simulator.stages import Cost, Stages
 from nestc.workload import Workload
 from nestc_runtime.job.findings import Survey
-from nestc_runtime.plan import Operation, Plan
+from nestc_runtime.plan import Kind, Operation, Plan
 from nestc_runtime.plan.timeline.breakdown import Breakdown, breakdown
 from nestc_runtime.plan.timeline.model import Timeline
 from nestc_runtime.spec import Spec
+
+_BUCKETS_SHARE = 1 / 4  # of a dense pass: what is left of it once most weights have their gradient
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,8 @@ class CostModel:
         return Workload(spec, self.cluster, -(-spec.batch // self.cluster.workers), self.survey)
 
     def work(self, stages: Stages) -> Work:
-        return {each: self._phases(each, cost) for each, cost in stages.costs().items()}
+        work = {each: self._phases(each, cost) for each, cost in stages.costs().items()}
+        return _with_buckets(work, stages.plan) if self.cluster.device == "cpu" else work
 
     def _phases(self, operation: Operation, cost: Cost) -> list[Phase]:
         if self.calibration is not None:
@@ -57,6 +60,21 @@ def _on_a_cpu(cost: Cost, cluster: Cluster) -> list[Phase]:
         {Resource.CPU: starting + working},
         {Resource.NETWORK: cost.transfer.ms, Resource.CPU: sockets},
     ]
+
+
+def _with_buckets(work: Work, plan: Plan) -> Work:
+    """A CPU's all-reduce, on a stream of its own, starts on the wire before the last pass ends."""
+    last = max(plan.of_kind(Kind.DENSE), key=lambda dense: dense.number or 0)
+    summing = plan.of_kind(Kind.ALLREDUCE)[0]
+    if summing.stream == last.stream or plan.of_kind(Kind.NORM):
+        return work
+    *local, on_the_wire = work[summing]
+    whole = busy_ms({last: work[last]})
+    early = min(on_the_wire[Resource.NETWORK], _BUCKETS_SHARE * sum(whole.values()))
+    before = {resource: (1 - _BUCKETS_SHARE) * ms for resource, ms in whole.items()}
+    during = {resource: _BUCKETS_SHARE * ms for resource, ms in whole.items()}
+    rest = {**on_the_wire, Resource.NETWORK: on_the_wire[Resource.NETWORK] - early}
+    return {**work, last: [before, during | {Resource.NETWORK: early}], summing: [*local, rest]}
 
 
 @dataclass(frozen=True)

@@ -60,6 +60,19 @@ def test_a_cpu_hides_a_slow_link_with_its_tables_in_place():
     assert estimate.step_ms < 0.9 * package.search.unpipelined_ms()
 
 
+@pytest.mark.parametrize(("clip_norm", "is_hidden"), [("none", True), (1, False)])
+def test_a_cpu_hides_the_all_reduce_behind_the_backward_pass(clip_norm, is_hidden):
+    text = """pipeline dense
+    input x : floats(512)
+    input label : float
+    graph { logit = mlp(x, [512, 1]) }
+    loss bce(logit, label)"""
+    settings = {"batch": 8192, "lookahead": 1, "micro_batches": 1, "clip_norm": clip_norm}
+    estimate = Simulator(SLOW_LINK).predict(program(text, **settings))
+    exposed = estimate.step_ms - estimate.busy[Resource.CPU]
+    assert (exposed < estimate.busy[Resource.NETWORK] / 10) == is_hidden
+
+
 def test_a_cpu_reads_ahead_of_a_disk():
     assert chosen(ALONE, store="disk")[0] > 0 and chosen(ALONE, store="memory")[0] == 0
 
