@@ -32,6 +32,7 @@ class _Accesses:
         self._seen: dict[str, list[tuple[Ints, int]]] = {"reads": [], "writes": []}
         self._programs: dict[object, int] = {}
         self.fault: DeviceError | None = None
+        self.called_modules: set[int] = set()  # by the id of their globals
 
     def note(self, does: str, program: object, addresses: Ints) -> None:
         inside = np.zeros(len(addresses), bool)
@@ -94,8 +95,10 @@ def _install() -> None:
     builder.create_masked_load = _watched(builder.create_masked_load, "reads", mask_at=0)
     builder.create_masked_store = _watched(builder.create_masked_store, "writes", mask_at=1)
     interpreter.TensorHandle.set_attr = _checked_claim(interpreter.TensorHandle.set_attr)
+    function = interpreter.InterpretedFunction
+    function.__call__ = _patching_once(function.__call__)
     # torch may have imported Triton already, and with it `tl.sum` and the like, to be compiled.
-    interpreted = functools.cache(interpreter.InterpretedFunction)
+    interpreted = functools.cache(function)
     jit.JITFunction.__call__ = lambda self, *args, **kwargs: interpreted(self.fn)(*args, **kwargs)
 
 
@@ -116,6 +119,19 @@ def _checked_launch(launch: Callable[..., None]) -> Callable[..., None]:
         return accesses.check_races()
 
     return checked
+
+
+def _patching_once(call: Callable[..., object]) -> Callable[..., object]:
+    """Triton patches its language at every call within a kernel, though a patch lasts a launch."""
+
+    def called(function: Any, *arguments: object, **keywords: object) -> object:
+        modules = _watching[-1].called_modules if _watching else set()
+        if (module := id(function.fn.__globals__)) in modules:
+            return function.rewrite()(*arguments, **keywords)
+        modules.add(module)
+        return call(function, *arguments, **keywords)
+
+    return called
 
 
 def _checked_claim(claim: Callable[..., None]) -> Callable[..., None]:
