@@ -95,6 +95,10 @@ def _install() -> None:
     builder.create_masked_load = _watched(builder.create_masked_load, "reads", mask_at=0)
     builder.create_masked_store = _watched(builder.create_masked_store, "writes", mask_at=1)
     interpreter.TensorHandle.set_attr = _checked_claim(interpreter.TensorHandle.set_attr)
+    # It would work out whether each integer sum overflows, and then ignore the answer.
+    interpreter.interpreter_builder.options = interpreter.InterpreterOptions(
+        sanitize_overflow=False
+    )
     function = interpreter.InterpretedFunction
     function.__call__ = _patching_once(function.__call__)
     # torch may have imported Triton already, and with it `tl.sum` and the like, to be compiled.
