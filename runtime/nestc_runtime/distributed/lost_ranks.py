@@ -80,13 +80,14 @@ def explain_loss(
     others = [rank for rank in range(group.size()) if rank != group.rank()]
     suspects = others if peer is None else [peer]
     verdicts: list[str] = []
+    waited = None if timeout is None else f"{timeout.total_seconds():g}"
 
-    def describe(absent: list[int]) -> str:
+    def describe(absent: list[int], waited: str | None) -> str:
         # A rank that is merely busy in the user's loop misses the roll call too.
         ranks = [rank for rank in absent if rank in suspects] or absent or suspects
-        if timeout is not None:
+        if waited:
             return (
-                f"{_named(ranks)} did not answer within {timeout.total_seconds():g} s; "
+                f"{_named(ranks)} did not answer within {waited} s; "
                 "if it is only slow, raise the Trainer's `timeout` or NESTC_TIMEOUT"
             )
         return f"the connection to {_named(ranks)} was lost; look for the cause in its own output"
@@ -94,14 +95,18 @@ def explain_loss(
     def ask() -> None:
         with suppress(KeyError, RuntimeError):  # a group that torch did not make has no store
             store = internals.store_of_group(group)
-            verdict = describe(_roll_call(store, group.rank(), others))
+            if waited:  # this rank has hung up, so the others see only a lost connection
+                store.set("nestc/waited", waited)
+            absent = _roll_call(store, group.rank(), others)
+            heard = store.get("nestc/waited").decode() if store.check(["nestc/waited"]) else None
+            verdict = describe(absent, heard)
             verdicts.append(store.compare_set("nestc/verdict", "", verdict).decode())
 
     # The store may live in the very rank that has stopped.
     caller = threading.Thread(target=ask, name="nestc-roll-call", daemon=True)
     caller.start()
     caller.join(2 * ROLL_CALL_SECONDS)
-    return NetworkError(verdicts[0] if verdicts else describe([]))
+    return NetworkError(verdicts[0] if verdicts else describe([], waited))
 
 
 def hang_up(group: dist.ProcessGroup, connected: Sequence[int]) -> None:
