@@ -46,7 +46,7 @@ def run_rank(workload: str, form: str) -> None:
     batches = batches_of(workload, dist.get_rank())
     if form == "nestc":
         with trainer_of(dlrm()) as trainer:
-            timing.report(trainer.train(batches))
+            timing.report(lambda: trainer.train(batches))
     else:
         model = torchrec_rank.sharded(dlrm(), "model.sparse_arch.embedding_bag_collection")
         timing.report(torchrec_rank.train(model, batches, form))
@@ -58,7 +58,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", default=["onehot", "multihot"])
     parser.add_argument("--link", default="1gbit")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--rank-of", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.rank_of:

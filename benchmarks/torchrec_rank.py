@@ -133,7 +133,9 @@ def training(workload: str, form: str) -> Callable[[], Iterator[None]]:
     return train(model, batches, form)
 
 
-def train(model: DistributedModelParallel, batches: list, form: str) -> Iterator[None]:
+def train(
+    model: DistributedModelParallel, batches: list, form: str
+) -> Callable[[], Iterator[None]]:
     dense = [value for name, value in model.named_parameters() if ".embedding" not in name]
     optimizer = torch.optim.SGD(dense, lr=LR)
 
