@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from nestc.cluster import CPU_CLUSTER
+from nestc_runtime.training.engine.progress import Progress
 from tests.support import torchrec_models as models
 from tests.support.ranks import hostile
 from tests.support.torchrec_models import (
@@ -81,10 +82,33 @@ def test_it_trains_on_the_virtual_device():
     compare("dlrm", 2, {"micro_batches": 2, "shard": "table", "send": "sums"}, hostile())
 
 
-def test_wide_layers_equal_a_plain_loop():
-    model = models.DLRMTrain(models.DLRM(models.bags(), 3, [256, 128, models.DIM], [16, 1]))
-    batches = [as_dataclass(samples) for (samples,) in samples_of([(64,)] * 3)]
-    with trainer_of(model, settings={"micro_batches": 1}) as trainer:
+def test_wide_layers_are_summed_during_the_backward_pass(monkeypatch):
+    model = models.DLRMTrain(models.DLRM(models.bags(), 3, [256, 256, models.DIM], [16, 1]))
+    steps, announced = samples_of([(20, 12)] * 3), []
+    monkeypatch.setattr(Progress, "announce", lambda _, part: announced.append(part))
+
+    def train(trainer):
+        list(trainer.train(as_dataclass(step[trainer.rank]) for step in steps))
+        return trainer.state_dict()
+
+    weights = with_trainers(model, 2, train, settings={"micro_batches": 2, "lookahead": 1})[0]
+    assert_same_weights(weights, plain_loop(model, [as_dataclass(a + b) for a, b in steps])[0])
+    assert announced
+
+
+class Penalized(models.DLRMTrain):
+    """Its loss has a gradient inside, so training takes second derivatives of the layers."""
+
+    def forward(self, batch):
+        dense = batch.dense_features.clone().requires_grad_()
+        logits = self.model(dense, batch.sparse_features)
+        (slopes,) = torch.autograd.grad(logits.sum(), dense, create_graph=True)
+        return self.loss_fn(logits[:, 0], batch.labels) + 100 * slopes.square().mean()
+
+
+def test_a_gradient_penalty_equals_a_plain_loop():
+    model, batches = Penalized(models.dlrm().model), batches_of(5)
+    with trainer_of(model) as trainer:
         list(trainer.train(batches))
         assert_same_weights(trainer.state_dict(), plain_loop(model, batches)[0])
 

@@ -196,7 +196,7 @@ class Pipeline:
         package, location = model.package, model.device.location
         attention = package.training_attention(location) if training else package.attention
         buckets = Buckets()
-        if training and package.fused and model.device.shares_host_memory:
+        if training and model.device.shares_host_memory:
             buckets = Buckets.of(model.dense, package.plan, model.network.size)
         setup = Setup(
             model.spec,

@@ -11,6 +11,7 @@ from nestc_runtime.batches.nested import NestedBatch
 from nestc_runtime.dense.graph import DenseGraph, MicroBatch
 from nestc_runtime.dense.module_options import allow_inexact, is_exact
 from nestc_runtime.errors import BatchError, ModuleError
+from nestc_runtime.fused.interaction import use_host_interactions
 from nestc_runtime.fused.linear import use_host_products
 from nestc_runtime.model.torchrec.exactness import FetchedBatch, Rows, require_exact
 from nestc_runtime.model.torchrec.stand_ins import Fetched, StandIn
@@ -36,6 +37,7 @@ class TorchRecGraph(DenseGraph):
         self._in_eval_mode = [part for part in self.model.modules() if not part.training]
         if not spec.compile:
             use_host_products(self.model)
+            use_host_interactions(self.model)
 
     def train(self, mode: bool = True) -> Self:
         """A layer that the user has put in `eval` mode, such as a frozen batch norm, stays so."""

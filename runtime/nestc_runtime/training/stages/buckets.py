@@ -1,12 +1,14 @@
 """The dense all-reduce in buckets, so that it overlaps the last backward pass.
 
-A bucket is one large weight's gradient, which a fused layer announces as soon as it is complete.
+A bucket is one large weight's gradient, which is announced as soon as it is complete.
 The buckets and their order follow from the model alone, so every rank makes the same collectives,
 with the same bits, whatever the timing. All else is summed together when the pass has ended.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import accumulate
 from typing import Self
 
@@ -49,6 +51,26 @@ class Buckets:
         """That dense pass has added all that it will to this weight's gradient."""
         if self.progress and operation == self.progress.wait.target and weight in self.places:
             self.progress.announce(self.places[weight].start)
+
+    @contextmanager
+    def announcing(self, operation: Operation, own: Tensor) -> Iterator[None]:
+        """For a backward pass with no fused layers, where autograd tells when a gradient is whole.
+
+        It is added to `own` then, and that total stands for it, as a fused layer's does.
+        """
+
+        def add(weight: Tensor, gradient: Tensor) -> Tensor | None:
+            if gradient.layout != torch.strided or gradient.dtype != own.dtype:
+                return None
+            total = own[self.places[weight]].view(weight.shape).add_(gradient)
+            self.announce(operation, weight)
+            return total
+
+        with ExitStack() as hooks:
+            if self.progress and operation == self.progress.wait.target:
+                for weight in self.places:
+                    hooks.enter_context(weight.register_hook(partial(add, weight)))
+            yield
 
     def all_reduce(self, own: Tensor, total: Tensor, batch: int, network: Network) -> None:
         """`total` becomes the sum of all ranks' `own`."""

@@ -181,6 +181,8 @@ def _backward(
     leaves = lookups.leaves
     if not loss.requires_grad:
         return [None] * len(leaves)
-    gradients = torch.autograd.grad(loss, [*leaves, *weights.parameters], allow_unused=True)
+    announcing = task.setup.buckets.announcing(task.operation, own.sums.vector)
+    with announcing if task.setup.fused is None else nullcontext():
+        gradients = torch.autograd.grad(loss, [*leaves, *weights.parameters], allow_unused=True)
     own.used_all |= weights.accumulate(own.sums, gradients[len(leaves) :])
     return gradients[: len(leaves)]
