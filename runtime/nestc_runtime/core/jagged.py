@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from nestc_runtime.core.indexing.backend import TORCH, IndexBackend, index_kernel
+from nestc_runtime.core.indexing.backend import TORCH, IndexBackend
 
 
 class Jagged(NamedTuple):
@@ -72,18 +72,9 @@ class Jagged(NamedTuple):
         starts = cumulative(lengths)
         total = int(starts[-1]) if total is None else total
         firsts, bounds = backend.upload([firsts, starts])
-        values, lists = self.values.new_empty(total), backend.segment_ids(bounds, total)
-        backend.run(_copy_slices, total, self.values, lists, firsts, bounds, values)
-        return Jagged(values, starts)
+        return Jagged(backend.slices(self.values, firsts, bounds, total), starts)
 
 
 def cumulative(lengths: Tensor) -> Tensor:
     """Where each of these lengths begins when they are laid end to end, and then where all end."""
     return functional.pad(lengths.cumsum(0), (1, 0))
-
-
-@index_kernel
-def _copy_slices(
-    i: Tensor, source: Tensor, lists: Tensor, firsts: Tensor, starts: Tensor, target: Tensor
-) -> None:
-    target[i] = source[firsts[lists[i]] + i - starts[lists[i]]]

@@ -134,10 +134,19 @@ class ColumnExchange:
         if self.network.size == 1 or not columns:
             return [column.values for column in columns]
         pieces = (column.values.split_with_sizes(column.sent.tolist()) for column in columns)
-        send = torch.cat([x for by_peer in zip(*pieces, strict=True) for x in by_peer])
+        send = _joined([x for by_peer in zip(*pieces, strict=True) for x in by_peer], self.dtype)
         sent, received = (np.stack(x, 1) for x in list(zip(*columns, strict=True))[1:])
-        receive = send.new_empty(int(received.sum()), dtype=self.dtype)
+        receive = send.new_empty(int(received.sum()))
         sizes = sent.sum(1).tolist(), received.sum(1).tolist()
-        self.network.exchange(send.to(self.dtype), sizes[0], receive, sizes[1], self.among)
-        arrived = receive.long().split_with_sizes(received.ravel().tolist())
-        return [torch.cat(arrived[place :: len(columns)]) for place in range(len(columns))]
+        self.network.exchange(send, sizes[0], receive, sizes[1], self.among)
+        whole = receive if receive.is_cpu else receive.long()  # one launch for all the columns
+        arrived, count = whole.split_with_sizes(received.ravel().tolist()), len(columns)
+        return [_joined(arrived[place::count], torch.int64) for place in range(count)]
+
+
+def _joined(pieces: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+    """The host converts while it copies. On a device that would take a launch for each piece."""
+    if not pieces[0].is_cpu:
+        return torch.cat(list(pieces)).to(dtype)
+    kind = np.int32 if dtype == torch.int32 else np.int64
+    return torch.from_numpy(np.concatenate([x.numpy() for x in pieces], dtype=kind))

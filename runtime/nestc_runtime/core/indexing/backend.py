@@ -79,6 +79,12 @@ class IndexBackend:
         """For each of `total` elements, the segment `starts[i]:starts[i + 1]` that it is in."""
         return torch.searchsorted(starts[1:], self.arange(total), right=True)
 
+    def slices(self, values: Tensor, firsts: Tensor, starts: Tensor, total: int) -> Tensor:
+        """`total` elements, in which `starts[i]:starts[i + 1]` has the values from `firsts[i]`."""
+        joined, lists = values.new_empty(total), self.segment_ids(starts, total)
+        self.run(_copy_slices, total, values, lists, firsts, starts, joined)
+        return joined
+
     def counting_sort(self, labels: Tensor, count: int) -> tuple[Tensor, Tensor]:
         """Positions sorted stably by label, and where those of each label below `count` begin.
 
@@ -157,3 +163,10 @@ def _confirm(
 ) -> None:
     nearest = where(found[i] < size, found[i], 0)
     found[i] = where(ordered[nearest] == keys[i], places[nearest], ABSENT)
+
+
+@index_kernel
+def _copy_slices(
+    i: Tensor, source: Tensor, lists: Tensor, firsts: Tensor, starts: Tensor, target: Tensor
+) -> None:
+    target[i] = source[firsts[lists[i]] + i - starts[lists[i]]]

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,6 +18,15 @@ class HostBackend(IndexBackend):
         if count:
             plain = (x.numpy() if isinstance(x, Tensor) else x for x in arguments)
             parallel_for(compiled(kernel), host_keys.FLOATS_A_KEY, count, *plain)
+
+    def empty(self, count: int) -> Tensor:
+        """torch's aligned blocks do not fit the holes that they leave, so the heap would grow."""
+        return torch.from_numpy(np.empty(count, np.int64))
+
+    def slices(self, values: Tensor, firsts: Tensor, starts: Tensor, total: int) -> Tensor:
+        return torch.from_numpy(
+            host_keys.slices(values.numpy(), firsts.numpy(), starts.numpy(), total)
+        )
 
     def segment_ids(self, starts: Tensor, total: int) -> Tensor:
         return torch.from_numpy(host_keys.segment_ids(starts.numpy(), total))

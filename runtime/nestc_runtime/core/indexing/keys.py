@@ -171,3 +171,22 @@ def _fill_segments(first: int, stop: int, starts: Ints, ids: Ints) -> None:
         end = min(starts[segment + 1], len(ids)) if segment + 1 < len(starts) else len(ids)
         for place in range(starts[segment] if segment else 0, end):
             ids[np.uint64(place)] = segment
+
+
+def slices(values: Ints, firsts: Ints, starts: Ints, total: int) -> Ints:
+    """As `IndexBackend.slices`."""
+    joined = np.empty(total, values.dtype)
+    parallel_for(
+        _copy_slices, 4 * total // len(starts), len(firsts), values, firsts, starts, joined
+    )
+    return joined
+
+
+@host_kernel(allocates=False)
+def _copy_slices(
+    first: int, stop: int, values: Ints, firsts: Ints, starts: Ints, joined: Ints
+) -> None:
+    for i in range(first, stop):
+        shift = firsts[i] - starts[i]
+        for place in range(starts[i], starts[i + 1]):
+            joined[np.uint64(place)] = values[np.uint64(place + shift)]
