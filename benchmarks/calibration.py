@@ -28,9 +28,9 @@ from nestc.tuner import tune
 from nestc_dsl import Program, load
 from nestc_runtime.data.shares import Batch
 from nestc_runtime.distributed.network import Network
-from nestc_runtime.job.findings import Probe, Timing
 from nestc_runtime.job.probing import probe
 from nestc_runtime.job.surveying import survey
+from nestc_runtime.job.tasks import Probe, Timing
 from nestc_runtime.training.trainer import Trainer
 
 LINKS_MBIT, CALIBRATED_MBIT = (500, 1000, 4000), 1000

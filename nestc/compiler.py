@@ -20,7 +20,7 @@ from nestc_codegen import render
 from nestc_dsl import load
 from nestc_dsl.program import Program
 from nestc_runtime.core.whole_files import whole_folder, write_texts
-from nestc_runtime.errors import NestError, PlanError
+from nestc_runtime.errors import NestError, PlanError, reporting_os_errors
 from nestc_runtime.plan import (
     Buffer,
     Kind,
@@ -71,12 +71,10 @@ class Package:
     def write(self, directory: Path) -> Path:
         """Makes `directory/name` whole or not at all, keeping any files that the user added."""
         target = directory / self.name
-        try:
+        with reporting_os_errors(f"cannot write {target}"):
             _refuse_foreign(target)
             with whole_folder(target) as draft:
                 write_texts(self.files, draft)
-        except OSError as error:
-            raise NestError(f"cannot write {target}: {error.strerror or error}") from error
         return target
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nestc_runtime.errors import NestError
+from nestc_runtime.errors import NestError, reporting_os_errors
 
 MAX_BYTES = 1_000_000
 
@@ -52,11 +52,8 @@ class OneOf:
 
 
 def read_figures(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise FiguresError(f"cannot read {path}: {error.strerror}") from error
+    with reporting_os_errors(f"cannot read {path}", FiguresError), path.open("rb") as file:
+        data = file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise FiguresError(f"{path} is over {MAX_BYTES:,} bytes, too long for a few numbers")
     # Keys are ASCII, so a byte of another encoding can only be in a comment or a wrong key.

@@ -11,7 +11,7 @@ from nestc_codegen.operations import LOWERINGS
 from nestc_codegen.passes import slices
 from nestc_dsl.program import Ids as ProgramIds
 from nestc_dsl.program import Node, Program, Vector
-from nestc_runtime.job.findings import Survey, TableSurvey
+from nestc_runtime.job.tasks import Survey, TableSurvey
 from nestc_runtime.plan import Keys, Kind, Operation, Plan
 from nestc_runtime.spec import Group, Ids, Input, Lookup, Spec, Table, copies_on, whole_table_owners
 

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import cast
 
 from nestc_codegen.kernels import state_of
@@ -95,21 +95,10 @@ def _inputs(program: ir.Program) -> tuple[Input, ...]:
         if node in reached and not OPERATIONS[node.op].compares:
             reached.update(node.args)
     labels = {node.options["name"] for node in reached if node.op == "input"}
+    shared = [each.name for each in fields(Input) if each.name != "label"]
     return tuple(
-        Input(
-            i.name,
-            i.kind,
-            i.size,
-            i.missing,
-            i.hash,
-            i.name in labels,
-            column=i.column,
-            separator=i.separator,
-            padding=i.padding,
-            positive=i.positive,
-            stride=i.stride,
-        )
-        for i in program.inputs
+        Input(label=each.name in labels, **{key: getattr(each, key) for key in shared})
+        for each in program.inputs
     )
 
 

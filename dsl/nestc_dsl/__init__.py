@@ -7,8 +7,7 @@ from pathlib import Path
 from nestc_dsl.checking.checker import check
 from nestc_dsl.checking.constants import Overrides
 from nestc_dsl.errors import ProgramError
-from nestc_dsl.parsing.files import read_text, source_of
-from nestc_dsl.parsing.parser import parse_program
+from nestc_dsl.parsing.parser import parse_program, read_text, source_of
 from nestc_dsl.program import Program
 
 __all__ = ["Program", "ProgramError", "load", "parse"]

@@ -13,8 +13,7 @@ from nestc.cli.options import DATA_HELP, TextOptions
 from nestc.cli.output import count, show_note, show_warning
 from nestc.cluster import DEFAULT_CLUSTER, MAX_WORKERS, Cluster, DeviceKind, read_cluster
 from nestc_runtime.data.paths import local_files
-from nestc_runtime.job.findings import Probe
-from nestc_runtime.job.tasks import Study
+from nestc_runtime.job.tasks import Probe, Study
 
 if TYPE_CHECKING:
     from nestc.simulator.prediction import Simulator

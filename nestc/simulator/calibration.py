@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 
 from nestc.simulator.events import Phase, Resource
 from nestc.simulator.stages import Cost
-from nestc_runtime.job.findings import Probe
+from nestc_runtime.job.tasks import Probe
 from nestc_runtime.plan import Buffer, Kind, Operation, Work
 
 Costs = Mapping[Operation, Cost]

@@ -12,7 +12,7 @@ from nestc.simulator.memory import Memory
 from nestc.simulator.network import moving
 from nestc.simulator.stages import Cost, Stages
 from nestc.workload import Workload
-from nestc_runtime.job.findings import Survey
+from nestc_runtime.job.tasks import Survey
 from nestc_runtime.plan import Kind, Operation, Plan
 from nestc_runtime.plan.timeline.breakdown import Breakdown, breakdown
 from nestc_runtime.plan.timeline.model import Timeline

@@ -14,7 +14,7 @@ from nestc.simulator.stages import Stages
 from nestc.workload import dense_size
 from nestc_codegen.lower import lower
 from nestc_dsl.program import Program
-from nestc_runtime.job.findings import Probe
+from nestc_runtime.job.tasks import Probe
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import pytest
 from nestc.cli import study
 from nestc_dsl import load, parse
 from nestc_runtime.data import generated
-from nestc_runtime.job.findings import Probe, Survey, Timing
+from nestc_runtime.job.tasks import Probe, Survey, Timing
 from nestc_runtime.plan.timeline.chrome import read_trace
 
 PLAIN = "--set lookahead=0 --set micro_batches=1"

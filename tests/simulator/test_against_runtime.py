@@ -13,9 +13,9 @@ from nestc.simulator.calibration import Line, Sample
 from nestc.simulator.events import Resource
 from nestc.simulator.prediction import Simulator
 from nestc_dsl import parse
-from nestc_runtime.job.findings import Probe, Timing
 from nestc_runtime.job.probing import probe
 from nestc_runtime.job.surveying import survey
+from nestc_runtime.job.tasks import Probe, Timing
 from nestc_runtime.plan import Kind
 from tests.support import reference
 from tests.support.ranks import build, on_ranks

@@ -7,8 +7,7 @@ from nestc_dsl.arithmetic import calculate
 from nestc_dsl.errors import ProgramError, did_you_mean, nearest, quote
 from nestc_dsl.options import as_number
 from nestc_dsl.parsing import syntax
-from nestc_dsl.parsing.files import source_of
-from nestc_dsl.parsing.parser import parse_expression
+from nestc_dsl.parsing.parser import parse_expression, source_of
 from nestc_dsl.parsing.syntax import Expression, Name
 from nestc_dsl.program import Constant
 from nestc_dsl.settings import BLOCKS

@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 
-from nestc_runtime.core.locks import locked
-from nestc_runtime.core.whole_files import sync
+from nestc_runtime.core.whole_files import locked, sync
 
 MANIFEST = "checkpoint.json"
 DRAFT = "checkpoint.json.draft"

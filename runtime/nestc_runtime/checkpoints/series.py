@@ -15,7 +15,7 @@ from pathlib import Path
 
 from nestc_runtime.checkpoints import files
 from nestc_runtime.checkpoints.manifest import read_manifest
-from nestc_runtime.core.locks import locked
+from nestc_runtime.core.whole_files import locked
 from nestc_runtime.errors import StateError
 
 BEST, ABANDONED, PARTIAL = "best", "abandoned", ".partial"

@@ -4,15 +4,19 @@ So two writers never mix their bytes, a reader never sees half a file, and an er
 leaves what was there before. Any OSError inside becomes a NestError that names the output.
 """
 
+import fcntl
+import math
 import os
 import secrets
 import shutil
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from nestc_runtime.core.locks import locked
 from nestc_runtime.errors import reporting_os_errors
+
+_POLL_SECONDS = 0.01
 
 
 def write_text(text: str, path: Path) -> None:
@@ -91,3 +95,34 @@ def _scratch_in(parent: Path) -> Iterator[Path]:
         yield scratch
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+@contextmanager
+def locked(path: Path, shared: bool = False, seconds: float = math.inf) -> Iterator[None]:
+    """Holds a file or folder that exists. Raises BlockingIOError after waiting that long.
+
+    The lock is between processes, and the system frees it however its holder ends.
+    """
+    # NFS gives an exclusive lock only on a file that is open for writing.
+    descriptor = os.open(path, os.O_RDONLY if shared or path.is_dir() else os.O_RDWR)
+    holder = os.getpid()
+    try:
+        _acquire(descriptor, fcntl.LOCK_SH if shared else fcntl.LOCK_EX, seconds)
+        yield
+    finally:
+        if os.getpid() == holder:  # a forked child, such as a loader's worker, would keep it held
+            _acquire(descriptor, fcntl.LOCK_UN, 0)
+        os.close(descriptor)
+
+
+def _acquire(descriptor: int, kind: int, seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while True:
+        try:
+            return fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+        except BlockingIOError:
+            if time.monotonic() >= deadline:
+                raise
+            time.sleep(_POLL_SECONDS)
+        except OSError:
+            return None  # some network file systems have no locks

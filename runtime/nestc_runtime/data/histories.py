@@ -11,8 +11,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from nestc_runtime.core.arrays import Ints, starts_of
-from nestc_runtime.core.locks import locked
-from nestc_runtime.core.whole_files import whole_file
+from nestc_runtime.core.whole_files import locked, whole_file
 from nestc_runtime.data.log import keys_of
 from nestc_runtime.data.values import read_each
 from nestc_runtime.errors import DataError, reporting_os_errors

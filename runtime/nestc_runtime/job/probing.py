@@ -13,7 +13,7 @@ import torch
 from nestc_runtime.data.shares import Batch
 from nestc_runtime.devices import Device
 from nestc_runtime.distributed.network import Network
-from nestc_runtime.job.findings import Probe, Timing
+from nestc_runtime.job.tasks import Probe, Timing
 from nestc_runtime.plan import Operation
 from nestc_runtime.plan.timeline.model import Timeline
 from nestc_runtime.training.trainer import Trainer

@@ -10,7 +10,7 @@ from nestc_runtime.batches.columns import Columns
 from nestc_runtime.batches.snapshots import snapshot
 from nestc_runtime.core.arrays import Ints, joined
 from nestc_runtime.core.jagged import Jagged
-from nestc_runtime.job.findings import Survey, TableSurvey
+from nestc_runtime.job.tasks import Survey, TableSurvey
 from nestc_runtime.routing.clustering import split
 from nestc_runtime.spec import Spec
 

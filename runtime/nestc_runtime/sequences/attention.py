@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from nestc_runtime.dense.attention_kernels import KernelsByShape
+from nestc_runtime.dense.attention_kernels import AttentionKernels, KernelsByShape
 from nestc_runtime.dense.compiling import is_exporting, uncompiled
 from nestc_runtime.dense.lists import Lists
 from nestc_runtime.sequences.kernels import Launch, tiles_of
@@ -25,7 +25,7 @@ class Attention(NamedTuple):
     """One layer's form of attention, and its biases. `attend` has the formulas."""
 
     kind: Kind
-    longest: int
+    longest: int  # the declared maximum length
     by_distance: Tensor | None
     by_gap: Tensor | None
 
@@ -36,6 +36,12 @@ class Attention(NamedTuple):
     @property
     def channels(self) -> int:
         return 1 + len(self.biases) if self.kind == "fuxi" else 1
+
+    def scale(self, dim: int) -> float:
+        return dim**-0.5 if self.kind == "softmax" else 1 / self.longest
+
+    def kernels_among(self, found: KernelsByShape, heads: int, dim: int) -> AttentionKernels | None:
+        return found.get((self.kind, self.by_gap is not None, heads, dim))
 
     def with_biases(self, biases: Sequence[Tensor]) -> "Attention":
         by_distance = None if self.by_distance is None else biases[0]
@@ -48,7 +54,6 @@ class Timeline:
     """Where and when each token is."""
 
     lists: Lists
-    longest: int  # the declared maximum length
     times: Tensor | None = None  # [tokens] of int64
     kernels: KernelsByShape = field(default_factory=dict)
 
@@ -59,15 +64,7 @@ class Timeline:
 
 
 @uncompiled
-def attend(
-    kind: Kind,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    timeline: Timeline,
-    by_distance: Tensor | None,
-    by_gap: Tensor | None,
-) -> Tensor:
+def attend(attention: Attention, q: Tensor, k: Tensor, v: Tensor, timeline: Timeline) -> Tensor:
     """`[tokens, channels * heads * dim]`, from `q`, `k` and `v` of `[tokens, heads, dim]`.
 
     Token i meets each token j <= i of its list. With n the declared maximum length,
@@ -80,15 +77,13 @@ def attend(
     A bias that is None is left out, and so is its channel.
     """
     _, heads, dim = q.shape
-    biases = [bias for bias in (by_distance, by_gap) if bias is not None]
-    channels = 1 + len(biases) if kind == "fuxi" else 1
-    if kernels := timeline.kernels.get((kind, by_gap is not None, heads, dim)):
-        tiled, width = timeline.tiles(kernels.rows), channels * heads * dim
-        scale = dim**-0.5 if kind == "softmax" else 1 / timeline.longest
-        launch = Launch(kernels, tiled, timeline.times, scale, width, kind == "softmax")
+    biases, width = attention.biases, attention.channels * heads * dim
+    if kernels := attention.kernels_among(timeline.kernels, heads, dim):
+        tiled, is_softmax = timeline.tiles(kernels.rows), attention.kind == "softmax"
+        launch = Launch(kernels, tiled, timeline.times, attention.scale(dim), width, is_softmax)
         return launch(q, k, v, *biases)
-    lists, times = timeline.lists, None if by_gap is None else timeline.times
-    compute = partial(_attend_tile, kind, timeline.longest, by_distance is not None)
+    lists, times = timeline.lists, None if attention.by_gap is None else timeline.times
+    compute = partial(_attend_tile, attention)
     if is_exporting():
         tile = one_tile(lists, lists)
         padded = (rows_at(with_spare_row(each), tile.keys) for each in (q, k, v))
@@ -96,7 +91,7 @@ def attend(
         return compute(times, tile, *padded, *biases)[lists.owners, lists.positions]
     groups = bundles(lists, lambda rows, length: heads * rows * length)
     tiles = [tile for bundle in groups for tile in bundle.tiles()]
-    return Tiling(lambda: tiles, partial(compute, times), channels * heads * dim)(q, [k, v], biases)
+    return Tiling(lambda: tiles, partial(compute, times), width)(q, [k, v], biases)
 
 
 def gap_buckets(gaps: Tensor) -> Tensor:
@@ -117,15 +112,10 @@ def gap_biases(by_gap: Tensor, now: Tensor, then: Tensor) -> Tensor:
 
 
 def attend_last(
-    kind: Kind,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    by_distance: Tensor | None,
-    gap_bias: Tensor | None,
-    longest: int,
+    attention: Attention, q: Tensor, k: Tensor, v: Tensor, gap_bias: Tensor | None
 ) -> Tensor:
     """`attend` on `[lists, tokens, heads, dim]`, where the queries are the last of the keys."""
+    kind, longest, by_distance, _ = attention
     rows, columns = q.shape[1], k.shape[1]
     nothing, gaps = q.new_zeros(columns), [] if gap_bias is None else [gap_bias]
     distances = nothing if by_distance is None else by_distance
@@ -150,9 +140,7 @@ def silu(scores: Tensor) -> Tensor:
 
 
 def _attend_tile(
-    kind: Kind,
-    longest: int,
-    has_distance: bool,
+    attention: Attention,
     times: Tensor | None,
     tile: Tile,
     q: Tensor,
@@ -163,7 +151,7 @@ def _attend_tile(
     gaps = None
     if times is not None:
         gaps = gap_biases(biases[-1], rows_at(times, tile.queries), rows_at(times, tile.keys))
-    return attend_last(kind, q, k, v, biases[0] if has_distance else None, gaps, longest)
+    return attend_last(attention.with_biases(biases), q, k, v, gaps)
 
 
 def _mix(weights: Tensor, v: Tensor) -> Tensor:

@@ -57,7 +57,6 @@ class Block(nn.Module):
             stem = f"{name}.layers.{number}"
             return Dropout(dropout, seed, stem), Dropout(dropout, seed, f"{stem}.feed")
 
-        self.longest = longest
         self.positions = normal(shape.positions, width, std=width**-0.5)
         self.layers = nn.ModuleList(self.layer(shape, dropouts(n)) for n in range(layers))
 
@@ -68,7 +67,7 @@ class Block(nn.Module):
     def forward(
         self, x: Tensor, batch: MicroBatch, lists: Lists, times: Tensor | None = None
     ) -> Tensor:
-        timeline = Timeline(lists, self.longest, times, batch.attention)
+        timeline = Timeline(lists, times, batch.attention)
         x = self.placed(x, lists.positions)
         for layer in self.stack:
             x = _causal(layer, x, layer.project(x), batch, timeline)
@@ -78,7 +77,7 @@ class Block(nn.Module):
         self, x: Tensor, batch: MicroBatch, lists: Lists, times: Tensor | None = None
     ) -> "Prefixes":
         """The batch's histories. No candidate reads the last layer's results, so none is made."""
-        timeline = Timeline(lists, self.longest, times, batch.attention)
+        timeline = Timeline(lists, times, batch.attention)
         x, keys_values = self.placed(x, lists.positions), []
         for number, layer in enumerate(self.stack, 1):
             projected = layer.project(x)
@@ -194,5 +193,5 @@ def _causal(
     layer: Layer, x: Tensor, projected: Projected, batch: MicroBatch, timeline: Timeline
 ) -> Tensor:
     q, k, v, gate = projected
-    mixed = attend(layer.kind, q, k, v, timeline, layer.by_distance, layer.by_gap)
+    mixed = attend(layer.attention, q, k, v, timeline)
     return layer.finish(x, gate, mixed, batch, timeline.lists)

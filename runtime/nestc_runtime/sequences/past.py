@@ -67,7 +67,7 @@ def attend_new(
     if launch := _launcher(attention, qkv, kernels):
         times = None if past.times is None else past.times[past.length : past.length + len(q)]
         return launch(slice(0, len(q)), times, past, layer, causal=True)
-    kind, longest, by_distance, by_gap = attention
+    by_gap = attention.by_gap
     stored, parts = past.keys_values[layer, :, None].transpose(2, 3), []
     for first in range(0, len(q), _ROWS):
         queries = q[None, first : first + _ROWS]
@@ -77,7 +77,7 @@ def attend_new(
             times = past.times[None, :end]
             gaps = gap_biases(by_gap, times[:, past.length + first :], times)
         k, v = stored[:, :, :end]
-        parts.append(attend_last(kind, queries, k, v, by_distance, gaps, longest)[0])
+        parts.append(attend_last(attention, queries, k, v, gaps)[0])
     return _joined(parts)
 
 
@@ -130,7 +130,7 @@ class _Launcher:
         count, _, heads, dim = qkv.shape
         firsts = torch.arange(0, count, self.kernels.rows, device=qkv.device)
         tiles = torch.stack([torch.zeros_like(firsts), torch.full_like(firsts, count), firsts], 1)
-        scale = dim**-0.5 if attention.kind == "softmax" else 1 / attention.longest
+        scale = attention.scale(dim)
         own_times, past_times = ([] if x is None else [x] for x in (times, past.times))
         of_past: list[Tensor | float] = [past.keys_values[layer], *past_times]
         of_past += [past.length, past.capacity, int(causal)]
@@ -144,7 +144,7 @@ def _launcher(
 ) -> _Launcher | None:
     """The host has no kernels: it attends in PyTorch, which is also the kernels' twin."""
     _, heads, dim = qkv[0].shape
-    if found := kernels.get((attention.kind, attention.by_gap is not None, heads, dim)):
+    if found := attention.kernels_among(kernels, heads, dim):
         return _Launcher(attention, cast(PastKernels, found), torch.stack(list(qkv), 1))
     return None
 

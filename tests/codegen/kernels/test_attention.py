@@ -7,7 +7,7 @@ import torch
 
 from nestc_runtime.dense.lists import Lists
 from nestc_runtime.devices.virtual import interpreter
-from nestc_runtime.sequences.attention import Timeline, attend
+from nestc_runtime.sequences.attention import Attention, Timeline, attend
 from nestc_runtime.spec import GAP_BUCKETS
 from tests.codegen.kernels.samples import ATTENTION, load, lose_masks
 from tests.support.saved_tensors import saved_bytes
@@ -41,7 +41,7 @@ class Case:
         self.gradient = torch.randn(tokens, shape.form.channels * shape.heads * shape.dim)
         times = EPOCH + (torch.rand(tokens) * 9).exp().long().cumsum(0)
         lists = Lists(torch.tensor(lengths))
-        self.twin = Timeline(lists, LONGEST, times if shape.form.timed else None)
+        self.twin = Timeline(lists, times if shape.form.timed else None)
         self.kernels = module.ATTENTION
 
     def forward(self, kernels, qkv, *biases):
@@ -49,7 +49,8 @@ class Case:
             replace(self.twin, kernels=kernels),
             dict(zip(self.names, biases, strict=True)),
         )
-        return attend(self.kind, *qkv.unbind(1), timeline, by.get("distance"), by.get("gap"))
+        attention = Attention(self.kind, LONGEST, by.get("distance"), by.get("gap"))
+        return attend(attention, *qkv.unbind(1), timeline)
 
     def results(self, kernels, dtype=torch.float32):
         """The output, and the gradients of q, k, v and each bias."""

@@ -8,12 +8,13 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from nestc_runtime.errors import NestError
+from nestc_runtime.errors import NestError, reporting_os_errors
 from nestc_runtime.plan import format_plan, parse_plan
 from nestc_runtime.plan.timeline.breakdown import breakdown, category_of, exposures
 from nestc_runtime.plan.timeline.model import Span, Timeline
 
 _US = 1000  # the format counts microseconds
+_MALFORMED = ValueError, OverflowError, LookupError, TypeError, AttributeError, RecursionError
 
 
 def chrome_trace(timeline: Timeline, notes: Mapping[Span, str] | None = None) -> dict[str, object]:
@@ -39,18 +40,11 @@ def trace_text(timeline: Timeline) -> str:
 
 
 def read_trace(path: str | os.PathLike[str]) -> Timeline:
+    with reporting_os_errors(f"cannot read {path}"):
+        content = Path(path).read_bytes()
     try:
-        return _timeline(json.loads(Path(path).read_bytes()), os.fspath(path))
-    except OSError as error:
-        raise NestError(f"cannot read {path}: {error.strerror}") from error
-    except (
-        ValueError,
-        OverflowError,
-        LookupError,
-        TypeError,
-        AttributeError,
-        RecursionError,
-    ) as error:
+        return _timeline(json.loads(content), os.fspath(path))
+    except _MALFORMED as error:
         raise NestError(f"{path} is not a trace that nestc wrote") from error
 
 
