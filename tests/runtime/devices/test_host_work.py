@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 from numba.core.dispatcher import Dispatcher
@@ -15,6 +16,7 @@ from nestc.workload import Workload, dense_size
 from nestc_codegen.lower import lower
 from nestc_dsl import load
 from nestc_runtime.core.indexing.host import HostBackend
+from nestc_runtime.core.threads import parallel_for
 from nestc_runtime.devices import VirtualDevice
 from nestc_runtime.plan import Kind
 from tests.support import reference
@@ -42,7 +44,8 @@ def host_kernels_called(monkeypatch, **settings):
         ours = [x for name, x in sys.modules.items() if name.startswith(homes)]
         for module in ours:
             for name, kernel in vars(module).copy().items():
-                if isinstance(kernel, Dispatcher):
+                is_shared = isinstance(kernel, partial) and kernel.func is parallel_for
+                if is_shared or isinstance(kernel, Dispatcher):
                     monkeypatch.setattr(module, name, noting(name, kernel))
         monkeypatch.setattr(HostBackend, "run", noting("an index kernel", HostBackend.run))
         assert len(list(steps)) == 2
