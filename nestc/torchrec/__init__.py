@@ -41,7 +41,9 @@ def from_torchrec(
     embeddings = embeddings_of(model)
     overrides = {key: as_written(value) for key, value in (settings or {}).items()}
     if sparse is not None:
-        overrides["sparse"] = as_written(sparse)
+        if not isinstance(sparse, str):
+            raise TypeError(f'`sparse` is text, such as "rowwise_adagrad(lr = 0.02)", not {sparse}')
+        overrides["sparse"] = sparse
     named = {key.rpartition(".")[2]: text for key, text in overrides.items()}
     _check(embeddings, named, pooling_factor)
     if not exact and named.get("micro_batches", "auto") == "auto":  # batch norm would see a choice

@@ -119,6 +119,7 @@ def test_a_sharded_model():
 
 def test_models_of_another_form():
     refused(models.dlrm().model, nestc.ModuleError, "(?s)must take one batch.*DLRMTrain")
+    refused(Custom(), TypeError, "`sparse` is text", sparse=torch.optim.SGD)
     refused(nn.Linear(1, 1), nestc.ModuleError, "has no EmbeddingBagCollection")
     refused(Custom(hidden=nn.LazyLinear(32)), nestc.ModuleError, "give the layer its input width")
     refused(Custom(), nestc.ModuleError, "leave `balance` out", settings={"balance": "tokens"})
