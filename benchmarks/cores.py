@@ -6,11 +6,25 @@ It needs the cores to be idle. Other options, such as `--set lookahead=0`, go to
 import argparse
 import json
 import os
+import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
+from pathlib import Path
 from statistics import median
 
-from benchmarks.speed import HERE, output_of
+from benchmarks.paired import ALLOCATOR
+
+HERE = Path(__file__).resolve().parent
+
+
+def output_of(command: Sequence[str | Path]) -> str:
+    done = subprocess.run(
+        command, cwd=HERE.parent, env=os.environ | ALLOCATOR, capture_output=True, text=True
+    )
+    if done.returncode:
+        sys.exit(f"{' '.join(map(str, command))} failed:\n{done.stderr}")
+    return done.stdout
 
 
 def step_ms(workload: str, packages: str, cores: list[int]) -> float:

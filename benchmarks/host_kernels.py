@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from benchmarks import workloads
-from benchmarks.speed import output_of
+from benchmarks.cores import output_of
 
 ROWS, IDS, LR, REPEATS, ROUNDS = 1_000_000, 200_000, 0.05, 15, 3
 CASES = [(64, 20), (128, 20), (64, 1), (128, 1)]  # a row's width, and a bag's length
