@@ -89,10 +89,11 @@ class GraphInputs:
     def _of_one_size(self, batch: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
         """ONNX would broadcast one sample. The trace takes the sizes for equal, so this counts."""
         names = [_by_sample(each) for each in self._inputs.values()]
-        columns = (x if x.ndim == 1 else x[:, 0] for x in (batch[name] for name in names))
+        columns = (_with_width(batch[name])[:, 0] for name in names)
         counts = torch.stack([torch.ones_like(x, dtype=torch.int64).sum() for x in columns])
         problem = "the inputs differ in their number of samples"
-        early = {names[0], *(name for name in names if name not in self._inputs)}  # and lengths
+        # Guarding the first input and all lengths makes this fail before anything else can.
+        early = {names[0], *(name for name in names if name not in self._inputs)}
         equal = counts == counts[0]
         return {k: self._require(x, equal, problem) if k in early else x for k, x in batch.items()}
 
@@ -107,9 +108,7 @@ class GraphInputs:
     def _unpadded(self, declared: Input, values: Tensor, lengths: Tensor) -> Jagged:
         count = len(values)
         fits = torch.cat([(lengths >= 0) & (lengths <= count), lengths.sum(0, True) == count])
-        problem = (
-            f"input `{declared.name}` has lengths that are negative or do not sum to its values"
-        )
+        problem = f"input `{declared.name}` has lengths that do not fit its values"
         lists = Jagged.from_lengths(values, self._require(lengths, fits, problem))
         if declared.padding is None:
             return lists
@@ -164,28 +163,25 @@ class GraphInputs:
 
     def _derived(self, derived: Derived) -> _Column:
         lists = self._view(derived.tokens).lists if derived.tokens else None
-        sources = [
-            self._numbers(ids)[lists.owners]
-            if lists and ids in derived.repeated
-            else self._numbers(ids).flatten()
-            for ids in derived.sources
-        ]
-        return _Column(
-            DERIVATIONS[derived.call.name](sources, ANY_COUNT, **derived.call.options), lists
-        )
+
+        def source(ids: Ids) -> Tensor:
+            values = self._numbers(ids).flatten()
+            return values[lists.owners] if lists and ids in derived.repeated else values
+
+        derive, sources = DERIVATIONS[derived.call.name], list(map(source, derived.sources))
+        return _Column(derive(sources, ANY_COUNT, **derived.call.options), lists)
 
     def _rows(self, lookup: Lookup, table: FixedTable) -> Tensor:
         ids, lists = self._view(lookup.ids)
-        rows: Tensor = table(
-            self._within(ids, lookup.ids, table.table.rows, f"table `{lookup.table}` has rows")
-        )
+        ids = self._within(ids, lookup.ids, table.table.rows, f"table `{lookup.table}` has rows")
+        rows: Tensor = table(ids)
         return lists.sum(rows) if lists and lookup.pooled else rows
 
     def _target(self, target: Target) -> Tensor:
-        values = self._within(
-            self._numbers(target.ids), target.ids, target.classes, "the classes are"
-        )
-        return _with_width(values) if target.floats else values
+        values = self._numbers(target.ids)
+        if target.floats:
+            return _with_width(values)
+        return self._within(values, target.ids, target.classes, "the classes are")
 
     def _within(self, values: Tensor, ids: Ids, count: int | None, what: str) -> Tensor:
         """Indexing alone would read a negative id from the table's end."""
@@ -210,5 +206,5 @@ def _slices(values: Tensor, firsts: Tensor, lengths: Tensor) -> _Column:
     return _Column(values[firsts[lists.owners] + lists.positions], lists)
 
 
-def _with_width(floats: Tensor) -> Tensor:
-    return floats if floats.ndim == 2 else floats.unsqueeze(1)
+def _with_width(values: Tensor) -> Tensor:
+    return values if values.ndim == 2 else values.unsqueeze(1)

@@ -67,6 +67,10 @@ def _apart(output: str, inputs: list[str]) -> str:
 
 def _name(graph: ir.Graph, signature: Signature) -> None:
     """Inner values get a slash, which no name in a program has."""
+    for place, output in enumerate(graph.outputs):  # two outputs may be one value, with one name
+        graph.append(copy := ir.node("Identity", [output]))
+        graph.outputs[place] = copy.outputs[0]
+        graph.outputs[place].type, graph.outputs[place].shape = output.type, output.shape
     inner = [*graph.initializers.values(), *(value for node in graph for value in node.outputs)]
     for value in inner:
         value.name = f"/{value.name}"
@@ -78,18 +82,14 @@ def _name(graph: ir.Graph, signature: Signature) -> None:
         # A runtime's error quotes the name of the node that failed.
         if problem := node.metadata_props.get(_PROBLEM):
             node.name = f"{problem} (node {number})"
-        node.metadata_props.clear()  # stack traces, with this machine's paths
+        node.metadata_props.clear()  # stack traces, with the paths of the machine that exported it
 
 
 def _name_sizes(values: Iterable[ir.Value], inputs: Sequence[ir.Value]) -> None:
     """`samples`, and `NAME.tokens` for a list, in place of the trace's own symbols."""
     given = {value.name for value in inputs}
     names = {
-        value.shape[0]: f"{value.name}.tokens"
-        if lengths_of(str(value.name)) in given
-        else "samples"
-        for value in inputs
-        if value.shape
+        x.shape[0]: f"{x.name}.tokens" if lengths_of(x.name) in given else "samples" for x in inputs
     }
     for value in values:
         if value.shape:

@@ -98,13 +98,11 @@ def _watching_sizes(graph: TensorGraph, suspects: list[str]) -> Iterator[None]:
 
     def leave(name: str, *_: object) -> None:
         if len(guards) > before:
-            suspects.append(name)
+            suspects.append(public_name(dense, name))
 
     with ExitStack() as hooks:
         hooks.enter_context(graph.register_forward_pre_hook(begin))
         for name, layer in dense.named_children():
             hooks.enter_context(layer.register_forward_pre_hook(enter))
-            hooks.enter_context(
-                layer.register_forward_hook(partial(leave, public_name(dense, name)))
-            )
+            hooks.enter_context(layer.register_forward_hook(partial(leave, name)))
         yield

@@ -54,15 +54,11 @@ def attend_candidates(
     queries = torch.stack(list(qkv), 1)
     if is_exporting():
         tile = one_tile(candidates, history)
-        own, met = (
-            rows_at(with_spare_row(queries), tile.queries),
-            (rows_at(x, tile.keys) for x in padded),
-        )
-        # A candidate's `positions` are those after its history, not those in its own list.
-        places = (
-            torch.arange(len(queries), device=queries.device) - candidates.starts[candidates.owners]
-        )
-        return compute(tile, own, *met, *attention.biases)[candidates.owners, places]
+        own = rows_at(with_spare_row(queries), tile.queries)
+        found = compute(tile, own, *(rows_at(x, tile.keys) for x in padded), *attention.biases)
+        # The `positions` of `candidates` are those after the history, not those in their own list.
+        places = Lists(candidates.lengths, tokens=candidates.tokens).positions
+        return found[candidates.owners, places]
     tiles = list(_tiles(candidates, history, heads))
     tiling = Tiling(lambda: tiles, compute, attention.channels * heads * dim)
     return tiling(queries, padded, attention.biases)

@@ -57,6 +57,7 @@ graph {
 loss mse(logit + slice(sum(ranked), 0, 1), 1)
 output linear = logit
 output view   = view
+output again  = view
 output ranked = ranked
 output best   = top_k(me, items, 48, exclude = seen)
 output alike  = top_k(me, users, 3)
