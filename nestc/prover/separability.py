@@ -22,7 +22,7 @@ def with_separability(proof: Proof, program: Program | None) -> Proof:
     if program.given_up:
         statement += "; a module with `exact = false` may"
     modules = dict.fromkeys(
-        _assumed_of(x) for x in program.nodes if x.op == "module" and x.is_exact
+        _assumed_of(x) for x in program.nodes if "path" in x.options and x.is_exact
     )
     return replace(
         proof,

@@ -148,10 +148,13 @@ class Search:
         step, choices = f"{self.estimate.step_ms:,.2f} ms a step", {}
         for name, way in space.shardings[best.sharding].items():
             others = ((trial, ways[name]) for trial, ways in rivals if ways[name] != way)
-            reason = step + next((_against(*other) for other in others), "")
+            reason = step + next((self._against(*other) for other in others), "")
             choices[name] = Choice(way, "; ".join([reason, *space.allowed[name].remarks]))
         return choices
 
-
-def _against(trial: Trial, way: Way) -> str:
-    return f", against {'' if trial.estimate else 'at least '}{trial.step_ms:,.2f} ms with {way}"
+    def _against(self, trial: Trial, way: Way) -> str:
+        text = (
+            f", against {'' if trial.estimate else 'at least '}{trial.step_ms:,.2f} ms with {way}"
+        )
+        is_tie = trial.step_ms < self.estimate.step_ms
+        return f"{text}, which gains too little to be worth it" if is_tie else text

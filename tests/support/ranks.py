@@ -46,11 +46,15 @@ if sys.version_info < (3, 11, 8):
 def build(text, plan=None, machines=None, **settings):
     """The generated package of a program, imported under a name of its own.
 
-    Unless told of machines, it is pipelined even where the compiler would find that not worth it.
+    Unless told of machines, it is pipelined and its tables are split by rows, even where the
+    compiler would find a tiny program not worth it.
     """
     program = _checked(None, text, settings)
     if machines is None and program.schedule.lookahead is None:
         program = replace(program, schedule=replace(program.schedule, lookahead=1))
+    if machines is None:
+        tables = tuple(replace(table, shard=table.shard or "rows") for table in program.tables)
+        program = replace(program, tables=tables)
     return nestc.compile(program, plan=plan, cluster=machines)
 
 
