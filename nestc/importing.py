@@ -64,10 +64,10 @@ def _checked(
             raise TypeError("a `Program` is final: give the overrides to `nestc.load` or `parse`")
         return program
     if program is None:
-        return parse(cast(str, source), "<source>", texts)
+        return parse(cast(str, source), "<source>", texts, origin="<overrides>")
     if isinstance(program, str) and "\n" in program:
         raise TypeError("nestc.compile takes a path; give a program's text as `source=`")
-    return load(Path(program).expanduser(), texts)
+    return load(Path(program).expanduser(), texts, origin="<overrides>")
 
 
 def as_written(value: object) -> str:

@@ -13,12 +13,23 @@ from nestc_dsl.program import Program
 __all__ = ["Program", "ProgramError", "load", "parse"]
 
 
-def load(path: str | os.PathLike[str], overrides: Mapping[str, str] | None = None) -> Program:
+def load(
+    path: str | os.PathLike[str],
+    overrides: Mapping[str, str] | None = None,
+    *,
+    origin: str = "--set",
+) -> Program:
     """Reads and checks a file. `overrides` are the command line's `--set KEY=VALUE`."""
-    return parse(read_text(Path(path)), os.fspath(path), overrides)
+    return parse(read_text(Path(path)), os.fspath(path), overrides, origin=origin)
 
 
-def parse(text: str, name: str = "<text>", overrides: Mapping[str, str] | None = None) -> Program:
-    """Checks a program's text. Diagnostics call the file `name`."""
+def parse(
+    text: str,
+    name: str = "<text>",
+    overrides: Mapping[str, str] | None = None,
+    *,
+    origin: str = "--set",
+) -> Program:
+    """Checks a program's text. Diagnostics call the file `name`, and the overrides `origin`."""
     source = source_of(name, text)
-    return check(source, parse_program(source), Overrides(overrides or {}))
+    return check(source, parse_program(source), Overrides(overrides or {}, origin))

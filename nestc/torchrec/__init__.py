@@ -9,7 +9,7 @@ from nestc.cluster import Cluster
 from nestc.importing import PathLike, as_written
 from nestc.torchrec.planner import Planner
 from nestc.torchrec.program import program_of
-from nestc_runtime.errors import ModuleError
+from nestc_runtime.errors import ModuleError, OptimizerError
 from nestc_runtime.model.torchrec.tables import (
     LONGEST_LIST,
     Embeddings,
@@ -38,6 +38,7 @@ def from_torchrec(
     `pooling_factor`, the ids in a typical list, and `cluster` guide the sharding and the schedule,
     and change no result. The other options are those of any `Trainer`.
     """
+    _check_functions(count, dense_optimizer)
     embeddings = embeddings_of(model)
     overrides = {key: as_written(value) for key, value in (settings or {}).items()}
     if sparse is not None:
@@ -52,6 +53,19 @@ def from_torchrec(
     planner = Planner(program_of(model, embeddings, exact, overrides), machines, pooling_factor)
     options["dense_optimizer"] = dense_optimizer
     return nestc.TorchRecTrainer(model, embeddings, planner, count, exact, **options)
+
+
+def _check_functions(count: object, dense_optimizer: object) -> None:
+    if count is not None and not callable(count):
+        raise TypeError(
+            "`count` must be a function from a batch to the number of terms in its loss, not "
+            f"{type(count).__name__}; leave it out if the loss is a mean over samples"
+        )
+    if dense_optimizer is not None and not callable(dense_optimizer):
+        raise OptimizerError(
+            f"`dense_optimizer` must be a function, not {type(dense_optimizer).__name__}: for "
+            "example, `lambda named: torch.optim.Adam([x for _, x in named])`"
+        )
 
 
 def _check(

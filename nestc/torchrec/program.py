@@ -23,7 +23,8 @@ def program_of(
         parameters=sum(x.numel() for x in model.parameters() if id(x) not in tables),
         layers=sum(not any(True for _ in part.children()) for part in model.modules()),
     )
-    return replace(parse(text, "<from_torchrec>", overrides), module_size=size)
+    program = parse(text, "<from_torchrec>", overrides, origin="<arguments of from_torchrec>")
+    return replace(program, module_size=size)
 
 
 def _text(model: str, embeddings: Embeddings, exact: bool, splits_large: bool) -> str:
@@ -40,12 +41,12 @@ def _text(model: str, embeddings: Embeddings, exact: bool, splits_large: bool) -
         *(f"input {name} : ids(max = {LONGEST_LIST:_})" for name in embeddings.inputs.values()),
         "",
         *(_declaration(table, splits_large) for table in embeddings.tables),
-        "\ngraph {\n  terms = module(",
+        "\ngraph {\n  model = module(",
         *(f"    {argument}," for argument in arguments),
         "  )\n}\n",
-        "loss average(terms)",
-        "metric loss = average(terms)",
-        "output terms = terms\n",
+        "loss average(model)",
+        "metric loss = average(model)",
+        "output model = model\n",
     ]
     return "\n".join(lines)
 

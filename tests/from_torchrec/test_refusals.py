@@ -1,6 +1,8 @@
 """What `from_torchrec` cannot train gets an error that says what to do."""
 
+import copy
 import dataclasses
+from operator import attrgetter
 
 import pytest
 import torch
@@ -123,6 +125,91 @@ def test_models_of_another_form():
     refused(nn.Linear(1, 1), nestc.ModuleError, "has no EmbeddingBagCollection")
     refused(Custom(hidden=nn.LazyLinear(32)), nestc.ModuleError, "give the layer its input width")
     refused(Custom(), nestc.ModuleError, "leave `balance` out", settings={"balance": "tokens"})
+
+
+class Penalized(Custom):
+    def __init__(self, penalty):
+        super().__init__()
+        self.penalty, self.listed = penalty, list(self.parameters())
+
+    def forward(self, batch):
+        return super().forward(batch) + self.penalty(self)
+
+
+def assert_trains_as(model, reference, batches=(BATCH, BATCH), **options):
+    with trainer_of(model, **options) as trainer:
+        list(trainer.train(batches))
+        models.assert_same_weights(trainer.state_dict(), models.plain_loop(reference, batches)[0])
+
+
+@pytest.mark.parametrize(
+    "weights",
+    [nn.Module.parameters, lambda x: x.listed, lambda x: x.bags.state_dict().values()],
+)
+def test_a_penalty_on_the_tables(weights):
+    model = Penalized(lambda self: sum(x.square().sum() for x in weights(self)))
+    refused(model, nestc.ModuleError, "(?s)reads the whole of table `shared`.*`l2`")
+
+
+def test_a_table_tells_its_device_and_shape():
+    def penalty(self):
+        first = next(self.parameters())
+        scale = torch.ones((), device=first.device).to(first) / first.shape[0]
+        return scale * self.head.weight.square().sum()
+
+    assert_trains_as(model := Penalized(penalty), model)
+
+
+def test_a_lambda_that_captured_the_model_gets_the_copy():
+    model = Penalized(lambda self: self.head.weight.square().sum())
+    reference = copy.deepcopy(model)
+    model.penalty = lambda _: model.head.weight.square().sum()
+    assert_trains_as(model, reference)
+
+
+@pytest.mark.parametrize("exact", [True, False])
+def test_tensors_outside_the_copy(exact):
+    outside = {"scale": torch.ones((), requires_grad=True)}
+    model = outside["model"] = Penalized(lambda _: outside["model"].calls.add_(1))
+    model.register_buffer("calls", torch.zeros(()))
+    refused(model, nestc.ModuleError, "uses `calls` of the module that you passed", exact=exact)
+    assert model.calls == 0
+    model.penalty = lambda _: outside["scale"].float()
+    refused(model, nestc.ModuleError, "a trainable tensor of shape", exact=exact)
+
+
+@pytest.mark.parametrize(
+    ("path", "register"),
+    [
+        ("bags.embedding_bags.means", "register_forward_hook"),
+        ("bags.embedding_bags.means", "register_full_backward_pre_hook"),
+        ("bags.embedding_bags.means.weight", "register_hook"),
+        ("bags", "register_full_backward_hook"),
+        ("head.weight", "register_hook"),
+        ("head.bias", "register_post_accumulate_grad_hook"),
+    ],
+)
+def test_hooks_that_would_not_run(path, register):
+    attrgetter(f"{path}.{register}")(model := Custom())(lambda *_: None)
+    refused(model, nestc.ModuleError, f"`{path}` has a (backward )?hook")
+
+
+def test_a_micro_batch_has_one_sample_only_if_the_batch_has():
+    model = Custom(loss=lambda x, y: functional.binary_cross_entropy_with_logits(x.squeeze(), y))
+    one, *short = (as_dataclass(x) for (x,) in samples_of([(1,), (2,), (3,), (5,), (7,)]))
+    assert_trains_as(model, model, short, settings={"micro_batches": 4})
+    refused(model, ValueError, "micro-batch of 1 sample", one)
+
+
+def test_mistakes_in_the_arguments():
+    refused(Custom(), TypeError, "`count` must be a function", count=8)
+    refused(Custom(), nestc.OptimizerError, "must be a function, not str", dense_optimizer="adam")
+    for mistake in {"sparse": "Adagrad(lr = 1)"}, {"settings": {"microbatches": 2}}:
+        refused(Custom(), nestc.ProgramError, "--> <arguments of from_torchrec>:1", **mistake)
+    with trainer_of(Custom(), exact=False) as trainer:
+        assert "`model` has `exact = false`" in str(trainer.proof)
+        with pytest.raises(nestc.ProgramError, match="--> <overrides>:1"):
+            nestc.compile(source=trainer.program, overrides={"microbatches": 2})
 
 
 def test_a_table_that_is_used_whole():

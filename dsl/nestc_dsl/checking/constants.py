@@ -112,14 +112,15 @@ def _not_constant(span: Span) -> ProgramError:
 class Overrides:
     """A bare key names a constant if there is one; `train.batch` always names the setting."""
 
-    def __init__(self, texts: Mapping[str, str]) -> None:
+    def __init__(self, texts: Mapping[str, str], origin: str) -> None:
+        self._origin = origin  # what diagnostics call the place where they were given
         self.texts = {key.strip(): str(text) for key, text in texts.items()}
         self._unused = dict(self.texts)
 
     def take(self, key: str) -> Expression | None:
         if key not in self._unused:
             return None
-        source = source_of("--set", f"{key}={self._unused.pop(key)}")
+        source = source_of(self._origin, f"{key}={self._unused.pop(key)}")
         return parse_expression(source, len(key) + 1)
 
     def take_block(self, block: str) -> dict[str, Expression]:
@@ -133,7 +134,7 @@ class Overrides:
     def check_all_taken(self, constants: Collection[str]) -> None:
         for key, text in self._unused.items():
             known = [*constants, *(name for names in BLOCKS.values() for name in names)]
-            span = Span(source_of("--set", f"{key}={text}"), 0, len(key))
+            span = Span(source_of(self._origin, f"{key}={text}"), 0, len(key))
             raise ProgramError(
                 f"no constant or setting is named `{key}`", span, nearest(key, known)
             )

@@ -48,6 +48,18 @@ def all_gather_into(group: Any, whole: object, own: object, options: object) -> 
     return group._allgather_base(whole, own, options)
 
 
+def has_forward_hooks(module: Any) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def has_backward_hooks(module: Any) -> bool:
+    return bool(module._backward_hooks or module._backward_pre_hooks)
+
+
+def has_gradient_hooks(tensor: Any) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
 def is_dynamo_imported() -> bool:
     return "torch._dynamo" in sys.modules
 

@@ -48,12 +48,16 @@ def stage(
     """The ids may be on the host still, and must be if the plan clusters them."""
     shared = [_shared_keys(columns, x, placement) for x in needs.lookups if plan.cluster]
     costs = costs_of(columns, needs.costs) if plan.balances else None
-    order, cuts = split(columns.samples, spec.sample_group, plan.micro_batches, shared, costs)
+    filled = plan.micro_batches
+    if columns.nested is not None:  # a user's `squeeze()` or batch norm fails on a single sample
+        filled, costs = min(filled, max(columns.samples // 2, 1)), None
+    order, cuts = split(columns.samples, spec.sample_group, filled, shared, costs)
+    edges = cuts.tolist() + [columns.samples] * (plan.micro_batches - filled)
     if order is not None:
         columns, places = columns.take(torch.from_numpy(order)), places[order]
     columns = columns.to(backend)
     parts = []
-    for first, stop in pairwise(cuts.tolist()):
+    for first, stop in pairwise(edges):
         own = columns.between(first, stop)
         parts.append(Part(places[first:stop], own, [own.target(x) for x in needs.targets]))
     lookups: dict[int, list[int]] = {}

@@ -16,6 +16,7 @@ from nestc_runtime.distributed.agreement import require_same
 from nestc_runtime.distributed.groups import job_size
 from nestc_runtime.errors import ModuleError, StateError
 from nestc_runtime.model.package import LoadedPackage
+from nestc_runtime.model.torchrec.copying import Original
 from nestc_runtime.model.torchrec.exactness import refuse_known_layers
 from nestc_runtime.model.torchrec.graph import RESULTS, TorchRecGraph
 from nestc_runtime.model.torchrec.initial import start_from
@@ -58,7 +59,7 @@ class TorchRecTrainer(Trainer):
         if exact:
             refuse_known_layers(model)
         template = without_tables(model, embeddings, seed)
-        self._graph = partial(TorchRecGraph, template, embeddings.inputs)
+        self._graph = partial(TorchRecGraph, template, Original(model), embeddings.inputs)
         self._read = FeatureReader(embeddings, count)
         self._keys = {f"{table.name}.weight": table.keys for table in embeddings.tables}
         opened = device if isinstance(device, Device) else open_device(str(device), seed)

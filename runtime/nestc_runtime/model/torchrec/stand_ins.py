@@ -1,9 +1,8 @@
 """A copy of the model without its tables. Its collections run as ever, on rows already fetched."""
 
-import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -12,12 +11,9 @@ from nestc_runtime.core.internals import version_of
 from nestc_runtime.dense.lists import Lengths, Lists
 from nestc_runtime.dense.seeds import seeded
 from nestc_runtime.errors import ModuleError
-from nestc_runtime.model.torchrec.tables import (
-    CHANGED_IDS,
-    EmbeddingLayer,
-    Embeddings,
-    whole_table_error,
-)
+from nestc_runtime.model.torchrec.copying import copy_of
+from nestc_runtime.model.torchrec.tables import CHANGED_IDS, EmbeddingLayer, Embeddings
+from nestc_runtime.model.torchrec.whole_table import WholeTable
 
 
 @dataclass(frozen=True)
@@ -42,15 +38,18 @@ class Fetched:
 class StandIn(nn.Module):
     """Takes the place of a collection's `nn.EmbeddingBag` or `nn.Embedding`."""
 
-    def __init__(self, layer: EmbeddingLayer, original: Any) -> None:
+    def __init__(self, layer: EmbeddingLayer, weight: WholeTable) -> None:
         super().__init__()
-        self.layer = layer
-        self.num_embeddings, self.embedding_dim = original.num_embeddings, original.embedding_dim
+        self.layer, self.weight = layer, weight
+        self.num_embeddings, self.embedding_dim = weight.shape
         self.fetched: Mapping[str, Fetched] = {}  # by feature, for the pass that is running
 
-    @property
-    def weight(self) -> NoReturn:
-        raise ModuleError(whole_table_error("the model reads", self.layer.table))
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self.weight.move(fn)
+        return self
+
+    def _load_from_state_dict(self, *_: Any, **__: Any) -> None:
+        """The trainer loads the tables."""
 
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
@@ -76,18 +75,17 @@ class StandIn(nn.Module):
 
 def without_tables(model: nn.Module, embeddings: Embeddings, seed: int) -> nn.Module:
     """The copy shares nothing with the model, and has nothing left on the `meta` device."""
-    replaced: dict[int, object] = {
-        id(table.weight): torch.empty_like(table.weight, device="meta")
-        for table in embeddings.tables
+    replaced: dict[int, Any] = {
+        id(table.weight): WholeTable.like(table.weight, table.name) for table in embeddings.tables
     }
     for layer in embeddings.layers:
         original = model.get_submodule(layer.path)
-        replaced[id(original)] = StandIn(layer, original)
+        replaced[id(original)] = StandIn(layer, replaced[id(original.weight)])
     # What a forward pass has left in an attribute is part of autograd's graph, and has no copy.
     kept = (x for part in model.modules() for x in vars(part).values() if isinstance(x, Tensor))
     replaced |= {id(x): x.detach().clone() for x in kept if not x.is_leaf}
     try:
-        copied = copy.deepcopy(model, replaced)
+        copied = copy_of(model, replaced)
     except Exception as error:
         raise ModuleError(
             f"the model cannot be copied ({type(error).__name__}: {error})\n"

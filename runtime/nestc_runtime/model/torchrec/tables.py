@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from nestc_runtime.core.internals import has_backward_hooks, has_forward_hooks, has_gradient_hooks
 from nestc_runtime.errors import ModuleError
 
 LONGEST_LIST = 2**24  # the most that a program's `max` can be
@@ -70,11 +71,12 @@ class Embeddings:
 def embeddings_of(model: Any) -> Embeddings:
     """Raises `ModuleError` for a model that cannot be trained as it is."""
     _check_model(model)
+    refuse_gradient_hooks(model)
     keys: dict[int, list[str]] = {}
     for key, parameter in model.named_parameters(remove_duplicate=False):
         keys.setdefault(id(parameter), []).append(key)
     # A table's weight is saved as `NAME.weight`, beside the model's dense weights.
-    taken = {"loss", "terms", "true", "false", *dict(model.named_children())}
+    taken = {"loss", "model", "true", "false", *dict(model.named_children())}
     tables: dict[int, EmbeddingTable] = {}
     layers, inputs, modules = [], {}, set()
     for path, module, config, is_weighted in _layers(model):
@@ -107,11 +109,27 @@ def whole_table_error(use: str, table: str) -> str:
     )
 
 
+def refuse_gradient_hooks(model: Any) -> None:
+    for name, parameter in model.named_parameters():
+        if has_gradient_hooks(parameter):
+            raise ModuleError(
+                f"`{name}` has a hook on its gradient, which nestc would not run\n"
+                "help: remove it. Freeze a weight with `requires_grad_(False)`, clip with "
+                "`clip_norm` in `settings`, and change dense gradients in a step hook "
+                "of your `dense_optimizer`"
+            )
+
+
 def _layers(model: Any) -> Iterator[tuple[str, Any, Any, bool]]:
     """Each table's path, module and config, and whether its collection takes per-id weights."""
     for path, collection in model.named_modules():
         for attribute, configs in _COLLECTIONS.items():
             if hasattr(collection, attribute) and hasattr(collection, configs):
+                if has_backward_hooks(collection):
+                    raise ModuleError(
+                        f"`{path}` has a backward hook, which nestc would not run\nhelp: remove "
+                        "it, and call `register_hook` on the collection's output in `forward`"
+                    )
                 is_weighted = getattr(collection, "is_weighted", bool)()
                 for config in getattr(collection, configs)():
                     module = getattr(collection, attribute)[config.name]
@@ -151,6 +169,12 @@ def _check_layer(path: str, module: Any) -> None:
             f"`{path}` is a {type(module).__name__}, not an nn.EmbeddingBag or nn.Embedding\n"
             "help: use a plain EmbeddingBagCollection or EmbeddingCollection, neither fused nor "
             "quantized"
+        )
+    if has_forward_hooks(module) or has_backward_hooks(module) or "forward" in vars(module):
+        raise ModuleError(
+            f"`{path}` has a hook or a `forward` of its own, but nestc looks its rows up without "
+            "calling it\nhelp: do that to the collection's output, in the model's `forward` or in "
+            "a forward hook on the collection"
         )
     for option, plain in _PLAIN.items():
         if getattr(module, option) != plain:
