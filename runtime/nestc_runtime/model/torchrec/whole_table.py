@@ -48,7 +48,9 @@ class WholeTable(nn.Parameter):
     def __torch_function__(
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        for tensor in tensors_read(func, args, kwargs or {}):
+        # `torch.compile` inspects every tensor that it meets, apart from the code that it traces.
+        is_inspected = torch.compiler.is_compiling() and not torch.compiler.is_dynamo_compiling()
+        for tensor in () if is_inspected else tensors_read(func, args, kwargs or {}):
             if isinstance(tensor, WholeTable):
                 raise ModuleError(
                     whole_table_error("the model reads", tensor.table)
