@@ -63,9 +63,12 @@ def test_a_rank_may_parse_a_kernel_while_another_is_parsing():
     def body(trainer):
         if trainer.rank == 0:
             source = "x = f(g(h(1)))\n" * 5_000  # enough objects to start a collection
-            gc.collect(0)
-            parsing.first = True
-            return len(ast.parse(source).body)
+            while not halfway.wait(0.01):  # none starts while another thread is in the midst of one
+                gc.collect(0)
+                parsing.first = True
+                statements = len(ast.parse(source).body)
+                parsing.first = False
+            return statements
         assert halfway.wait(60)
         tree = ast.parse("y = 2")
         overtaken.set()

@@ -57,12 +57,12 @@ def attention(target, tmp_path_factory):
     return compiled
 
 
-@pytest.mark.slow
 def assert_no_spill(kernel):
     usage = subprocess.check_output([CUOBJDUMP, "-res-usage", kernel.file("cubin")], text=True)
     assert re.findall(r"\b(?:STACK|LOCAL):(\d+)", usage) == ["0", "0"], kernel.name
 
 
+@pytest.mark.slow
 def test_no_register_spills(kernels, attention):
     for kernel in (*kernels, *attention):
         assert_no_spill(kernel)
