@@ -24,7 +24,7 @@ class Echo:
     """A group in which every peer sends this rank what this rank sends it. It notes each call."""
 
     def __init__(self, cluster, ranks, backend, timeout):
-        self._cluster, self._ranks = cluster, list(ranks)
+        self._cluster, self._ranks = cluster, tuple(ranks)  # which all its `Call`s share
         self.backend, self.timeout = backend, timeout
         self.is_meshed = backend == "gloo" and "TORCH_GLOO_LAZY_INIT" not in os.environ
 
