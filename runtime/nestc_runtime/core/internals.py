@@ -15,6 +15,8 @@ NAMES = {
     "abort_process_group": "torch.distributed.distributed_c10d:_abort_process_group",
     "assert_async": "torch:_assert_async",
     "check_sizes": "torch:_check",
+    "count_dispatch_modes": "torch:_C._len_torch_dispatch_stack",
+    "count_function_modes": "torch:_C._len_torch_function_stack",
     "default_store": "torch.distributed.distributed_c10d:_get_default_store",
     "disable_dynamo": "torch._compile:_disable_dynamo",
     "foreach_add_": "torch:_foreach_add_",

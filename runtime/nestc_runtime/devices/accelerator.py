@@ -1,9 +1,9 @@
 """Every accelerator: each stream of the plan is a stream of the device, fed by a host thread.
 
 Where stages work on the host or wait for the device, each stream has a thread of its own, so that
-none holds up another. Where they only launch, one thread feeds all the streams, since several would
-spend their time passing the GIL. A wait has two halves: the thread waits until the earlier work is
-launched, and then the device's stream until it is done.
+none holds up another. Where they only launch, the caller's thread feeds all the streams, since
+passing the GIL between cores is slow. A wait has two halves: the thread waits until the earlier
+work is launched, and then the device's stream until it is done.
 """
 
 import threading
@@ -19,14 +19,13 @@ from torch import Tensor
 
 from nestc_runtime.core.tensors import map_tensors
 from nestc_runtime.devices.base import Device, Event, KernelSet, Mark, Result, Stream, Work
-from nestc_runtime.devices.cpu import CpuDevice
+from nestc_runtime.devices.cpu import CallerStream, CpuDevice
 from nestc_runtime.devices.indexing import DeviceBackend, TritonBackend
 from nestc_runtime.devices.vendors import DeviceEvent, DeviceStream, Driver
 from nestc_runtime.errors import DeviceError
 
 # A driver tells the time between two events as a float32: to 1 µs after 10 s, to 4 ms after 10 h.
 _ORIGIN_SECONDS = 10
-_LAUNCHER = "launcher"
 
 
 @dataclass(frozen=True)
@@ -117,10 +116,11 @@ class Accelerator(Device):
         """`threads` provides the host's side of each stream."""
         self.driver, self.location, self.backend = driver, location, backend
         self._threads = threads or CpuDevice()
+        self._caller = CallerStream(self._threads)
         self._by_name: defaultdict[str, DeviceStream] = defaultdict(
             partial(driver.Stream, location)
         )
-        self._streams: dict[tuple[str, str], AcceleratorStream] = {}  # by stream and thread
+        self._streams: dict[tuple[str, Stream], AcceleratorStream] = {}  # by stream and thread
         driver.set_device(location)
         self._idle = driver.Stream(location)
         self._origin = self._now()
@@ -131,10 +131,10 @@ class Accelerator(Device):
         self.indexing = (TritonBackend if in_triton else DeviceBackend)(driver, location)
 
     def stream(self, name: str) -> AcceleratorStream:
-        return self._fed_by(name, thread=name)
+        return self._fed_by(name, self._threads.stream(name))
 
     def launching_stream(self, name: str) -> AcceleratorStream:
-        return self._fed_by(name, thread=_LAUNCHER)
+        return self._fed_by(name, self._caller)
 
     def close(self) -> None:
         self._streams.clear()
@@ -230,10 +230,10 @@ class Accelerator(Device):
         assert isinstance(stream, AcceleratorStream)
         stream.wait_on_device(self.current.record_event())
 
-    def _fed_by(self, name: str, thread: str) -> AcceleratorStream:
+    def _fed_by(self, name: str, thread: Stream) -> AcceleratorStream:
         if (name, thread) not in self._streams:
             self._streams[name, thread] = AcceleratorStream(
-                self.driver, self.location, self._by_name[name], self._threads.stream(thread)
+                self.driver, self.location, self._by_name[name], thread
             )
         return self._streams[name, thread]
 

@@ -3,7 +3,9 @@
 import threading
 from queue import SimpleQueue
 
-from nestc_runtime.core.internals import is_profiling
+import torch
+
+from nestc_runtime.core import internals
 from nestc_runtime.devices.base import Device, Event, Work
 
 
@@ -31,7 +33,7 @@ class ThreadStream:
         self.run(event.synchronize)
 
     def run(self, work: Work) -> None:
-        if is_profiling():  # torch's profiler sees only the thread that started it
+        if internals.is_profiling():  # torch's profiler sees only the thread that started it
             self.record().synchronize()
             work()
         else:
@@ -49,6 +51,38 @@ class ThreadStream:
     def _serve(self) -> None:
         for work in iter(self._queue.get, None):
             work()
+
+
+class CallerStream:
+    """Runs work at once, on the caller's thread, so every event has passed when it is recorded.
+
+    The caller's torch modes must not reach the work, so under any it waits for one of `threads`.
+    """
+
+    def __init__(self, threads: Device) -> None:
+        self._threads, self._passed = threads, ThreadEvent()
+        self._passed.set()
+
+    def wait(self, event: Event) -> None:
+        event.synchronize()
+
+    def run(self, work: Work) -> None:
+        if _has_default_modes():
+            work()
+        else:
+            spare = self._threads.stream("spare")
+            spare.run(work)
+            spare.record().synchronize()
+
+    def record(self) -> ThreadEvent:
+        return self._passed
+
+
+def _has_default_modes() -> bool:
+    """Whether this thread is as a new one: no `no_grad`, autocast, default device or other mode."""
+    modes = internals.count_function_modes() + internals.count_dispatch_modes()
+    is_recording = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
+    return is_recording and not (modes or internals.is_any_autocast_enabled())
 
 
 class CpuDevice(Device):

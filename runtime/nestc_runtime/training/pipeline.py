@@ -124,7 +124,7 @@ class Pipeline:
         """Returns whether the run has come to its own end."""
         model, edits = self.model, self.model.edits
         while self._run is run:
-            with self._breaking():
+            with self._breaking(), run.executor.holding_interrupts():
                 totals = next(run.results, None)
             if totals is None:
                 self._run = None

@@ -1,9 +1,10 @@
 """The rules of a real accelerator, checked on its own code with a driver that keeps clocks."""
 
+import signal
 import sys
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -56,6 +57,44 @@ def test_on_real_threads_it_equals_the_plain_loop(store, on_one_thread, monkeypa
     plain.train(batches)
     reference.assert_same_state(last, plain.state())
     assert (len(threads) == 1) == on_one_thread
+
+
+def test_a_caller_that_launches_keeps_its_modes_and_ctrl_c_out_of_the_stages(monkeypatch):
+    package, batches = build(reference.program(), store="device"), reference.global_batches(8)
+    modes = [nullcontext, torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")] * 2
+    with package.Trainer(device=Threaded()) as trainer:
+        expected = [float(step.loss) for step in trainer.train(batches)]
+    with package.Trainer(device=Threaded()) as trainer:
+        steps, found = trainer.train(batches), []
+        for mode in modes:
+            with mode():
+                found.append(float(next(steps).loss))
+    assert found == expected
+    sent = threading.Event()
+
+    @contextmanager
+    def interrupt(task):
+        if (task.operation.kind, task.step) == (Kind.DENSE, 2) and not sent.is_set():
+            sent.set()
+            assert threading.current_thread() is threading.main_thread()
+            signal.raise_signal(signal.SIGINT)
+        yield
+
+    watch_stages(monkeypatch, interrupt)
+    handler, remaining, found = (
+        signal.signal(signal.SIGINT, signal.default_int_handler),
+        iter(batches),
+        [],
+    )
+    with package.Trainer(device=Threaded()) as trainer:
+        try:
+            with pytest.raises(KeyboardInterrupt):
+                found.extend(float(step.loss) for step in trainer.train(remaining))
+        finally:
+            signal.signal(signal.SIGINT, handler)
+        assert 0 < len(found) == trainer.steps < len(batches)
+        found.extend(float(step.loss) for step in trainer.train(remaining))
+    assert found == expected
 
 
 def test_every_wait_of_the_plan_reaches_the_devices_streams(package, monkeypatch):

@@ -35,8 +35,9 @@ def test_an_ordinary_close_destroys_the_group(package, cluster):
     assert (cluster.destroyed, cluster.aborted) == (cluster.groups, [])
 
 
-def test_after_a_ranks_own_exception_nothing_waits_for_the_others(package, cluster, monkeypatch):
+def test_after_a_ranks_own_exception_nothing_waits_for_the_others(cluster, monkeypatch):
     """Neither a collective that the peer never joins, nor an abort that blocks, hides the error."""
+    package = build(reference.program(), micro_batches=2, store="memory")  # so streams have threads
     released = threading.Event()
     monkeypatch.setattr(groups, "GRACE_SECONDS", 0.1)
     monkeypatch.setattr(groups, "_abort", lambda g: (cluster.aborted.append(g), released.wait(60)))

@@ -1,8 +1,11 @@
 """The one loop that touches streams and events: wait, run, record."""
 
+import signal
 import sys
+import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
@@ -68,6 +71,7 @@ class Executor(Generic[Result]):
         """
         self._plan, self._device, self._perform = plan, device, perform
         self._progress = progress
+        self._works_on_caller = only_launches and not device.shares_host_memory
         open_stream = device.launching_stream if only_launches else device.stream
         self._streams = {name: open_stream(name) for name in plan.streams if name != HOST}
         self._collective_streams = [] if alone else self._streams_using(Buffer.NETWORK)
@@ -112,6 +116,19 @@ class Executor(Generic[Result]):
                         self._end = min(self._end, iteration + line.operation.lead + 1)
                         self.error = None
         self.settle()
+
+    @contextmanager
+    def holding_interrupts(self) -> Iterator[None]:
+        """Where stages run on the caller's thread, Ctrl-C would otherwise land inside one."""
+        is_exposed = self._works_on_caller and threading.current_thread() is threading.main_thread()
+        if not (is_exposed and signal.getsignal(signal.SIGINT) is signal.default_int_handler):
+            yield
+            return
+        signal.signal(signal.SIGINT, lambda *_: self._hold(KeyboardInterrupt()))
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
 
     def settle(self) -> None:
         """Waits for all that has been issued. At a yield, the run may then go on."""
@@ -202,7 +219,10 @@ class Executor(Generic[Result]):
         try:
             wait()
         except KeyboardInterrupt as interrupt:
-            if self.interrupt is not None:
-                raise  # the user insists
-            self.interrupt = interrupt
+            self._hold(interrupt)
             wait()
+
+    def _hold(self, interrupt: KeyboardInterrupt) -> None:
+        if self.interrupt is not None:
+            raise interrupt  # the user insists
+        self.interrupt = interrupt
