@@ -1,6 +1,7 @@
 """Host kernels share their work among torch's threads, and give the same bits on any number."""
 
 import itertools
+import math
 import threading
 
 import pytest
@@ -47,15 +48,16 @@ def test_a_failure_in_any_share_reaches_the_caller(use_threads):
 
 
 # Around each edge of a tile, a strip and a block.
-SHAPES = [(1, 1, 1), (5, 0, 3), (6, 13, 64), (55, 257, 17), (103, 30, 333), (7, 600, 1)]
+SHAPES = [(1, 1, 1), (5, 0, 3), (6, 13, 64), (55, 257, 17), (151, 73, 587), (7, 600, 1)]
 
 
+@pytest.mark.parametrize("density", [1, 0.3])
 @pytest.mark.parametrize(("rows", "terms", "columns"), SHAPES)
-def test_the_matrix_product(use_threads, rows, terms, columns):
+def test_the_matrix_product(use_threads, rows, terms, columns, density):
     """Small integers add up exactly. The result's border must stay as it is."""
     torch.manual_seed(0)
     a, b = (
-        torch.randint(-9, 9, (rows, terms)).float(),
+        torch.randint(-9, 9, (rows, terms)).float() * (torch.rand(rows, terms) < density),
         torch.randint(-9, 9, (terms, columns)).float(),
     )
 
@@ -79,6 +81,21 @@ def test_a_product_s_bits_depend_on_neither_threads_nor_other_rows(use_threads):
     use_threads(3)
     multiply(a[11:], b, part, add=False)
     assert part.equal(whole[11:])
+
+
+@pytest.mark.parametrize("planted", [1.0, math.inf, math.nan])
+def test_skipping_zeros_changes_no_bit_and_hides_no_nan(use_threads, planted):
+    """The same rows are multiplied among others of zeros, and among others with none."""
+    use_threads(1)
+    a, b = torch.randn(60, 200), torch.randn(200, 256)
+    a[:6].relu_()
+    a[0, 3], b[70, 9] = planted, planted
+    among_zeros = torch.cat([a[:6], torch.zeros(54, 200)])
+    taken, skipped = torch.empty(60, 256), torch.empty(60, 256)
+    multiply(a, b, taken, add=False)
+    multiply(among_zeros, b, skipped, add=False)
+    torch.testing.assert_close(skipped[:6], taken[:6], rtol=0, atol=0, equal_nan=True)
+    assert skipped.isnan().equal((among_zeros[:, :, None] * b).sum(1).isnan())
 
 
 @pytest.mark.slow

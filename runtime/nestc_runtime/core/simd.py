@@ -112,6 +112,47 @@ def count_bits(typing: Context, word: types.Type) -> Typed:
 
 
 @_intrinsic
+def lowest_bit(typing: Context, word: types.Type) -> Typed:
+    """The place of the lowest bit that is set. One must be."""
+    if word != types.uint64:
+        return None
+    return types.int64(word), lambda _, builder, __, args: builder.cttz(args[0], cgutils.true_bit)
+
+
+@_intrinsic
+def nonzero_bits(typing: Context, vector: types.Type) -> Typed:
+    """A word with a bit set for each lane that is not zero, as a NaN is not."""
+    if not isinstance(vector, Vector) or vector.width > 64:
+        return None
+
+    def emit(context: BaseContext, builder: ir.IRBuilder, _: Signature, args: ir.Value) -> ir.Value:
+        lanes = builder.fcmp_unordered("!=", args[0], ir.Constant(vector.llvm, None))
+        return builder.zext(builder.bitcast(lanes, ir.IntType(vector.width)), ir.IntType(64))
+
+    return types.uint64(vector), emit
+
+
+@_intrinsic
+def transposed(typing: Context, rows: types.Type) -> Typed:
+    """The columns of a square, which is a tuple of 8 vectors of width 8."""
+    if rows != types.UniTuple(Vector(8), 8):
+        return None
+
+    def emit(context: BaseContext, builder: ir.IRBuilder, _: Signature, args: ir.Value) -> ir.Value:
+        vectors = cgutils.unpack_tuple(builder, args[0])
+        for span in (1, 2, 4):  # each round swaps one bit of the row's number with the column's
+            for low in (row for row in range(8) if not row & span):
+                pair = vectors[low], vectors[low + span]
+                for half in (0, span):
+                    lanes = [(lane & ~span | half) + 8 * bool(lane & span) for lane in range(8)]
+                    picked = ir.Constant(ir.VectorType(_INT, 8), lanes)
+                    vectors[low + half] = builder.shuffle_vector(*pair, picked)
+        return context.make_tuple(builder, rows, vectors)
+
+    return rows(rows), emit
+
+
+@_intrinsic
 def sqrt(typing: Context, vector: types.Type) -> Typed:
     if not isinstance(vector, Vector):
         return None

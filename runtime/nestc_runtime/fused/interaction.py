@@ -15,7 +15,7 @@ from nestc_runtime.core.internals import is_any_autocast_enabled
 from nestc_runtime.core.jit import arrays, host_kernel
 from nestc_runtime.core.simd import dot, load, store
 from nestc_runtime.core.threads import Kernel, parallel_for
-from nestc_runtime.fused.gemm import Matrix
+from nestc_runtime.fused.packing import Matrix
 
 _LAYER = "torchrec.models.dlrm", "InteractionArch"
 
