@@ -50,7 +50,7 @@ class Cluster:
 DEFAULT_CLUSTER = Cluster()
 CPU_CLUSTER = Cluster(
     device="cpu",
-    compute_tflops=0.07,
+    compute_tflops=0.1,
     device_memory_gb_s=18,
     launch_us=45,
     inter_host_gb_s=1.25,

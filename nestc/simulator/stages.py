@@ -162,15 +162,18 @@ class Stages:
             * (1 + (_rows_a_vector(load) if sends_rows else 0))
             for load in tables
         )
-        return Cost(1 + sends_rows * self._kernels, self._on_device(touched), transfer)
+        # What a worker sends itself is copied from one buffer to the other.
+        kept = sum(moved[id(load)] * load.vector_bytes * load.held for load in tables)
+        return Cost(1 + sends_rows * self._kernels, self._on_device(touched + 2 * kept), transfer)
 
     def _dense(self, operation: Operation) -> Cost:
         """Pools the rows, runs forward and backward, and sums each row's gradient."""
         samples, dense = self.workload.samples / self.plan.micro_batches, self.dense
         pooled = sum(_vectors_pooled(load) * load.vector_bytes for load in self._tables)
-        touched = (
-            2 * pooled / self.plan.micro_batches + 2 * _PASSES * FLOAT * samples * dense.floats
-        )
+        # The gradients that will be sent are cleared, added to, and checked.
+        summed = sum(load.asked(Keys()) * load.vector_bytes for load in self._trained)
+        touched = (2 * pooled + 4 * summed) / self.plan.micro_batches
+        touched += 2 * _PASSES * FLOAT * samples * dense.floats
         arithmetic = 2 * _PASSES * samples * dense.products / (self._cluster.compute_tflops * 1e9)
         memory = moving(touched + 2 * FLOAT * dense.parameters, self._cluster.device_memory_gb_s)
         launches = _PASSES * dense.launches + 2 * self._kernels

@@ -26,20 +26,23 @@ BATCH = {"item": torch.arange(4), "label": torch.ones(4)}
 
 
 @pytest.mark.slow
-def test_a_bucket_is_summed_before_the_pass_has_ended(monkeypatch):
+def test_a_bucket_can_be_summed_before_the_pass_has_ended(monkeypatch):
     summed, in_time = threading.Event(), []
-    all_reduce, reduce = Network.all_reduce, Lookups.reduce
+    start, reduce = Network.start_all_reduce, Lookups.reduce
 
-    def noting(network, tensor):
-        all_reduce(network, tensor)
-        if len(tensor) == 256 * 256:
-            summed.set()
+    def noting(network, own, total):
+        finish = start(network, own, total)
+        if len(own) != 256 * 256:
+            return finish
+        finish()
+        summed.set()
+        return lambda: None
 
     def ending_the_pass(*arguments):
         in_time.append(summed.wait(timeout=30))
         reduce(*arguments)
 
-    monkeypatch.setattr(Network, "all_reduce", noting)
+    monkeypatch.setattr(Network, "start_all_reduce", noting)
     monkeypatch.setattr(Lookups, "reduce", ending_the_pass)
     on_ranks(build(TEXT), 2, lambda trainer: list(trainer.train([BATCH])))
     assert in_time == [True, True]

@@ -8,6 +8,8 @@ import pytest
 import torch
 
 from nestc_runtime.core import threads
+from nestc_runtime.core.indexing.backend import TORCH
+from nestc_runtime.core.indexing.host import HOST
 from nestc_runtime.fused.gemm import multiply
 from tests.codegen.fusion.test_training import train
 
@@ -96,6 +98,16 @@ def test_skipping_zeros_changes_no_bit_and_hides_no_nan(use_threads, planted):
     multiply(among_zeros, b, skipped, add=False)
     torch.testing.assert_close(skipped[:6], taken[:6], rtol=0, atol=0, equal_nan=True)
     assert skipped.isnan().equal((among_zeros[:, :, None] * b).sum(1).isnan())
+
+
+@pytest.mark.parametrize("count", [1, 2, 5])
+@pytest.mark.parametrize("size", [0, 3, 500])
+def test_a_counting_sort_is_stable_on_any_number_of_threads(use_threads, count, size):
+    use_threads(count)
+    labels, values = torch.randint(8, (size,)), torch.randperm(size)
+    for given in (None, values):
+        found = HOST.counting_sort(labels, 7, given)
+        torch.testing.assert_close(found, TORCH.counting_sort(labels, 7, given))
 
 
 @pytest.mark.slow

@@ -26,10 +26,14 @@ def in_parallel(floats: int) -> Callable[[Kernel], Kernel]:
     return lambda kernel: partial(parallel_for, kernel, floats)
 
 
+def threads_for(floats: int, count: int) -> int:
+    """How many threads `count` places are worth, if each costs about `floats`."""
+    return max(min(torch.get_num_threads(), count, count * floats // FLOATS_A_THREAD), 1)
+
+
 def parallel_for(kernel: Kernel, floats: int, count: int, *arguments: object) -> None:
     """Runs a kernel on the places below `count`, with as many threads as that work is worth."""
-    threads = min(torch.get_num_threads(), count, count * floats // FLOATS_A_THREAD)
-    if threads <= 1:
+    if (threads := threads_for(floats, count)) == 1:
         kernel(0, count, *arguments)
         return
     edges = [count * thread // threads for thread in range(threads + 1)]

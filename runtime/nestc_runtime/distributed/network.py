@@ -1,7 +1,7 @@
 """nestc's own process group, so that a user's collectives never meet its own."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from itertools import accumulate
@@ -23,6 +23,7 @@ DEFAULT_TIMEOUT = 1800.0  # seconds; one rank may spend long in the user's loop 
 _LONGEST_TIMEOUT = 1e6  # gloo's deadlines overflow not far beyond
 
 Number = TypeVar("Number", bound=np.generic)
+_Pieces = Iterable[tuple[int, Tensor]]  # each with its peer
 
 
 class Network:
@@ -104,6 +105,23 @@ class Network:
             with self._talking_to(None):
                 self._finish(self._group.allreduce([tensor], options))
 
+    def start_all_reduce(self, own: Tensor, total: Tensor) -> Callable[[], None]:
+        """`total` is the sum of all ranks' `own` once the result has been called.
+
+        Others may be started before that. Two ranks swap their tensors, which sends what a ring
+        does, but in one round. A round waits for a thread's turn on a busy core.
+        """
+        if self.size != 2:
+            self.all_reduce(total.copy_(own))
+            return lambda: None
+        transfers = self._post([(1 - self.rank, own)], [(1 - self.rank, total)])
+
+        def finish() -> None:
+            self._await(transfers)
+            total.add_(own)
+
+        return finish
+
     def all_gather(self, tensor: Tensor) -> Sequence[Tensor]:
         """Every rank's tensor. They may differ in their first dimension."""
         sizes = self.all_gather_stacked(torch.tensor(len(tensor))).tolist()
@@ -181,18 +199,22 @@ class Network:
         self._transfer([(child.start, piece) for child in children for piece in outside(child)], [])
         return whole
 
-    def _transfer(
-        self, sends: Iterable[tuple[int, Tensor]], receives: Iterable[tuple[int, Tensor]]
-    ) -> None:
+    def _transfer(self, sends: _Pieces, receives: _Pieces) -> None:
         """On a slow link this takes the wire's time, where gloo's all-to-all takes twice that."""
+        self._await(self._post(sends, receives))
+
+    def _post(self, sends: _Pieces, receives: _Pieces) -> list[tuple[int, dist.Work]]:
         if (group := self._group) is None:
-            return
+            return []
         transfers = []
         for post, pieces in ((group.recv, receives), (group.send, sends)):
             for peer, piece in pieces:
                 if piece.numel():
                     with self._talking_to(peer):
                         transfers.append((peer, post([piece], peer, 0)))
+        return transfers
+
+    def _await(self, transfers: Iterable[tuple[int, dist.Work]]) -> None:
         for peer, transfer in transfers:
             with self._talking_to(peer):
                 transfer.wait(self._timeout)

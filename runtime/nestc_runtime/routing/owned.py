@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 from torch import Tensor
 
 from nestc_runtime.core.arrays import starts_of
-from nestc_runtime.core.indexing.backend import Distinct, IndexBackend, index_kernel
+from nestc_runtime.core.indexing.backend import Distinct, IndexBackend
 from nestc_runtime.core.jagged import Jagged
 from nestc_runtime.plan import Keys
 from nestc_runtime.routing.layouts import Layout, Placed
@@ -135,21 +135,14 @@ def _owned_group(
     sends = _sends(asked.rows if is_resident else asked.places, asked.starts, outbox, backend)
     if inbox is None:
         return OwnedGroup(rows, places, sends, None, None)
+    offsets = inbox.offsets
+    if asked.starts is not None:  # all the rows of a sum have its gradient
+        offsets = backend.repeated(offsets, asked.starts, len(asked.places))
     if asked.is_union:
-        order, starts = backend.counting_sort(asked.places, len(rows.keys))
+        arrivals = backend.counting_sort(asked.places, len(rows.keys), offsets)
     else:
-        order, starts = rows.occurrences()
-    if asked.starts is None:
-        offsets = inbox.offsets.index_select(0, order)
-    else:
-        sums, offsets = backend.segment_ids(asked.starts, len(order)), backend.empty(len(order))
-        backend.run(_offsets_of_sums, len(order), order, sums, inbox.offsets, offsets)
-    return OwnedGroup(rows, places, sends, Jagged(offsets, starts), merged)
-
-
-@index_kernel
-def _offsets_of_sums(i: Tensor, rows: Tensor, sums: Tensor, offsets: Tensor, found: Tensor) -> None:
-    found[i] = offsets[sums[rows[i]]]
+        arrivals = rows.occurrences(offsets)
+    return OwnedGroup(rows, places, sends, Jagged(*arrivals), merged)
 
 
 def _sends(
@@ -190,7 +183,6 @@ def _uses(
         if grads is None:
             yield GroupUse(lookups, sizes, members, members, offsets)
             continue
-        order, starts = backend.counting_sort(terms[own], len(grads.offsets))
-        holders = bag_of_term[own].index_select(0, order)
+        holders, starts = backend.counting_sort(terms[own], len(grads.offsets), bag_of_term[own])
         uses = Jagged(holders.sub_(first) if first else holders, starts)
         yield GroupUse(lookups, sizes, members, uses, grads.offsets)

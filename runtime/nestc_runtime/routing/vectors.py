@@ -88,7 +88,8 @@ def _sums(bags: Bags, group: int, placement: Placement, backend: IndexBackend) -
     (keys, starts), count, ranks = bags.keys, bags.keys.size, placement.ranks
     owners, rows = placement.locate(group, keys, backend)
     bag_of_sum = backend.arange(count)
-    if placement.groups[group].shard == "rows" or not len(keys):  # a bag may have several owners
+    is_spread = placement.groups[group].shard == "rows" and len(placement.copy_ranks) > 1
+    if is_spread or not len(keys):  # a bag may have several owners
         pairs = backend.distinct(owners.add(backend.segment_ids(starts, len(keys)), alpha=ranks))
         order, starts = pairs.occurrences()
         owners, rows = owners.index_select(0, order), rows.index_select(0, order)

@@ -142,7 +142,7 @@ def _locate(
 ) -> None:
     key = where(keys[i] < 0, 0, keys[i])  # padding, or an id that will be refused
     row = key // span
-    member = key - row * span + _turn(row, span) * turned
+    member = key - row * span + where(turned != 0, _turn(row, span), 0)
     owners[i] = first_rank + where(member < span, member, member - span)
     rows[i] = row
 

@@ -37,8 +37,8 @@ class Distinct(Protocol):
     def inverse(self) -> Tensor:
         """The place of each key that was given."""
 
-    def occurrences(self) -> tuple[Tensor, Tensor]:
-        """The positions of the given keys, sorted stably by place, and where each place's begin."""
+    def occurrences(self, values: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """A `counting_sort` of the given keys by their places."""
 
     def find(self, keys: Tensor) -> Tensor:
         """Each key's place, or `ABSENT`."""
@@ -79,19 +79,25 @@ class IndexBackend:
         """For each of `total` elements, the segment `starts[i]:starts[i + 1]` that it is in."""
         return torch.searchsorted(starts[1:], self.arange(total), right=True)
 
+    def repeated(self, values: Tensor, starts: Tensor, total: int) -> Tensor:
+        """`total` elements, in which all of `starts[i]:starts[i + 1]` are `values[i]`."""
+        return values.index_select(0, self.segment_ids(starts, total))
+
     def slices(self, values: Tensor, firsts: Tensor, starts: Tensor, total: int) -> Tensor:
         """`total` elements, in which `starts[i]:starts[i + 1]` has the values from `firsts[i]`."""
         joined, lists = values.new_empty(total), self.segment_ids(starts, total)
         self.run(_copy_slices, total, values, lists, firsts, starts, joined)
         return joined
 
-    def counting_sort(self, labels: Tensor, count: int) -> tuple[Tensor, Tensor]:
-        """Positions sorted stably by label, and where those of each label below `count` begin.
+    def counting_sort(
+        self, labels: Tensor, count: int, values: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Values sorted stably by label, and where those of each label below `count` begin.
 
-        The label `count` is for padding, which comes last.
+        The values are by default the positions. The label `count` is for padding, which comes last.
         """
         ordered, order = labels.sort(stable=True)
-        return order, torch.searchsorted(ordered, self.arange(count + 1))
+        return _picked(values, order), torch.searchsorted(ordered, self.arange(count + 1))
 
     def distinct(self, keys: Tensor) -> Distinct:
         count = len(keys)
@@ -121,8 +127,8 @@ class _Sorted:
     def last_place(self) -> Tensor:
         return self.places[-1:]
 
-    def occurrences(self) -> tuple[Tensor, Tensor]:
-        return self.order, self.starts
+    def occurrences(self, values: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        return _picked(values, self.order), self.starts
 
     def find(self, keys: Tensor) -> Tensor:
         if not (size := len(self.ordered)):
@@ -134,6 +140,10 @@ class _Sorted:
     def unpadded(self) -> Self:
         count = int(self.last_place) + 1 if len(self.places) else 0
         return replace(self, keys=self.keys[:count], starts=self.starts[: count + 1])
+
+
+def _picked(values: Tensor | None, positions: Tensor) -> Tensor:
+    return positions if values is None else values.index_select(0, positions)
 
 
 @index_kernel

@@ -29,11 +29,17 @@ class HostBackend(IndexBackend):
         )
 
     def segment_ids(self, starts: Tensor, total: int) -> Tensor:
-        return torch.from_numpy(host_keys.segment_ids(starts.numpy(), total))
+        return torch.from_numpy(host_keys.repeated(None, starts.numpy(), total))
 
-    def counting_sort(self, labels: Tensor, count: int) -> tuple[Tensor, Tensor]:
-        order, starts = host_keys.counting_sort(labels.numpy(), count)
-        return torch.from_numpy(order), torch.from_numpy(starts)
+    def repeated(self, values: Tensor, starts: Tensor, total: int) -> Tensor:
+        return torch.from_numpy(host_keys.repeated(values.numpy(), starts.numpy()[:-1], total))
+
+    def counting_sort(
+        self, labels: Tensor, count: int, values: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        given = None if values is None else values.numpy()
+        ordered, starts = host_keys.counting_sort(labels.numpy(), count, given)
+        return torch.from_numpy(ordered), torch.from_numpy(starts)
 
     def distinct(self, keys: Tensor) -> Distinct:
         found, inverse = host_keys.deduplicate(keys.numpy())
@@ -53,8 +59,8 @@ class _Unpadded:
     def last_place(self) -> Tensor:
         return torch.tensor([len(self.keys) - 1])
 
-    def occurrences(self) -> tuple[Tensor, Tensor]:
-        return HOST.counting_sort(self.inverse, len(self.keys))
+    def occurrences(self, values: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        return HOST.counting_sort(self.inverse, len(self.keys), values)
 
     def find(self, keys: Tensor) -> Tensor:
         return torch.from_numpy(self.index.find(keys.numpy()))

@@ -11,7 +11,7 @@ from nestc_runtime.core.indexing.backend import ABSENT
 from nestc_runtime.core.indexing.loops import compiled
 from nestc_runtime.core.jit import host_kernel
 from nestc_runtime.core.simd import count_bits, prefetch
-from nestc_runtime.core.threads import in_parallel, parallel_for
+from nestc_runtime.core.threads import in_parallel, parallel_for, threads_for
 
 _mix = compiled(mix, is_kernel=False)
 Cells = NDArray[np.int32] | Ints
@@ -139,38 +139,65 @@ def _find_by_bits(first: int, stop: int, words: Words, wanted: Ints, places: Int
         places[place] = before if inside & (words[word, 0] & bit != 0) else ABSENT
 
 
-@host_kernel
-def counting_sort(labels: Ints, count: int) -> tuple[Ints, Ints]:
-    """As `IndexBackend.counting_sort`."""
-    starts = np.zeros(count + 3, np.int64)
-    for label in labels:
-        starts[np.uint64(label + 2)] += 1
-    for label in range(count):
-        starts[label + 2] += starts[label + 1]
-    order = np.empty_like(labels)
-    for place in range(len(labels)):
-        later = labels[min(place + _AHEAD, len(labels) - 1)]
-        prefetch(order, starts[np.uint64(later + 1)], 1)
-        cursor = np.uint64(labels[place] + 1)
-        order[np.uint64(starts[cursor])] = place
-        starts[cursor] += 1
-    return order, starts[: count + 1]
-
-
-def segment_ids(starts: Ints, total: int) -> Ints:
-    """As `IndexBackend.segment_ids`."""
-    ids = np.empty(total, np.int64)
-    parallel_for(_fill_segments, 2 * total // len(starts) + 1, len(starts), starts, ids)
-    return ids
+def counting_sort(labels: Ints, count: int, values: Ints | None = None) -> tuple[Ints, Ints]:
+    """As `IndexBackend.counting_sort`. Each thread counts and places one share of the labels."""
+    shares = min(threads_for(FLOATS_A_KEY, len(labels)), len(labels) // (count + 1) + 1)
+    floats = FLOATS_A_KEY * len(labels) // shares + 1
+    cursors, ordered = np.zeros((shares, count + 1), np.int64), np.empty_like(labels)
+    parallel_for(_count_labels, floats, shares, labels, cursors)
+    starts = _start_cursors(cursors)
+    parallel_for(_place_values, floats, shares, labels, values, cursors, ordered)
+    return ordered, starts
 
 
 @host_kernel(allocates=False)
-def _fill_segments(first: int, stop: int, starts: Ints, ids: Ints) -> None:
-    """The first segment reaches back to the first element, and one more has all past the last."""
+def _count_labels(first: int, stop: int, labels: Ints, counts: Ints) -> None:
+    for share in range(first, stop):
+        own, size = counts[share], len(labels)
+        for place in range(size * share // len(counts), size * (share + 1) // len(counts)):
+            own[np.uint64(labels[np.uint64(place)])] += 1
+
+
+@host_kernel
+def _start_cursors(cursors: Ints) -> Ints:
+    """Turns each share's count of a label into the place of its first. Returns each label's."""
+    place = 0
+    for label in range(cursors.shape[1]):
+        for share in range(len(cursors)):
+            cursors[share, label], place = place, place + cursors[share, label]
+    starts: Ints = cursors[0].copy()
+    return starts
+
+
+@host_kernel(allocates=False)
+def _place_values(
+    first: int, stop: int, labels: Ints, values: Ints | None, cursors: Ints, ordered: Ints
+) -> None:
+    for share in range(first, stop):
+        own, size = cursors[share], len(labels)
+        for place in range(size * share // len(cursors), size * (share + 1) // len(cursors)):
+            later = labels[np.uint64(min(place + _AHEAD, size - 1))]
+            prefetch(ordered, own[np.uint64(later)], 1)
+            label = np.uint64(labels[np.uint64(place)])
+            ordered[np.uint64(own[label])] = place if values is None else values[np.uint64(place)]
+            own[label] += 1
+
+
+def repeated(values: Ints | None, starts: Ints, total: int) -> Ints:
+    """Each value from its start on, or with no values each start's number."""
+    filled = np.empty(total, np.int64)
+    parallel_for(_fill, 2 * total // max(len(starts), 1) + 1, len(starts), values, starts, filled)
+    return filled
+
+
+@host_kernel(allocates=False)
+def _fill(first: int, stop: int, values: Ints | None, starts: Ints, filled: Ints) -> None:
+    """The first segment reaches back to the first element, and the last on to the last."""
     for segment in range(first, stop):
-        end = min(starts[segment + 1], len(ids)) if segment + 1 < len(starts) else len(ids)
+        end = min(starts[segment + 1], len(filled)) if segment + 1 < len(starts) else len(filled)
+        value = segment if values is None else values[segment]
         for place in range(starts[segment] if segment else 0, end):
-            ids[np.uint64(place)] = segment
+            filled[np.uint64(place)] = value
 
 
 def slices(values: Ints, firsts: Ints, starts: Ints, total: int) -> Ints:

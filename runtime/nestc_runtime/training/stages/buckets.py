@@ -75,17 +75,21 @@ class Buckets:
     def all_reduce(self, own: Tensor, total: Tensor, batch: int, network: Network) -> None:
         """`total` becomes the sum of all ranks' `own`."""
         if not self.places:
-            network.all_reduce(total.copy_(own))
+            network.start_all_reduce(own, total)()
             return
+        finishes = []
         for place in self.places.values():
             if self.progress:
                 self.progress.await_part(batch, place.start)
-            network.all_reduce(total[place].copy_(own[place]))
+            finishes.append(network.start_all_reduce(own[place], total[place]))
         if self.progress:
             self.progress.await_all(batch)
         edges = sorted(edge for x in self.places.values() for edge in (x.start, x.stop))
         sources, targets = (vector.tensor_split(edges)[::2] for vector in (own, total))
-        network.all_reduce(rest := torch.cat(sources))
+        own_rest = torch.cat(sources)
+        finishes.append(network.start_all_reduce(own_rest, rest := torch.empty_like(own_rest)))
+        for finish in finishes:
+            finish()
         for target, summed in zip(targets, rest.split([len(x) for x in targets]), strict=True):
             target.copy_(summed)
 
