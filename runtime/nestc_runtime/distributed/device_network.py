@@ -170,4 +170,6 @@ class DeviceNetwork(Network):
 def _carried(tensor: Tensor) -> Tensor:
     """Values travel as float32 where their bits allow: HCCL promises no other type."""
     carrier = torch.uint8 if tensor.itemsize % 4 else torch.float32
+    if tensor.dtype is carrier and tensor.ndim == 1:
+        return tensor
     return tensor.view(-1, 1).view(carrier).view(-1)

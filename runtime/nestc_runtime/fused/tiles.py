@@ -12,7 +12,7 @@ from torch import Tensor
 Array = Tensor | NDArray[np.generic]
 """Memory as a kernel takes it."""
 
-_TILE_FLOATS = 2**20  # a few such values stay in the last cache; smaller tiles cost more in calls
+_TILE_FLOATS = 2**18  # a few such values stay in the caches; smaller tiles cost more in calls
 _FEWEST_ROWS = 512  # with fewer, reading the weights would slow the matrix products
 _BLOCK = 32  # samples, when they stand in for a list
 

@@ -3,8 +3,9 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -32,13 +33,18 @@ class Sums:
     buffers: Tensor  # rank 0's, of the modules that are not exact
     gradients: Tensor
     statistics: Tensor
+    totals: dict[Tensor, Tensor] = field(default_factory=dict)  # see `DenseModel.totals_in`
 
-    @property
+    def cleared(self) -> Self:
+        self.vector.zero_()
+        return self
+
+    @cached_property
     def checked(self) -> Tensor:
         """The loss and the two ranges, which decide whether the step commits."""
         return self.vector[:5]
 
-    @property
+    @cached_property
     def dense(self) -> Tensor:
         """The gradients and the statistics."""
         return self.vector[len(self.vector) - len(self.gradients) - len(self.statistics) :]
@@ -57,7 +63,8 @@ class SumsShape:
         return sum(self._sizes)
 
     def view(self, vector: Tensor) -> Sums:
-        return Sums(vector, *vector.split_with_sizes(self._sizes))
+        views: Sequence[Any] = vector.split_with_sizes(self._sizes)
+        return Sums(vector, *views)
 
     @property
     def _sizes(self) -> list[int]:
@@ -96,10 +103,12 @@ class DenseModel:
             zip(self._statistical, _cut(sums.statistics, self._statistics_sizes), strict=True)
         )
 
-    def totals_in(self, sums: Sums) -> dict[Tensor, Tensor]:
+    def totals_in(self, sums: Sums) -> Mapping[Tensor, Tensor]:
         """Each parameter's gradient so far."""
-        pairs = zip(self.parameters, _cut(sums.gradients, self._gradient_sizes), strict=True)
-        return {parameter: total.view(parameter.shape) for parameter, total in pairs}
+        if not sums.totals:
+            pairs = zip(self.parameters, _cut(sums.gradients, self._gradient_sizes), strict=True)
+            sums.totals.update({x: total.view(x.shape) for x, total in pairs})
+        return sums.totals
 
     def accumulate(self, sums: Sums, gradients: Sequence[Tensor | None]) -> bool:
         """Returns whether every parameter has one. One that is its own total is added already."""
@@ -121,9 +130,9 @@ class DenseModel:
         self.buffers.commit(sums.buffers)
         if self.optimizer is None:
             return
-        gradients = _cut(sums.gradients, self._gradient_sizes)
-        for parameter, total, is_used in zip(self.parameters, gradients, used, strict=True):
-            parameter.grad = total.view_as(parameter).to(parameter.dtype) if is_used else None
+        for (parameter, total), is_used in zip(self.totals_in(sums).items(), used, strict=True):
+            # An alias, since `totals_in` keeps its own, and a user's optimizer may set `.data`.
+            parameter.grad = total.detach().to(parameter.dtype) if is_used else None
         self.optimizer.step(lr_factor)
 
     def back_up(self, step: int) -> None:

@@ -3,7 +3,7 @@
 Both ends work that out from the same requests, so no offset ever travels.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -35,6 +35,7 @@ class Layout:
     """
 
     sizes: Ints  # [parts, peers], in floats
+    edges: Sequence[int]  # where each part begins, and then where all end
     groups: Mapping[int, Placed]
 
     @classmethod
@@ -54,16 +55,15 @@ class Layout:
             )
             firsts = firsts + counts[group].ravel() * widths[group]
         narrow = sizes.astype(np.min_scalar_type(sizes.max()))  # since there are some for each rank
-        return cls(narrow, placed)
+        return cls(narrow, starts_of(sizes.sum(1)).tolist(), placed)
 
     @property
     def size(self) -> int:
-        return int(self.sizes.sum())
+        return self.edges[-1]
 
     def pieces(self, flat: Tensor, part: int) -> tuple[Tensor, list[int]]:
         """One part's stretch of the buffer, and each peer's share of it."""
-        sizes: list[int] = self.sizes[part].tolist()
-        return flat.narrow(0, int(self.sizes[:part].sum()), sum(sizes)), sizes
+        return flat[self.edges[part] : self.edges[part + 1]], self.sizes[part].tolist()
 
 
 def _place(

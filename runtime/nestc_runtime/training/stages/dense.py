@@ -46,9 +46,7 @@ def compute(
 ) -> None:
     setup, routed = task.setup, requests.get()
     shape, part = setup.sums_shape, batch.get()[task.micro_batch]
-    own = partials.open(
-        lambda memory: Partials(shape.view(memory.floats(shape.size).zero_()), routed)
-    )
+    own = partials.open(lambda x: Partials(x.viewed(shape.size, shape.view).cleared(), routed))
     gradient_size = owned.get().grads.size if setup.training else 0
     row_gradients = grads.open(lambda memory: memory.floats(gradient_size).zero_())
     if setup.training and not own.passes:

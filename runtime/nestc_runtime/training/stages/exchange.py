@@ -90,11 +90,10 @@ def allreduce(
 
     It may begin during the last dense pass, so it reads `partials` only through its buckets first.
     """
-    setup, own = task.setup, partials.get()
+    setup, own, shape = task.setup, partials.get(), task.setup.sums_shape
 
-    def summed(vector: Tensor) -> Totals:
-        setup.buckets.all_reduce(own.sums.vector, vector, task.batch, network)
-        sums = setup.sums_shape.view(vector)
+    def summed(sums: Sums) -> Totals:
+        setup.buckets.all_reduce(own.sums.vector, sums.vector, task.batch, network)
         failed = _exceeds(sums, setup.limits.tensor)
         scale, norm = _clip(sums, setup.spec.clip_norm)
         told = own.sums.loss, sums.checked, sums.used, sums.named_losses, norm
@@ -117,7 +116,7 @@ def allreduce(
             results = [sent_back(task, results, moves, network)]
         return Totals(own, sums, scale, failed, verdict, results)
 
-    totals.open(lambda memory: summed(memory.floats(len(own.sums.vector))))
+    totals.open(lambda memory: summed(memory.viewed(shape.size, shape.view)))
 
 
 def _exceeds(sums: Sums, limits: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate, pairwise
 
 import numpy as np
 import torch
@@ -46,8 +47,10 @@ def route(
     setup, batch = task.setup, staged.get()
     wanted, backend = batch.staged.wanted, setup.device.indexing
     headers = counts.get() if counts else _exchange_headers(task, batch, network)
-    edges = np.cumsum([0, *(each.counts.shape[1] for each in wanted.values())])
-    (*told, _), (*heard, facts) = (np.split(x, edges[1:], axis=1) for x in headers().numpy())
+    edges = [*accumulate((each.counts.shape[1] for each in wanted.values()), initial=0), None]
+    (*told, _), (*heard, facts) = (
+        [x[:, first:stop] for first, stop in pairwise(edges)] for x in headers().numpy()
+    )
     id_check, has_batch, failed, samples, *loss_items = facts.T
     if failed.any() or (id_check < 0).any():
         raise EndOfRun(agreed_error(task.name, _own_failure(task, batch), network))
@@ -134,7 +137,8 @@ def _own_failure(task: Task, batch: Prefetched) -> BaseException | None:
 
 
 def _refuse_split_groups(task: Task, firsts: Ints) -> None:
-    size = task.setup.sample_group
+    if (size := task.setup.sample_group) == 1:
+        return
     for rank in np.flatnonzero((firsts[:-1] % size != 0) & (np.diff(firsts) > 0)):
         raise EndOfRun(
             BatchError(
