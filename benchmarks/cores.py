@@ -1,6 +1,7 @@
 """One rank's step on several cores against its step on one: `python -m benchmarks.cores`.
 
-It needs the cores to be idle. Other options, such as `--set lookahead=0`, go to `nestc compile`.
+It needs the cores to be idle. The schedule is the one that `nestc train` chooses for one CPU rank.
+Other options, such as `--set lookahead=0`, go to `nestc compile`.
 """
 
 import argparse
@@ -39,12 +40,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workload", choices=programs, default="multihot")
     parser.add_argument("--cores", type=int, choices=range(2, len(available) + 1), default=2)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     options, others = parser.parse_known_args()
     ratios = []
     with tempfile.TemporaryDirectory() as packages:
         program = programs[options.workload]
-        output_of([sys.executable, "-m", "nestc", "compile", program, "-o", packages, *others])
+        (alone := Path(packages, "alone.toml")).write_text('device = "cpu"\nworkers = 1\n')
+        compiling = "compile", program, "-o", packages, "--cluster", alone, *others
+        output_of([sys.executable, "-m", "nestc", *compiling])
         for _ in range(options.rounds):
             one, many = (
                 step_ms(options.workload, packages, available[:n]) for n in (1, options.cores)

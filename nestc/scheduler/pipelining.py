@@ -20,7 +20,7 @@ def plan_of(settings: Settings) -> Plan:
 
 
 def schedule(graph: Graph, settings: Settings) -> Plan:
-    plan = replace(unordered_plan(settings), operations=_issue_order(graph))
+    plan = replace(unordered_plan(settings), operations=_issue_order(graph, settings))
     return with_waits(replace(plan, slots=_slots(graph, plan)))
 
 
@@ -47,7 +47,7 @@ def with_waits(plan: Plan) -> Plan:
     return replace(plan, waits=tuple(wait for wait in waits if not is_implied(wait)))
 
 
-def _issue_order(graph: Graph) -> tuple[Operation, ...]:
+def _issue_order(graph: Graph, settings: Settings) -> tuple[Operation, ...]:
     """As near to the plain loop's as the dependences within one iteration allow."""
     stages = [node for node in graph if isinstance(node, Operation)]
     iteration: nx.DiGraph[Operation] = nx.DiGraph()
@@ -68,6 +68,9 @@ def _issue_order(graph: Graph) -> tuple[Operation, ...]:
     # But the last step's yield must come before this one's changes, which must not be put off.
     first_change = next(rank[stage] for stage in stages if stage.kind is Kind.STEP)
     rank |= {stage: first_change - 0.5 for stage in user_code if stage.lead < 0}
+    if settings.keys_fill_the_tail:
+        lookups = (x for x in stages if x.kind.record.work is Work.LOOKUP and x.lead > 0)
+        rank |= dict.fromkeys(lookups, first_change - 0.75)
     return tuple(nx.lexicographical_topological_sort(iteration, key=rank.__getitem__))
 
 

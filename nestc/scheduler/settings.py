@@ -24,6 +24,16 @@ class Settings:
     sharding: Mapping[str, Choice] = field(default_factory=dict, compare=False)
     storage: Mapping[str, Storage] = field(default_factory=dict, compare=False)
     replicates: bool = False  # some table that is trained, on every rank
+    one_processor: bool = False  # a CPU does all the work, on tables that it holds in place
+
+    @property
+    def keys_fill_the_tail(self) -> bool:
+        """Whether later batches' keys are worked on while the last gradients travel.
+
+        One processor idles then, unless few gradients are awaited, and gains nothing by working on
+        keys during a dense pass.
+        """
+        return self.one_processor and self.lookahead > 0 and not (self.early_rows or self.staleness)
 
     @property
     def merges(self) -> bool:

@@ -45,6 +45,8 @@ def stages(settings: Settings) -> tuple[Operation, ...]:
 def _stream(kind: Kind, settings: Settings) -> str:
     """With no lookahead, stages run one after another; only micro-batches' exchanges overlap."""
     stream = _STREAM_OF[kind]
+    if settings.keys_fill_the_tail:
+        return stream if stream in (HOST, "comm") else "compute"
     overlaps = kind.per_micro_batch and settings.micro_batches > 1
     pipelined = settings.lookahead or settings.staleness
     return stream if pipelined or overlaps or stream == HOST else "compute"

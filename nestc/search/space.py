@@ -46,6 +46,7 @@ class _Placement(NamedTuple):
     storage: Mapping[str, Storage]
     tables: Tables
     replicates: bool
+    is_in_place: bool  # no table's rows pass through a cache
 
 
 class Space:
@@ -111,6 +112,7 @@ class Space:
             groups=candidate.groups,
             storage=placement.storage,
             replicates=placement.replicates,
+            one_processor=placement.is_in_place and self.model.cluster.device == "cpu",
         )
 
     def workload(self, candidate: Candidate) -> Workload:
@@ -130,7 +132,8 @@ class Space:
         tables = with_storage(program, storage).tables
         spec = replace(self._workload.spec, groups=lower_groups(tables), copies=groups)
         replicates = any(table.shard == "replicated" and not table.frozen for table in tables)
-        return _Placement(self.model.workload(spec), storage, tables_for(storage), replicates)
+        workload, is_in_place = self.model.workload(spec), all(x.is_resident for x in spec.groups)
+        return _Placement(workload, storage, tables_for(storage), replicates, is_in_place)
 
 
 def _either(asked: _Value | None, otherwise: Sequence[_Value]) -> tuple[_Value, ...]:

@@ -170,10 +170,9 @@ class Stages:
         """Pools the rows, runs forward and backward, and sums each row's gradient."""
         samples, dense = self.workload.samples / self.plan.micro_batches, self.dense
         pooled = sum(_vectors_pooled(load) * load.vector_bytes for load in self._tables)
-        # The gradients that will be sent are cleared, added to, and checked.
-        summed = sum(load.asked(Keys()) * load.vector_bytes for load in self._trained)
-        touched = (2 * pooled + 4 * summed) / self.plan.micro_batches
-        touched += 2 * _PASSES * FLOAT * samples * dense.floats
+        touched = (
+            2 * pooled / self.plan.micro_batches + 2 * _PASSES * FLOAT * samples * dense.floats
+        )
         arithmetic = 2 * _PASSES * samples * dense.products / (self._cluster.compute_tflops * 1e9)
         memory = moving(touched + 2 * FLOAT * dense.parameters, self._cluster.device_memory_gb_s)
         launches = _PASSES * dense.launches + 2 * self._kernels

@@ -18,7 +18,7 @@ import torch
 from nestc_runtime.core import internals
 
 Kernel = Callable[..., None]
-FLOATS_A_THREAD = 2**17  # reading fewer takes less time than handing them to a thread
+FLOATS_A_THREAD = 2**18  # reading fewer takes less time than handing them to a thread
 
 
 def in_parallel(floats: int) -> Callable[[Kernel], Kernel]:

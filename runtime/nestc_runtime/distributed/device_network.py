@@ -1,7 +1,7 @@
 """An accelerator's collectives, which its current stream waits for, and the host does not."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
@@ -82,10 +82,6 @@ class DeviceNetwork(Network):
                 tensor.copy_(summed)
         else:  # Ascend has no float64
             tensor.copy_(self.all_gather_stacked(tensor).sum(0))
-
-    def start_all_reduce(self, own: Tensor, total: Tensor) -> Callable[[], None]:
-        self.all_reduce(total.copy_(own))
-        return lambda: None
 
     def close(self) -> None:
         if self._watchdog is not None:

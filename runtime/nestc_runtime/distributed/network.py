@@ -111,7 +111,7 @@ class Network:
         Others may be started before that. Two ranks swap their tensors, which sends what a ring
         does, but in one round. A round waits for a thread's turn on a busy core.
         """
-        if self.size != 2:
+        if self.size != 2 or not own.is_cpu:
             self.all_reduce(total.copy_(own))
             return lambda: None
         transfers = self._post([(1 - self.rank, own)], [(1 - self.rank, total)])

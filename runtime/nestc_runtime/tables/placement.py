@@ -82,8 +82,8 @@ class Placement:
         first = self.rank - self.rank % span
         owners, rows = backend.empty(len(keys)), backend.empty(len(keys))
         if not _is_dynamic(shape):
-            turned = int(shape.shard == "rows")
-            backend.run(_locate, len(keys), keys, first, span, turned, owners, rows)
+            kernel = _locate_turned if shape.shard == "rows" else _locate
+            backend.run(kernel, len(keys), keys, first, span, owners, rows)
         elif (member := self._members.get(shape.tables[0].name)) is None:
             backend.run(_locate_dynamic, len(keys), rows := keys, first, span, owners)
         else:
@@ -138,11 +138,21 @@ def _turn(block: Bits, span: int) -> Bits:
 
 @index_kernel
 def _locate(
-    i: Tensor, keys: Tensor, first_rank: int, span: int, turned: int, owners: Tensor, rows: Tensor
+    i: Tensor, keys: Tensor, first_rank: int, span: int, owners: Tensor, rows: Tensor
 ) -> None:
     key = where(keys[i] < 0, 0, keys[i])  # padding, or an id that will be refused
     row = key // span
-    member = key - row * span + where(turned != 0, _turn(row, span), 0)
+    owners[i] = first_rank + key - row * span
+    rows[i] = row
+
+
+@index_kernel
+def _locate_turned(
+    i: Tensor, keys: Tensor, first_rank: int, span: int, owners: Tensor, rows: Tensor
+) -> None:
+    key = where(keys[i] < 0, 0, keys[i])
+    row = key // span
+    member = key - row * span + _turn(row, span)
     owners[i] = first_rank + where(member < span, member, member - span)
     rows[i] = row
 

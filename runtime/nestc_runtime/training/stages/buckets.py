@@ -75,7 +75,7 @@ class Buckets:
     def all_reduce(self, own: Tensor, total: Tensor, batch: int, network: Network) -> None:
         """`total` becomes the sum of all ranks' `own`."""
         if not self.places:
-            network.start_all_reduce(own, total)()
+            network.all_reduce(total.copy_(own))
             return
         finishes = []
         for place in self.places.values():
