@@ -6,12 +6,13 @@ NESTC_TEST_EFFORT=20 tries twenty times as many runs.
 import math
 import os
 import random
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
+from nestc.cluster import CPU_CLUSTER, Cluster
 from nestc_runtime.errors import BatchError
 from tests.support import reference
 from tests.support.marks import slow_after
@@ -41,6 +42,7 @@ class Run:
     hostile: bool = True
     uneven: bool = True
     seed: int = 0
+    machines: Cluster | None = None  # that it is planned for
 
     def device(self):
         return hostile(self.seed)() if self.hostile else "cpu"
@@ -73,7 +75,8 @@ def compare(run, sparse="sgd", dense="sgd", clip_norm=None, staleness=0, rates=(
     """Trains both ways, checks every rank against the plain loop, and returns that loop."""
     lr_schedule, lr_factor = rates
     text = reference.program(sparse, dense, clip_norm)
-    package = build(text, staleness=staleness, lr_schedule=lr_schedule, **run.schedule)
+    asked = {"staleness": staleness, "lr_schedule": lr_schedule, **run.schedule}
+    package = build(text, machines=run.machines, **asked)
     batches = reference.global_batches(STEPS, seed=run.seed)
     shares = reference.shares(batches, run.ranks, run.seed if run.uneven else None)
 
@@ -96,6 +99,14 @@ def compare(run, sparse="sgd", dense="sgd", clip_norm=None, staleness=0, rates=(
 @given(RUNS, OPTIMIZERS)
 def test_weights_and_optimizer_state_equal_the_plain_loop(run, optimizers):
     compare(run, *optimizers)
+
+
+@pytest.mark.slow
+@examples(6)
+@given(RUNS, st.sampled_from([None, 0.05]))
+def test_a_cpu_s_own_order_of_operations(run, clip_norm):
+    schedule = run.schedule | {"lookahead": run.schedule["lookahead"] or 1, "early_rows": "false"}
+    compare(replace(run, schedule=schedule, machines=CPU_CLUSTER), clip_norm=clip_norm)
 
 
 @pytest.mark.parametrize("lookahead", range(4))

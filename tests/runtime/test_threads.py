@@ -49,6 +49,21 @@ def test_a_failure_in_any_share_reaches_the_caller(use_threads):
         threads.parallel_for(lambda first, stop: 1 / (stop - 2), 1, 2)
 
 
+def test_kernels_are_shared_again_after_the_threads_are_released(use_threads):
+    def threads_used():
+        together, used = threading.Barrier(3, timeout=60), set()
+        threads.parallel_for(
+            lambda *_: (together.wait(), used.add(threading.get_native_id())), 1, 3
+        )
+        return used
+
+    use_threads(3)
+    before = threads_used()
+    threads.release_threads()
+    after = threads_used()
+    assert len(after) == 3 and before & after == {threading.get_native_id()}
+
+
 # Around each edge of a tile, a strip and a block.
 SHAPES = [(1, 1, 1), (5, 0, 3), (6, 13, 64), (55, 257, 17), (151, 73, 587), (7, 600, 1)]
 

@@ -73,6 +73,23 @@ def test_a_cpu_hides_the_all_reduce_behind_the_backward_pass(clip_norm, is_hidde
     assert (exposed < estimate.busy[Resource.NETWORK] / 10) == is_hidden
 
 
+@pytest.mark.parametrize(("store", "is_in_tail"), [("auto", True), ("disk", False)])
+def test_a_cpu_works_on_keys_while_the_last_gradients_travel(store, is_in_tail):
+    """But a disk must be read during the dense pass."""
+    settings = {"lookahead": 1, "micro_batches": 2, "early_rows": "false", "store": store}
+    plan = compile_program(program(**settings), cluster=SLOW_LINK).plan
+    kinds = [operation.kind for operation in plan.operations]
+    tail = kinds[plan.operations.index(plan.of_kind(Kind.GRADIENTS)[-1]) : kinds.index(Kind.UPDATE)]
+    assert ({Kind.PREFETCH, Kind.ROUTE, Kind.INDEX} <= set(tail)) == is_in_tail
+    assert (set(plan.streams) == {"host", "compute", "comm"}) == is_in_tail
+
+
+def test_one_cpu_pools_a_bag_where_its_rows_lie():
+    """Sending rows would copy each of them twice, and its gradient too."""
+    multihot = load(ROOT / "benchmarks" / "programs" / "multihot.nest")
+    assert {x.way.send for x in settings_for(multihot, ALONE).sharding.values()} == {"sums"}
+
+
 def test_a_cpu_reads_ahead_of_a_disk():
     assert chosen(ALONE, store="disk")[0] > 0 and chosen(ALONE, store="memory")[0] == 0
 

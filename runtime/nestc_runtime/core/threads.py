@@ -53,6 +53,17 @@ def parallel_for(kernel: Kernel, floats: int, count: int, *arguments: object) ->
         raise failures[0]
 
 
+def release_threads() -> None:
+    """Ends this thread's idle OpenMP threads. Its next parallel operation starts new ones.
+
+    Each thread has its own, and GNU's library lets none spin once they outnumber the cores. Every
+    kernel on another thread would then have to wake those that it shares its loop with.
+    """
+    if pause := getattr(ctypes.CDLL(internals.torch_library), "omp_pause_resource_all", None):
+        pause(_OMP_PAUSE_SOFT)  # older libraries lack it
+
+
+_OMP_PAUSE_SOFT = 1
 _Callback = ctypes.CFUNCTYPE(None, ctypes.py_object)
 _call = _Callback(lambda work: work())
 
