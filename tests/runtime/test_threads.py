@@ -2,14 +2,16 @@
 
 import itertools
 import math
-import threading
 
+import numpy as np
 import pytest
 import torch
 
 from nestc_runtime.core import threads
 from nestc_runtime.core.indexing.backend import TORCH
 from nestc_runtime.core.indexing.host import HOST
+from nestc_runtime.core.jit import host_kernel
+from nestc_runtime.core.team import release_team
 from nestc_runtime.fused.gemm import multiply
 from tests.codegen.fusion.test_training import train
 
@@ -23,45 +25,53 @@ def use_threads(monkeypatch):
     torch.set_num_threads(before)
 
 
-def test_each_thread_takes_a_share_of_the_places(use_threads):
-    together, shares = threading.Barrier(3, timeout=60), []
+@host_kernel(allocates=False)
+def note_share(first, stop, stops, tag):
+    stops[first] += stop + tag
 
-    def kernel(first, stop, tag):
-        together.wait()
-        shares.append((first, stop, tag))
 
+def shares_of(floats, count):
+    stops = np.zeros(count, np.int64)
+    threads.parallel_for(note_share, floats, count, stops, 100)
+    return [(first, stop - 100) for first, stop in enumerate(stops.tolist()) if stop]
+
+
+def test_the_places_are_cut_into_a_share_for_each_thread(use_threads):
     use_threads(3)
-    threads.parallel_for(kernel, 1, 10, "given")
-    assert sorted(shares) == [(0, 3, "given"), (3, 6, "given"), (6, 10, "given")]
+    assert shares_of(1, 10) == [(0, 3), (3, 6), (6, 10)]
+    release_team()
+    assert shares_of(1, 2) == [(0, 1), (1, 2)]
 
 
 @pytest.mark.parametrize(("count", "floats"), [(1, 100), (3, 0)])
 def test_one_thread_or_little_work_is_one_plain_call(use_threads, count, floats):
-    calls = []
     use_threads(count)
-    threads.parallel_for(lambda *share: calls.append((threading.get_ident(), *share)), floats, 10)
-    assert calls == [(threading.get_ident(), 0, 10)]
+    assert shares_of(floats, 10) == [(0, 10)]
+
+
+def test_the_shares_run_at_the_same_time(use_threads):
+    @host_kernel
+    def meet(first, stop, arrived, met):
+        arrived[first] = 1
+        for _ in range(10**9):
+            if arrived.copy().all():  # the call keeps the load inside the loop
+                met[first] = 1
+                break
+
+    use_threads(2)
+    arrived, met = np.zeros((2, 2), np.int64)
+    threads.parallel_for(meet, 1, 2, arrived, met)
+    assert met.all()
 
 
 def test_a_failure_in_any_share_reaches_the_caller(use_threads):
+    @host_kernel
+    def allocate(first, stop, sizes):
+        sizes[first] = np.ones(sizes[first]).sum()
+
     use_threads(2)
-    with pytest.raises(ZeroDivisionError):
-        threads.parallel_for(lambda first, stop: 1 / (stop - 2), 1, 2)
-
-
-def test_kernels_are_shared_again_after_the_threads_are_released(use_threads):
-    def threads_used():
-        together, used = threading.Barrier(3, timeout=60), set()
-        threads.parallel_for(
-            lambda *_: (together.wait(), used.add(threading.get_native_id())), 1, 3
-        )
-        return used
-
-    use_threads(3)
-    before = threads_used()
-    threads.release_threads()
-    after = threads_used()
-    assert len(after) == 3 and before & after == {threading.get_native_id()}
+    with pytest.raises(MemoryError):
+        threads.parallel_for(allocate, 1, 2, np.array([1, 2**59]))
 
 
 # Around each edge of a tile, a strip and a block.

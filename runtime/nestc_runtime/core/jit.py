@@ -79,7 +79,7 @@ def _kernel(function: Function, allocates: bool) -> Function:
         no_cfunc_wrapper=True,
         **internals.reference_counting(allocates),
     )
-    if is_jitted(kernel) and not plain.__closure__:
+    if is_jitted(kernel):
         internals.set_cache(kernel, _DiskCache(kernel))
     return cast(Function, kernel)
 
