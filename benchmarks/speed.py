@@ -32,13 +32,14 @@ LINKS = sorted(path.stem for path in HERE.glob("clusters/*.toml"))
 
 
 class System:
-    """Two ranks that make one timed run whenever they are told to."""
+    """Ranks that make one timed run whenever they are told to."""
 
-    def __init__(self, link: str, command: Sequence[str]) -> None:
+    def __init__(self, command: Sequence[str | Path], ranks: int) -> None:
+        self._count = ranks
         theirs, self._turns = os.pipe()
         self._errors = tempfile.TemporaryFile("w+")  # noqa: SIM115
         self._ranks = subprocess.Popen(
-            [HERE / "two-hosts", link, *command],
+            command,
             cwd=HERE.parent,
             env=os.environ | ALLOCATOR | {TURNS: str(theirs)},
             pass_fds=[theirs],
@@ -52,7 +53,7 @@ class System:
         self._answer("ready")
 
     def step_ms(self) -> float:
-        os.write(self._turns, b"12")  # a byte for each rank
+        os.write(self._turns, b"." * self._count)  # a byte for each rank
         return float(self._answer("step_ms"))
 
     def close(self) -> None:
@@ -78,10 +79,11 @@ def nestc_command(python: str, workload: str, folder: Path, *options: str | Path
     return [python, "-m", "benchmarks.nestc_rank", workload, str(folder)]
 
 
-def compare(link: str, commands: Mapping[str, Sequence[str]], rounds: int) -> None:
+def compare(commands: Mapping[str, Sequence[str | Path]], ranks: int, rounds: int) -> None:
+    """Gives each system's time, and its ratio to the first's."""
     times: dict[str, list[float]] = {name: [] for name in commands}
     with ExitStack() as stack:
-        systems = {n: stack.enter_context(closing(System(link, x))) for n, x in commands.items()}
+        systems = {n: stack.enter_context(closing(System(x, ranks))) for n, x in commands.items()}
         for system in systems.values():
             system.wait_until_ready()
         for number in range(1, rounds + 1):
@@ -89,8 +91,11 @@ def compare(link: str, commands: Mapping[str, Sequence[str]], rounds: int) -> No
                 times[name].append(system.step_ms())
             shown = ", ".join(f"{name} {ms[-1]:.1f}" for name, ms in times.items())
             print(f"  round {number}: {shown}", flush=True)
+    first = next(iter(times))
     for name, ms in times.items():
-        slower = f"   {with_range(ratios(ms, times['nestc']))} times nestc's" * (name != "nestc")
+        slower = f"   {with_range(ratios(ms, times[first]))} times that of {first}" * (
+            name != first
+        )
         print(f"  {name:<20}{median(ms):7.1f} ms{slower}", flush=True)
 
 
@@ -116,7 +121,8 @@ def main() -> None:
                 if python := options.torchrec_python:
                     peer = [python, "-m", "benchmarks.torchrec_rank", workload]
                     commands |= {f"TorchRec {form}": [*peer, form] for form in forms}
-                compare(link, commands, options.rounds)
+                hosts = HERE / "two-hosts", link
+                compare({name: [*hosts, *x] for name, x in commands.items()}, 2, options.rounds)
 
 
 if __name__ == "__main__":

@@ -66,8 +66,9 @@ def main() -> None:
         return
     for workload in options.workloads:
         print(f"{workload} at {options.link}", flush=True)
-        rank = [sys.executable, "-m", "benchmarks.torchrec_dlrm", "--rank-of", workload]
-        speed.compare(options.link, {x: [*rank, f] for x, f in SYSTEMS.items()}, options.rounds)
+        hosts = speed.HERE / "two-hosts", options.link
+        rank = [*hosts, sys.executable, "-m", "benchmarks.torchrec_dlrm", "--rank-of", workload]
+        speed.compare({x: [*rank, f] for x, f in SYSTEMS.items()}, 2, options.rounds)
 
 
 if __name__ == "__main__":
