@@ -67,7 +67,8 @@ class Bench:
         for number in range(rounds):
             for name in running[:: -1 if number % 2 else 1]:
                 times[name].append(self._step_ms(self._trainers[name]))
-            running = [x for x in running if min(ratios(times[x], times[chosen])) < HOPELESS]
+            if number:  # one round may have caught a slow spell
+                running = [x for x in running if min(ratios(times[x], times[chosen])) < HOPELESS]
         if self._network.rank == 0:
             print(_report(f"{self._workload} {title}", packages, times, chosen, others), flush=True)
 

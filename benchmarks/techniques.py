@@ -20,7 +20,7 @@ from benchmarks import shaped, workloads
 from nestc.cluster import read_cluster
 from nestc.drawing.curves import Spot, curves_svg
 from nestc_runtime.core.whole_files import write_text
-from nestc_runtime.distributed import network
+from nestc_runtime.distributed import groups, network
 from nestc_runtime.training.trainer import Batch, Trainer
 from tests.support.ranks import build
 
@@ -61,7 +61,7 @@ VARIANTS = {
         {}, mock.patch.object(network.Network, "exchange", by_all_to_all)
     ),
     "that, with gloo's threads left as they are": Variant(
-        {}, mock.patch.object(network, "_starting_patient_threads", nullcontext)
+        {}, mock.patch.object(groups, "_starting_patient_threads", nullcontext)
     ),
 }
 
