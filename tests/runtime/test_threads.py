@@ -11,7 +11,6 @@ from nestc_runtime.core import threads
 from nestc_runtime.core.indexing.backend import TORCH
 from nestc_runtime.core.indexing.host import HOST
 from nestc_runtime.core.jit import host_kernel
-from nestc_runtime.core.team import release_team
 from nestc_runtime.fused.gemm import multiply
 from tests.codegen.fusion.test_training import train
 
@@ -39,7 +38,6 @@ def shares_of(floats, count):
 def test_the_places_are_cut_into_a_share_for_each_thread(use_threads):
     use_threads(3)
     assert shares_of(1, 10) == [(0, 3), (3, 6), (6, 10)]
-    release_team()
     assert shares_of(1, 2) == [(0, 1), (1, 2)]
 
 

@@ -18,7 +18,6 @@ from nestc_runtime.core.internals import BaseContext, CompileResult, Context, Si
 from nestc_runtime.core.jit import host_kernel
 
 _INT = ir.IntType(32)
-_OMP_PAUSE_SOFT = 1
 # The fields of the job that a team is given.
 _NEXT_SHARE, _FAILED, _SHARES, _COUNT, _ARGUMENTS = range(5)
 
@@ -32,25 +31,10 @@ def run_in_shares(
         raise MemoryError("a host kernel could not get memory on one of its threads")
 
 
-def release_team() -> None:
-    """Ends this thread's idle team. Its next parallel operation starts a new one.
-
-    Each thread has its own, and GNU's library lets none spin once they outnumber the cores. Every
-    kernel on another thread would then have to wake its team.
-    """
-    if pause := getattr(_openmp(), "omp_pause_resource_all", None):  # older libraries lack it
-        pause(_OMP_PAUSE_SOFT)
-
-
-@cache
-def _openmp() -> ctypes.CDLL:
-    return ctypes.CDLL(internals.torch_library)
-
-
 @cache
 def _gomp_parallel() -> int | None:
     """Its address is passed as a number, so that a launcher can be kept on disk."""
-    return ctypes.cast(_openmp().GOMP_parallel, ctypes.c_void_p).value
+    return ctypes.cast(ctypes.CDLL(internals.torch_library).GOMP_parallel, ctypes.c_void_p).value
 
 
 @cache

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from nestc_runtime.batches.snapshots import Snapshot, snapshot
-from nestc_runtime.core.team import release_team
 from nestc_runtime.distributed.groups import is_unwinding
 from nestc_runtime.errors import NestWarning, StepError
 from nestc_runtime.model.dense import SumsShape
@@ -199,7 +198,6 @@ class Pipeline:
         buckets = Buckets()
         if training and model.device.shares_host_memory:
             buckets = Buckets.of(model.dense, package.plan, model.network.size)
-            release_team()
         setup = Setup(
             model.spec,
             package.plan,
