@@ -1,13 +1,16 @@
-"""The compiler's choice of schedule against a handful of others, in alternating rounds.
+"""The compiler's choice of schedule against a handful of others, in paired rounds.
 
     python -m benchmarks.schedules [--workloads ...] [--links ...] [--rounds N]
 
 The speed workloads run under `two-hosts`. `clicks` runs on this machine, on one rank and on two,
 planned as `nestc train` plans it. The ranks start once, and each schedule keeps its trainer.
+The rounds are short, many and shuffled: on shared cores, a few long ones can put two schedules
+that do the same work over 10% apart.
 """
 
 import argparse
 import os
+import random
 import subprocess
 import sys
 import tempfile
@@ -41,7 +44,7 @@ RIVALS = [
     {"shard": "table"},
 ]
 WARM_UP_STEPS, READ_AHEAD = 2, 8
-HOPELESS = 1.25  # a rival that has been this much slower in every round so far is not run again
+HOPELESS, FIRST_ROUNDS = 1.25, 7  # a rival this much slower after those rounds is not run again
 
 
 class Bench:
@@ -51,7 +54,7 @@ class Bench:
         from nestc_runtime.distributed.network import Network
 
         self._workload, self._stack = workload, stack
-        self._steps = steps * (8 if workload == "clicks" else 1)  # whose steps are far shorter
+        self._steps = steps * (4 if workload == "clicks" else 1)  # whose steps are far shorter
         self._network = stack.enter_context(closing(Network.join()))
         self._trainers: dict[str, Trainer] = {}
         self._batches: list[Batch] = []
@@ -64,11 +67,12 @@ class Bench:
         times: dict[str, list[float]] = {name: [] for name in packages}
         for name, package in packages.items():
             self._open(name, package)
-        for number in range(rounds):
-            for name in running[:: -1 if number % 2 else 1]:
+        order = random.Random(0)  # the same on every rank
+        for number in range(1, rounds + 1):
+            for name in order.sample(running, len(running)):
                 times[name].append(self._step_ms(self._trainers[name]))
-            if number:  # one round may have caught a slow spell
-                running = [x for x in running if min(ratios(times[x], times[chosen])) < HOPELESS]
+            if number == FIRST_ROUNDS:
+                running = [x for x in running if median(ratios(times[x], times[chosen])) < HOPELESS]
         if self._network.rank == 0:
             print(_report(f"{self._workload} {title}", packages, times, chosen, others), flush=True)
 
@@ -148,8 +152,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
     parser.add_argument("--links", nargs="+", choices=LINKS_MBIT, default=LINKS_MBIT)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--steps", type=int, default=8, help="that are timed in each round")
+    parser.add_argument("--rounds", type=int, default=30)
+    parser.add_argument("--steps", type=int, default=4, help="that are timed in each round")
     parser.add_argument("--as-rank", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.as_rank:
