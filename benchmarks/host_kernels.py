@@ -6,6 +6,8 @@ Both start from the ids, so each pays for its own de-duplication.
 """
 
 import argparse
+import os
+import subprocess
 import sys
 import time
 from collections.abc import Callable
@@ -16,7 +18,7 @@ import torch
 from torch import Tensor
 
 from benchmarks import workloads
-from benchmarks.cores import output_of
+from benchmarks.paired import ALLOCATOR
 
 ROWS, IDS, LR, REPEATS, ROUNDS = 1_000_000, 200_000, 0.05, 15, 3
 CASES = [(64, 20), (128, 20), (64, 1), (128, 1)]  # a row's width, and a bag's length
@@ -77,7 +79,8 @@ def milliseconds(step: Step, dim: int, bag: int) -> float:
 
 
 def times_of(python: str, system: str) -> Tensor:
-    output = output_of([python, "-m", "benchmarks.host_kernels", "--only", system])
+    command = [python, "-m", "benchmarks.host_kernels", "--only", system]
+    output = subprocess.check_output(command, env=os.environ | ALLOCATOR, text=True)
     return torch.tensor([float(ms) for ms in output.splitlines()[-1].split()])
 
 
