@@ -14,6 +14,7 @@ from typing import Any, Self
 import torch
 
 from nestc_runtime.batches.snapshots import Snapshot
+from nestc_runtime.core.ascend import retry_crashed_lowering
 from nestc_runtime.core.importing import import_package
 from nestc_runtime.dense.attention_kernels import KernelsByShape
 from nestc_runtime.dense.graph import DenseGraph
@@ -149,7 +150,7 @@ def _fused(package: str, kernel_set: KernelSet) -> FusedPass | None:
 
 def _kernels(package: str, kernel_set: KernelSet) -> ModuleType:
     try:
-        return import_module(f"{package}.kernels_{kernel_set}")
+        module = import_module(f"{package}.kernels_{kernel_set}")
     except ModuleNotFoundError as error:
         if error.name != "triton":
             raise
@@ -157,3 +158,6 @@ def _kernels(package: str, kernel_set: KernelSet) -> ModuleType:
             "this device runs the Triton kernels, but Triton is not installed\n"
             "help: a CUDA build of torch brings it; an NPU needs triton-ascend"
         ) from error
+    if kernel_set == "triton":
+        retry_crashed_lowering()
+    return module

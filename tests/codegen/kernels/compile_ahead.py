@@ -2,7 +2,7 @@
 
 FOLDER holds kernels_triton.py and launches.json. The code of each launch is written beside them.
 This is a process of its own because the interpreter is switched on for good at import, and it
-needs only Triton, so that it runs in triton-ascend's environment too.
+needs no torch, so that it runs in triton-ascend's environment too.
 """
 
 import importlib
@@ -12,7 +12,9 @@ from pathlib import Path
 
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
+from triton.compiler import ASTSource, make_backend
+
+from nestc_runtime.core.ascend import retry_crashed_lowering
 
 
 def specialize(kernel, arguments):
@@ -48,10 +50,9 @@ def for_cuda(kernel, arguments, target):
 def for_ascend(kernel, arguments, target):
     """Every stage but the last, to a binary, which needs CANN."""
     from triton._C.libtriton import ir
-    from triton.backends.ascend.compiler import AscendBackend
 
     types, constants, _ = specialize(kernel, arguments)
-    backend = AscendBackend(GPUTarget("npu", target, 0))
+    backend = make_backend(GPUTarget("npu", target, 0))
     options, context, stages = backend.parse_options({}), ir.context(), {}
     ir.load_dialects(context)
     backend.add_stages(stages, options)
@@ -65,6 +66,7 @@ def for_ascend(kernel, arguments, target):
 def main(folder, target):
     sys.path.insert(0, str(folder))
     module = importlib.import_module("kernels_triton")
+    retry_crashed_lowering()
     build = for_ascend if target.startswith("Ascend") else for_cuda
     for name, (kernel, arguments) in json.loads((folder / "launches.json").read_text()).items():
         print(name, file=sys.stderr)

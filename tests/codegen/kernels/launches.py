@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 
+import nestc_runtime
 from nestc_runtime.model.warm_up import warm_up_attention, warm_up_picks
 from nestc_runtime.tables.rows import DTYPES
 from tests.codegen.kernels.samples import KERNELS, Arguments, PastCase, load
@@ -51,18 +52,25 @@ def compile_all(
     device = Device("npu" if target.startswith("Ascend") else "cpu", 0)
     launches = record(groups, folder, fused, attention, precision, picked, device)
     (folder / "launches.json").write_text(json.dumps(launches))
-    script = Path(__file__).with_name("compile_ahead.py")
-    environment = {**os.environ, "TRITON_INTERPRET": "0"}
-    run = subprocess.run(
-        [python, script, folder, target], env=environment, capture_output=True, text=True
-    )
-    assert run.returncode == 0, run.stderr
+    compile_ahead([python], folder, target)
     return [
         Compiled(
             name, *given[-3:], next(x for x in given[1:] if x not in ("*i32", "*i64"))[1:], folder
         )
         for name, (_, given) in launches.items()
     ]
+
+
+def compile_ahead(python, folder, target):
+    """triton-ascend's environment has no nestc, so it is told where the runtime is."""
+    script = Path(__file__).with_name("compile_ahead.py")
+    runtime = str(Path(nestc_runtime.__file__).parents[1])
+    paths = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), runtime]))
+    environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": paths}
+    run = subprocess.run(
+        [*python, script, folder, target], env=environment, capture_output=True, text=True
+    )
+    assert run.returncode == 0, run.stderr
 
 
 def record(groups, folder, fused, attention, precision, picked, device):

@@ -1,20 +1,35 @@
 """The Triton kernels as triton-ascend lowers them, and the limits that lowering does not check."""
 
+import json
 import math
 import os
 import re
+import shutil
 from types import SimpleNamespace
 
 import pytest
 
 from tests.codegen.fusion.samples import FUSED
-from tests.codegen.kernels.launches import Device, compile_all
+from tests.codegen.kernels.launches import Device, compile_ahead, compile_all
 from tests.codegen.kernels.samples import ATTENTION, CACHED, GROUPS, group, load
 
 ON_CHIP = 96 * 1024
 BYTES = {"i1": 1, "i16": 2, "f16": 2, "bf16": 2, "i32": 4, "f32": 4, "i64": 8}
 TENSOR = re.compile(r"(?:tensor|memref)<((?:\d+x)+)(\w+)>")
 VIEW = re.compile(r"tensor\.(insert|extract)|memref\.(subview|reinterpret_cast)")
+# Runs a script, in which the first attempt to lower a kernel dies of a signal.
+CRASHING_ONCE = """
+import runpy, subprocess, sys
+run = subprocess.run
+def crash(command, **options):
+    if "triton-adapter-opt" in str(command):
+        subprocess.run, command = run, ["sh", "-c", "kill -SEGV $$"]
+    return run(command, **options)
+subprocess.run = crash
+sys.argv.pop(0)
+runpy.run_path(sys.argv[0], run_name="__main__")
+assert subprocess.run is run, "nothing crashed"
+"""
 
 
 @pytest.fixture(scope="module")
@@ -70,6 +85,16 @@ def test_every_kernel_lowers(kernels):
         code = "\n".join(lines(kernel, "ttadapter"))
         assert "materialize_in_destination" in code, kernel.name
         assert not re.search(r"\btt\.(?:load|store)", code), kernel.name
+
+
+def test_a_kernel_lowers_to_the_same_code_after_a_crash(exact, tmp_path):
+    kernel = exact[0]
+    launch = json.loads((kernel.folder / "launches.json").read_text())[kernel.name]
+    (tmp_path / "launches.json").write_text(json.dumps({kernel.name: launch}))
+    shutil.copy(kernel.folder / "kernels_triton.py", tmp_path)
+    python = [os.environ["NESTC_TEST_ASCEND_PYTHON"], "-c", CRASHING_ONCE]
+    compile_ahead(python, tmp_path, "Ascend910B3")
+    assert lines(kernel._replace(folder=tmp_path), "ttadapter") == lines(kernel, "ttadapter")
 
 
 def test_tiles_fit_on_the_chip(kernels):
